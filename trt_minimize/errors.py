@@ -1,0 +1,31 @@
+"""The ways a hunt ends without a verdict."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file, an input or a setting is wrong. The message names the cause and the way out."""
+
+
+class Inconclusive(RuntimeError):
+    """Nothing could be shown about the model, so nobody is blamed."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal or the time limit ended the hunt. Not an `Exception`, so that library code lets it through."""
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a mistyped name, with the nearest right one."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return InputError(f"unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
+    listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return InputError(f"unknown {what} {name!r}." + (f"\nKnown: {listed}" if names else ""))
+
+
+def summarize(error: BaseException, limit: int = 600) -> str:
+    """The type and first paragraph of an exception. torch appends pages of context after that."""
+    text = f"{type(error).__name__}: {error}".strip().split("\n\n")[0]
+    return text if len(text) <= limit else text[:limit] + "..."

@@ -1,0 +1,87 @@
+"""What a hunt is asked to do. Imports no torch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trt_minimize.errors import InputError, unknown
+
+STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "defined")
+PRECISIONS = ("fp16", "bf16")
+LEVELS = ("aten", "core", "prims")
+CUDA_GRAPH_MODES = ("full", "piecewise")
+# The settings that decide what is compiled, and so must go with a fix.
+APPLIED = ("backend", "experimental_rt", "precision", "options", "device", "cuda_graphs", "profile", "imports")
+
+Shape = tuple[int, ...]
+Profile = Mapping[str, tuple[Shape, Shape, Shape]]  # input name -> its min, opt and max shapes
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One hunt's settings. Each field is the flag of the same name, unless a comment says otherwise."""
+
+    backend: str = "tensorrt"
+    experimental_rt: bool = False
+    precision: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    device: str | None = None
+    cuda_graphs: str | None = None
+    profile: Profile = field(default_factory=dict)
+    imports: tuple[str, ...] = ()
+    trust_inputs: bool = False
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    strategy: str = "auto"
+    start: str | None = None
+    end: str | None = None
+    skip: tuple[str, ...] = ()
+    level: str = "aten"
+    verdict_only: bool = False
+    find_all: bool = True  # these three have no flag: they are the classic traversals' own
+    find_last_node: bool | None = None
+    accumulate_error: bool = False
+
+    explain: bool = False
+    fix: bool = False
+    repro: Path | None = None
+
+    timeout: float = 900.0
+
+    def __post_init__(self) -> None:
+        for what, value, choices in (
+            ("strategy", self.strategy, STRATEGIES),
+            ("precision", self.precision, PRECISIONS),
+            ("level", self.level, LEVELS),
+            ("CUDA graph mode", self.cuda_graphs, CUDA_GRAPH_MODES),
+        ):
+            if value is not None and value not in choices:
+                raise unknown(what, value, choices)
+        for what, number in (("rtol", self.rtol), ("atol", self.atol)):
+            if number is not None and not 0 <= number < math.inf:
+                raise InputError(f"{what} must be a finite number, 0 or more, not {number}.")
+        if not 0 < self.timeout < math.inf:
+            raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}.")
+        if self.fix and self.level != "aten":
+            raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
+        if self.experimental_rt and self.backend != "tensorrt":
+            raise InputError(f"--experimental-rt picks a TensorRT runtime, but the backend is {self.backend!r}.")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How one trial's lowering departs from the hunt's. Diagnosis is a series of such experiments."""
+
+    options: tuple[tuple[str, Any], ...] = ()  # added compile options; values are hashable
+    decompose: tuple[str, ...] = ()  # ops to replace with their core ATen pieces
+    widen: frozenset[str] = frozenset()  # nodes to compute in fp32
+    static: bool = False  # build for each shape, although the model is dynamic
+    uncaptured: bool = False  # run without CUDA graphs
+    eager: bool = False  # let PyTorch stand where the backend does
+
+
+PLAIN = Variant()
