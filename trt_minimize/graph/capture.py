@@ -1,0 +1,158 @@
+"""An exported program -> our graph, its weights, and a map from each node back to the user's."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from trt_minimize.errors import InputError
+from trt_minimize.graph.functional import functionalize
+from trt_minimize.graph.ir import Graph, Node, OpRef, Ref, ancestry, leaves, map_leaves, op_name, tag_of
+
+# Uninitialised memory differs from run to run, so nothing computed from it could be compared.
+_INITIALISED = {
+    "aten.empty.memory_format": "aten.zeros.default",
+    "aten.empty_like.default": "aten.zeros_like.default",
+    "aten.new_empty.default": "aten.new_zeros.default",
+}
+ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.default")  # they bound symbolic sizes
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|^<")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The user's node that one of ours came from."""
+
+    name: str
+    module: str
+    source: str | None
+    occurrence: int = 0  # how many earlier nodes of ours in `module` have the same op
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    weights: dict[str, Tensor]
+    origins: dict[str, Origin]
+    examples: dict[str, Any]  # what export saw for each value: a fake tensor, a symbolic number or a literal
+    results: tuple[Any, ...]  # what the model returns, flat: a `Ref` or a literal each
+    mutations: dict[str, str]  # an output -> the input or weight that it overwrites
+    ranges: Mapping[Any, Any]  # a symbol -> the sizes that it may take
+    on_cpu: frozenset[str]  # inputs and weights that the model keeps on the CPU beside a GPU
+
+
+def capture(exported: ExportedProgram, user_graph: fx.Graph, device: torch.device) -> Capture:
+    """`user_graph` is the graph whose names the tags in `exported` give, or `exported`'s own."""
+    program, twins = functionalize(exported)
+    signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    inputs, weights, literals = [], {}, {}
+    for spec in signature.input_specs:
+        name = spec.arg.name
+        if spec.kind is InputKind.USER_INPUT:
+            if isinstance(examples[name], Tensor | torch.SymInt):
+                inputs.append(name)
+            else:
+                literals[name] = getattr(spec.arg, "value", None)
+        elif isinstance(weight := stored.get(spec.target or ""), Tensor) and weight.layout is torch.strided:
+            if weight.is_meta:
+                raise InputError(f"{spec.target} is on the meta device and has no values.\nLoad the weights first.")
+            weights[name] = weight.detach()
+        else:
+            raise InputError(f"the model holds {spec.target or name}, which is not a dense tensor and cannot be cut.")
+
+    # A model saved on the CPU moves as a whole. One saved on a GPU keeps what it put on the CPU there.
+    homes = {name: examples[name].device.type for name in (*inputs, *weights) if isinstance(examples[name], Tensor)}
+    keeps_cpu = any(home != "cpu" for home in homes.values())
+
+    def moved(leaf: Any) -> Any:
+        if isinstance(leaf, Graph):
+            return replace(leaf, nodes=tuple(node.mapped(moved) for node in leaf.nodes))
+        return device if isinstance(leaf, torch.device) and not (keeps_cpu and leaf.type == "cpu") else leaf
+
+    nodes, returned = _convert(program.graph_module, twins)
+    nodes = [node.substituted(literals).mapped(moved) for node in nodes]
+    returned = [literals.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf for leaf in returned]
+    placeholders = {spec.target: spec.arg.name for spec in signature.input_specs if spec.target}
+    results, mutations = [], {}
+    for output, leaf in zip(signature.output_specs, returned, strict=True):
+        if output.kind is OutputKind.USER_OUTPUT:
+            results.append(leaf)
+        elif output.target is not None:
+            mutations[leaf.name] = placeholders.get(output.target, output.target)
+
+    outputs = (*(leaf.name for leaf in results if isinstance(leaf, Ref)), *mutations)
+    live = ancestry(nodes, (*outputs, *(node.name for node in nodes if node.op in ASSERTS)))
+    nodes = [node for node in nodes if node.name in live]
+    weights = {name: weight for name, weight in weights.items() if name in live}
+    return Capture(
+        graph=Graph(tuple(inputs), tuple(weights), tuple(nodes), outputs),
+        weights=weights,
+        origins=_origins(nodes, program.graph, user_graph),
+        examples=examples,
+        results=tuple(results),
+        mutations=mutations,
+        ranges=program.range_constraints,
+        on_cpu=frozenset(name for name, home in homes.items() if keeps_cpu and home == "cpu"),
+    )
+
+
+def _convert(module: fx.GraphModule, twins: Mapping[fx.Node, str]) -> tuple[list[Node], list[Any]]:
+    """The module's calls, and the flat leaves of its result."""
+
+    def argument(leaf: Any) -> Any:
+        if isinstance(leaf, torch._ops.OperatorBase):
+            return OpRef(op_name(leaf))
+        if not isinstance(leaf, fx.Node):
+            return leaf
+        if leaf.op != "get_attr":
+            return Ref(leaf.name)
+        body = module.get_submodule(str(leaf.target))
+        assert isinstance(body, fx.GraphModule)
+        calls, returned = _convert(body, {})
+        names = tuple(node.name for node in body.graph.find_nodes(op="placeholder"))
+        return Graph(names, (), tuple(calls), tuple(result.name for result in returned))
+
+    nodes = []
+    for node in module.graph.nodes:
+        if node.op == "call_function" and (op := twins.get(node) or op_name(node.target)):
+            kwargs = dict(node.kwargs)
+            if op == "aten.empty.memory_format":
+                kwargs.pop("memory_format", None)
+            if op != "aten._assert_tensor_metadata.default":
+                nodes.append(Node(node.name, _INITIALISED.get(op, op), node.args, kwargs).mapped(argument))
+    return nodes, leaves(map_leaves(module.graph.output_node().args[0], argument))
+
+
+def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[str, Origin]:
+    ours, theirs = ({node.name: node for node in each.nodes} for each in (graph, user_graph))
+    seen: Counter[tuple[str, str]] = Counter()
+    origins = {}
+    for node in nodes:
+        # Sizes that tracing adds have no tag, and no node of the user's stands for them.
+        traced = ours[node.name]
+        user = theirs.get(traced.name if graph is user_graph else tag_of(traced) or "", traced)
+        module = _module_path(user) if user.op != "call_module" else _module_path(traced) or str(user.target)
+        origins[node.name] = Origin(user.name, module, _source(user) or _source(traced), seen[module, node.op])
+        seen[module, node.op] += 1
+    return origins
+
+
+def _module_path(node: fx.Node) -> str:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0]) if stack else ""
+
+
+def _source(node: fx.Node) -> str | None:
+    frames = [
+        frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not _TORCH_FRAME.search(frame[0])
+    ]
+    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None

@@ -1,0 +1,186 @@
+"""Cutting a set of nodes out of a program, as a graph that can be lowered by itself."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from trt_minimize.graph.capture import ASSERTS
+from trt_minimize.graph.ir import RESHAPE, Graph, Node, Ref
+from trt_minimize.graph.program import Program
+
+_COPIES = ("aten.clone.", "aten.alias.", "aten.detach.", "aten.contiguous.", "aten.dropout.")
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A graph whose inputs and constants are values of the program."""
+
+    graph: Graph
+    renamed: Mapping[str, str] = field(default_factory=dict)  # a name here -> the program's, where they differ
+    copies: Mapping[str, str] = field(default_factory=dict)  # a value needed outside -> the output that equals it
+    whole: bool = False
+
+    def source(self, name: str) -> str:
+        return self.renamed.get(name, name)
+
+
+def whole(program: Program) -> Cut:
+    """The model as the user would compile it."""
+    return Cut(program.graph, whole=True)
+
+
+def cut(program: Program, names: Collection[str], also: Collection[str] = (), inline: Collection[str] = ()) -> Cut:
+    """The nodes `names`, giving every value that the rest of the model reads from them, and the values `also`.
+
+    What they read from other nodes becomes an input, or a constant if it comes from the weights alone.
+    The nodes `inline` are computed inside, and give no outputs.
+    """
+    own = frozenset(names)
+    inside = _with_helpers(program, own.union(inline))
+    nodes = [program.nodes[name] for name in sorted(inside, key=program.position.__getitem__)]
+    read = dict.fromkeys(operand for node in nodes for operand in node.operands if operand not in inside)
+    returned = set(program.graph.outputs)
+    needed = [
+        node.name
+        for node in nodes
+        if node.name in own
+        and node.name in program.values
+        and (node.name in returned or node.name in also or _is_read_outside(program, node.name, own))
+    ]
+
+    # A compiler may merge a tensor and its copy into one output. Only the model's own outputs may provoke that.
+    first: dict[str, str] = {}
+    copies = {}
+    for name in needed:
+        twin = first.setdefault(_original(program, name, own), name)
+        if twin != name and name not in returned and name not in also:
+            copies[name] = twin
+
+    is_constant = {name: name in program.constants and not program.values[name].number for name in read}
+    graph = Graph(
+        inputs=tuple(name for name in read if not is_constant[name]),
+        constants=tuple(name for name in read if is_constant[name]),
+        nodes=tuple(_legal_views(nodes, {name for name in read if not program.values[name].dense})),
+        outputs=tuple(name for name in needed if name not in copies),
+    )
+    return Cut(graph, copies=copies)
+
+
+def pack(islands: Sequence[Cut], program: Program) -> Cut:
+    """Several cuts as one graph, in which they share nothing. Their outputs keep their names and their order."""
+    renamed: dict[str, str] = {}
+    inputs: list[str] = []
+    constants: list[str] = []
+    nodes: list[Node] = []
+    for index, island in enumerate(islands):
+        graph = island.graph
+        shared = (*graph.inputs, *graph.constants, *(n.name for n in graph.nodes if n.name in program.helpers))
+        local = {name: f"{name}_of_{index}" for name in shared}
+        renamed.update({new: old for old, new in local.items()})
+        inputs += (local[name] for name in graph.inputs)
+        constants += (local[name] for name in graph.constants)
+        refs = {old: Ref(new) for old, new in local.items()}
+        nodes += (replace(node.substituted(refs), name=local.get(node.name, node.name)) for node in graph.nodes)
+    outputs = tuple(name for island in islands for name in island.graph.outputs)
+    return Cut(Graph(tuple(inputs), tuple(constants), tuple(nodes), outputs), renamed)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a model that is partly lowered: an engine, then the held nodes that can run after it."""
+
+    lowered: frozenset[str]
+    constants: frozenset[str]  # each engine computes the constants that it needs, as the whole model would
+    held: tuple[str, ...]
+
+    def cut(self, program: Program) -> Cut:
+        return cut(program, self.lowered, inline=self.constants)
+
+
+def stages(program: Program, held: Collection[str]) -> list[Stage]:
+    """Split the model around the nodes `held` in PyTorch, into as few engines as the dataflow allows."""
+    level: dict[str, int] = {}
+    lowered: dict[int, set[str]] = defaultdict(set)
+    after: dict[int, list[str]] = defaultdict(list)
+    for node in program.graph.nodes:
+        name = node.name
+        follows = [level[o] + (o in held and name not in held) for o in node.operands if o in level]
+        # Level 0 has no inputs: it computes only the constants that PyTorch reads.
+        level[name] = max([int(name not in program.constants and name not in held), *follows])
+        if name in held:
+            after[level[name]].append(name)
+        elif name not in program.helpers and (name not in program.constants or _is_read_by(program, name, held)):
+            lowered[level[name]].add(name)
+
+    foldable = program.constants.difference(held)
+    return [
+        Stage(frozenset(lowered[at]), frozenset(_grow(program, lowered[at], foldable) - lowered[at]), tuple(after[at]))
+        for at in sorted({*lowered, *after})
+    ]
+
+
+def nodes_to_run(program: Program, names: Collection[str]) -> list[Node]:
+    """The nodes `names` and the helpers that they need, in order."""
+    return [program.nodes[n] for n in sorted(_with_helpers(program, names), key=program.position.__getitem__)]
+
+
+def downstream(program: Program, names: Iterable[str]) -> list[Node]:
+    """Every other node that depends on `names`, in order."""
+    given = set(names)
+    reached, found = set(given), []
+    for node in program.graph.nodes:
+        if node.name not in given and not reached.isdisjoint(node.operands):
+            reached.add(node.name)
+            found.append(node)
+    return found
+
+
+def _grow(program: Program, names: Iterable[str], through: Collection[str]) -> set[str]:
+    """`names` and those of their ancestors that can be reached by way of the nodes `through`."""
+    found = set(names)
+    pending = list(found)
+    while pending:
+        for operand in program.nodes[pending.pop()].operands:
+            if operand in through and operand in program.nodes and operand not in found:
+                found.add(operand)
+                pending.append(operand)
+    return found
+
+
+def _with_helpers(program: Program, names: Collection[str]) -> set[str]:
+    inside = _grow(program, names, program.helpers)
+    for name in program.helpers:
+        if program.nodes[name].op in ASSERTS:  # an assert comes along if it needs no new tensor
+            check = _grow(program, [name], program.helpers)
+            if all(o in check or o in inside for helper in check - inside for o in program.nodes[helper].operands):
+                inside |= check
+    return inside
+
+
+def _is_read_outside(program: Program, name: str, own: Collection[str]) -> bool:
+    return any(
+        _is_read_outside(program, user, own) or user in program.graph.outputs
+        if user in program.helpers
+        else user not in own
+        for user in program.users[name]
+    )
+
+
+def _is_read_by(program: Program, name: str, held: Collection[str]) -> bool:
+    return name in program.graph.outputs or any(user in held for user in program.users[name])
+
+
+def _original(program: Program, name: str, own: Collection[str]) -> str:
+    node = program.nodes[name]
+    while node.op.startswith(_COPIES) and node.operands[0] in own:
+        node = program.nodes[node.operands[0]]
+    return node.name
+
+
+def _legal_views(nodes: list[Node], restrided: set[str]) -> Iterable[Node]:
+    """Inputs arrive contiguous, which changes the strides of what is computed from those that were not."""
+    changed: set[str] = set()
+    for node in nodes:
+        if not (changed.isdisjoint(node.operands) and restrided.isdisjoint(node.operands)):
+            changed.add(node.name)
+        yield replace(node, op=RESHAPE) if node.is_view and node.operands[0] in changed else node

@@ -1,0 +1,119 @@
+"""Exporting, functionalising and decomposing, with each node keeping the tag of the one that it came from."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+
+from trt_minimize.graph.ir import TAG, op_name, resolve, tag_of
+
+# In-place ops whose twin without the underscore gives the same result, if all operands have one dtype.
+_TWINNED = frozenset(
+    "add sub mul div clamp relu relu6 leaky_relu elu silu hardtanh hardswish hardsigmoid sigmoid tanh "  # noqa: SIM905
+    "detach dropout".split()
+)
+# Composite ops declare no aliasing, yet some return their input. These never do.
+_ALLOCATING_COMPOSITES = frozenset(
+    "conv1d conv2d conv3d conv_transpose2d linear matmul batch_norm layer_norm group_norm relu6".split()  # noqa: SIM905
+)
+_MODE_WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+
+
+@contextmanager
+def tagged(graph: fx.Graph) -> Iterator[None]:
+    """Tag each untagged node with its own name for the while, so that whatever is traced from it carries the name."""
+    before = {node: node.meta.get("custom") for node in graph.nodes if tag_of(node) is None}
+    for node, custom in before.items():
+        node.meta["custom"] = {**(custom or {}), TAG: node.name}
+    try:
+        yield
+    finally:
+        for node, custom in before.items():
+            del node.meta["custom"]
+            if custom is not None:
+                node.meta["custom"] = custom
+
+
+def functionalize(program: ExportedProgram) -> tuple[ExportedProgram, dict[fx.Node, str]]:
+    """A program that mutates nothing once the nodes returned are given the ops returned.
+
+    Most models mutate only fresh activations (`relu_`, `add_`). Swapping those ops saves seconds of tracing and keeps
+    every other node as the user has it. Anything harder goes through torch's functionalisation.
+    """
+    twins: dict[fx.Node, str] = {}
+    order = {node: index for index, node in enumerate(program.graph.nodes)}
+    for node in program.graph.nodes:
+        if node.op == "call_function" and _has_effects(node):
+            if (twin := _twin(node, twins, order)) is None:
+                return decompose(program, {}), {}
+            twins[node] = twin
+    return program, twins
+
+
+def decompose(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
+    with tagged(program.graph):
+        return cast(ExportedProgram, program.run_decompositions(table))
+
+
+def decompositions(level: str, keep: Collection[str] = ()) -> dict[Any, Callable[..., Any]]:
+    """torch's table from ATen to `level`, "core" or "prims", less the ops in `keep`."""
+    table = torch.export.default_decompositions().materialize()
+    if level == "prims":
+        from torch._decomp import decomposition_table
+
+        table |= {
+            op: pieces
+            for op, pieces in decomposition_table.items()
+            if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and _is_plain(op) and op not in table
+        }
+    return {op: pieces for op, pieces in table.items() if op_name(op) not in keep}
+
+
+def split_ops(program: ExportedProgram, ops: Collection[str]) -> ExportedProgram:
+    """Replace `ops` with their pieces. An op that merely forwards to another has that one's pieces."""
+    table = {op_name(op): pieces for op, pieces in decompositions("prims").items()}
+    tags = {tag_of(node) for node in program.graph.nodes if node.op == "call_function" and op_name(node.target) in ops}
+    while step := {resolve(op): table.pop(op) for op in ops if op in table}:
+        program = decompose(program, step)
+        pieces = [[node for node in program.graph.nodes if tag_of(node) == tag] for tag in tags]
+        ops = {op_name(nodes[0].target) for nodes in pieces if len(nodes) == 1}
+    return program
+
+
+def _is_plain(op: torch._ops.OpOverload) -> bool:
+    """Views, mutations, allocations and random ops have no pieces worth comparing."""
+    allocates = "empty" in str(op) or str(op).startswith(("aten._to_copy", "aten.copy", "aten.clone"))
+    return not (op.is_view or op._schema.is_mutable or allocates or torch.Tag.nondeterministic_seeded in op.tags)
+
+
+def _has_effects(node: fx.Node) -> bool:
+    name = op_name(node.target)
+    if name in ("aten.batch_norm.default", "aten.instance_norm.default"):  # they update statistics undeclared
+        return bool(node.args[5]) and node.args[3] is not None
+    return name in _MODE_WRAPPERS or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable)
+
+
+def _twin(node: fx.Node, twins: dict[fx.Node, str], order: dict[fx.Node, int]) -> str | None:
+    """The functional op that can replace in-place `node`, if nothing else can see the tensor that it overwrites."""
+    namespace, name, *overload = op_name(node.target).split(".")
+    if namespace != "aten" or not name.endswith("_") or name[:-1] not in _TWINNED:
+        return None
+    twin = ".".join((namespace, name[:-1], *overload))
+    if name == "detach_" or (name == "dropout_" and not node.args[2]):
+        return twin  # these write nothing
+
+    def allocates(other: fx.Node) -> bool:
+        op = resolve(twins[other]) if other in twins else other.target
+        if not isinstance(op, torch._ops.OpOverload) or any(result.alias_info for result in op._schema.returns):
+            return False
+        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        return not composite or str(op).split(".")[1] in _ALLOCATING_COMPOSITES
+
+    target = node.args[0]
+    assert isinstance(target, fx.Node)
+    unseen = all(user is node or (order[user] < order[node] and allocates(user)) for user in target.users)
+    dtypes = {getattr(operand.meta.get("val"), "dtype", None) for operand in node.all_input_nodes}
+    return twin if allocates(target) and unseen and len(dtypes) == 1 else None

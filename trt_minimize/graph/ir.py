@@ -1,0 +1,175 @@
+"""A graph as plain, immutable data. Unlike `torch.fx`, it pickles, and a subset of its nodes is cheap to take."""
+
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, reduce
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+GETITEM = "_operator:getitem"
+VIEW, RESHAPE = "aten.view.default", "aten.reshape.default"
+_VIEWS = (VIEW, "aten._unsafe_view.default")
+TAG = "trt_minimize"  # the key in `node.meta["custom"]`, which survives export and decomposition
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is the value of another node, of an input or of a constant."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class OpRef:
+    """An argument that is an op, as higher-order ops take."""
+
+    op: str
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    op: str  # "aten.add.Tensor" under `torch.ops`, or "module:function"
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        return refs((self.args, self.kwargs))
+
+    @property
+    def is_view(self) -> bool:
+        """Whether this is a reshape that some strides forbid."""
+        return self.op in _VIEWS
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Node":
+        """This node with `change` applied to every leaf of its arguments."""
+        return replace(self, args=map_leaves(self.args, change), kwargs=map_leaves(self.kwargs, change))
+
+    def substituted(self, values: Mapping[str, Any]) -> "Node":
+        """This node reading `values`, which are literals or other `Ref`s, in place of the operands so named."""
+        if values.keys().isdisjoint(self.operands):
+            return self
+        return self.mapped(lambda leaf: values.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in execution order. A `Graph` among a node's arguments is a branch or body of a higher-order op."""
+
+    inputs: tuple[str, ...]
+    constants: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[str, ...]
+
+    def with_literals(self, values: Mapping[str, Any]) -> "Graph":
+        """This graph with `values` written in place of the inputs so named."""
+        inputs = tuple(name for name in self.inputs if name not in values)
+        return replace(self, inputs=inputs, nodes=tuple(node.substituted(values) for node in self.nodes))
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map_leaves(item, change) for item in value)
+    if isinstance(value, list):
+        return [map_leaves(item, change) for item in value]
+    if isinstance(value, Mapping):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    return change(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found
+
+
+def refs(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(leaf.name for leaf in leaves(value) if isinstance(leaf, Ref)))
+
+
+def op_name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return f"{target.__module__}:{target.__name__}"
+
+
+@cache
+def resolve(op: str) -> Any:
+    module, colon, function = op.partition(":")
+    return getattr(importlib.import_module(module), function) if colon else reduce(getattr, op.split("."), torch.ops)
+
+
+def to_module(graph: Graph, constants: Mapping[str, Tensor], *, unwrap: bool = False) -> fx.GraphModule:
+    """The graph as a module that takes flat tensors and returns a tuple, or with `unwrap` a lone output bare."""
+    root, built = torch.nn.Module(), fx.Graph()
+    made = {name: built.placeholder(name) for name in graph.inputs}
+    for index, name in enumerate(graph.constants):
+        root.register_buffer(f"constant_{index}", constants[name])
+        made[name] = built.create_node("get_attr", f"constant_{index}", name=name)
+
+    def argument(leaf: Any) -> Any:
+        if isinstance(leaf, Graph):
+            name = f"subgraph_{len(built.nodes)}"
+            root.add_module(name, to_module(leaf, {}))
+            return built.create_node("get_attr", name)
+        return _argument(leaf, made.__getitem__)
+
+    for node in graph.nodes:
+        call = node.mapped(argument)
+        made[node.name] = built.create_node("call_function", resolve(node.op), call.args, dict(call.kwargs), node.name)
+        made[node.name].meta["custom"] = {TAG: node.name}
+    outputs = tuple(made[name] for name in graph.outputs)
+    built.output(outputs[0] if unwrap and len(outputs) == 1 else outputs)
+    return fx.GraphModule(root, built).eval()
+
+
+def tag_of(node: fx.Node) -> str | None:
+    """The name that `node`, or the node that it was traced from, was tagged with."""
+    tag: str | None = node.meta.get("custom", {}).get(TAG)
+    return tag
+
+
+def call(node: Node, read: Callable[[str], Any]) -> Any:
+    """Run one node in PyTorch."""
+    bound = node.mapped(lambda leaf: _argument(leaf, read))
+    return resolve(RESHAPE if node.is_view else node.op)(*bound.args, **bound.kwargs)
+
+
+def execute(
+    nodes: Sequence[Node], read: Callable[[str], Any], run: Callable[[Node, Callable[[str], Any]], Any] = call
+) -> Iterator[tuple[str, Any]]:
+    """Yield each node's value in turn. `read` gives what no node here computes. Values die after their last use."""
+    last_use = {operand: node for node in nodes for operand in node.operands}
+    live: dict[str, Any] = {}
+    for node in nodes:
+        live.update({operand: read(operand) for operand in node.operands if operand not in live})
+        value = run(node, live.__getitem__)
+        if node.name in last_use:
+            live[node.name] = value
+        for operand in node.operands:
+            if last_use[operand] is node:
+                del live[operand]
+        yield node.name, value
+
+
+def ancestry(nodes: Sequence[Node], names: Iterable[str]) -> set[str]:
+    """`names` and every value that they depend on through `nodes`."""
+    needed = set(names)
+    for node in reversed(nodes):
+        if node.name in needed:
+            needed.update(node.operands)
+    return needed
+
+
+def _argument(leaf: Any, read: Callable[[str], Any]) -> Any:
+    if isinstance(leaf, Ref):
+        return read(leaf.name)
+    if isinstance(leaf, OpRef):
+        return resolve(leaf.op)
+    return to_module(leaf, {}) if isinstance(leaf, Graph) else leaf

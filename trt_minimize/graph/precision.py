@@ -1,0 +1,107 @@
+"""The dtype of every value on the lowered side, and the casts that bring it about.
+
+`--precision` does what `model.half()` would: inputs and weights are cast, and an explicit cast in the model stays.
+The plan is made once for the whole model, so that a node has the same dtypes in every cut.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import torch
+
+from trt_minimize.compare import lowest
+from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, leaves, resolve
+from trt_minimize.graph.program import Program
+
+_CAST = "aten._to_copy.default"
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A cut's graph with its casts in place."""
+
+    graph: Graph
+    edges: dict[str, torch.dtype]  # the dtype of each input, constant and output of the cut that is a float
+
+
+class Plan:
+    def __init__(self, program: Program, widen: Collection[str] = ()) -> None:
+        """`widen` names nodes that compute in fp32, whatever the rest does."""
+        self._program, self._widen = program, widen
+        self._recorded = {n: v.dtype for n, v in program.values.items() if v.dtype.is_floating_point and not v.number}
+        self._dtype = dict(self._recorded)  # what each float is between nodes
+        self._compute: dict[str, torch.dtype] = {}  # what a node's float operands are brought to, if anything
+        if low := program.precision:
+            self._dtype.update({name: low for name in self._recorded if name not in program.nodes})
+            for node in program.graph.nodes:
+                self._narrow(node, low)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """The dtype that the value has on the lowered side; None for a tuple."""
+        value = self._program.values.get(name)
+        return self._dtype.get(name, value.dtype if value else None)
+
+    def rounding(self, cut: Cut) -> dict[str, torch.dtype]:
+        """For each value in the cut, the lowest precision that it has been through there."""
+        found = {name: lowest(self.dtype(cut.source(name))) for name in (*cut.graph.inputs, *cut.graph.constants)}
+        for node in cut.graph.nodes:
+            found[node.name] = lowest(self.dtype(cut.source(node.name)), *(found[name] for name in node.operands))
+        return found
+
+    def apply(self, cut: Cut) -> Typed:
+        graph = cut.graph
+        if not self._program.precision and not self._widen:
+            return Typed(graph, {})
+        wide = {o for node in graph.nodes if node.name in self._widen for o in (node.name, *node.operands)}
+        edges = {
+            name: (self._recorded if name in wide else self._dtype)[cut.source(name)]
+            for name in (*graph.inputs, *graph.constants, *graph.outputs)
+            if cut.source(name) in self._recorded
+        }
+        actual = {name: edges[name] for name in (*graph.inputs, *graph.constants) if name in edges}
+        nodes: list[Node] = []
+        casts: dict[tuple[str, torch.dtype], str] = {}
+
+        def as_dtype(name: str, dtype: torch.dtype) -> str:
+            if actual[name] != dtype and (name, dtype) not in casts:
+                casts[name, dtype] = f"{name}_as_{str(dtype)[6:]}"
+                nodes.append(Node(casts[name, dtype], _CAST, (Ref(name),), {"dtype": dtype}))
+            return casts.get((name, dtype), name)
+
+        computes: dict[str, torch.dtype | None] = {}
+        for node in graph.nodes:
+            floats = [name for name in node.operands if name in actual]
+            compute = torch.float32 if node.name in self._widen else self._compute.get(node.name)
+            computes[node.name] = computes[node.operands[0]] if node.op == GETITEM else compute if floats else None
+            refs = {name: Ref(as_dtype(name, compute or self._dtype[cut.source(name)])) for name in floats}
+            nodes.append(node.substituted(refs))
+            if node.name in self._recorded:
+                actual[node.name] = (None if _names_dtype(node) else computes[node.name]) or self._recorded[node.name]
+        outputs = tuple(as_dtype(name, edges[name]) if name in edges else name for name in graph.outputs)
+        return Typed(replace(graph, nodes=tuple(nodes), outputs=outputs), edges)
+
+    def _narrow(self, node: Node, low: torch.dtype) -> None:
+        values = self._program.values
+        floats = [name for name in node.operands if name in self._recorded]
+        if any(values[name].dtype.is_complex for name in (node.name, *node.operands) if name in values):
+            if floats:  # there is next to no half-precision complex arithmetic
+                self._compute[node.name] = self._recorded[floats[0]]
+            return
+        if _names_dtype(node):
+            return
+        dtypes = {self._dtype[name] for name in [name for name in floats if values[name].shape] or floats}
+        if node.op == GETITEM:
+            dtypes = {self._compute.get(node.operands[0], low)}
+        elif len(dtypes) > 1:  # pointwise ops promote; the others refuse mixed operands and get the model's dtype
+            pointwise = torch.Tag.pointwise in getattr(resolve(node.op), "tags", ())
+            dtypes = {min(dtypes, key=lambda dtype: torch.finfo(dtype).eps) if pointwise else low}
+        dtype = dtypes.pop() if dtypes else low
+        if floats:
+            self._compute[node.name] = dtype
+        if node.name in self._recorded:
+            self._dtype[node.name] = dtype
+
+
+def _names_dtype(node: Node) -> bool:
+    return any(isinstance(leaf, torch.dtype) for leaf in leaves((node.args, node.kwargs)))
