@@ -1,0 +1,1 @@
+"""Files -> a model and its samples."""

@@ -1,0 +1,96 @@
+"""Telling what a file is by its content, and refusing early what cannot be used. Imports no torch."""
+
+import zipfile
+from enum import Enum
+from pathlib import Path
+
+from trt_minimize.errors import InputError
+
+GIB = 2**30
+MAX_INPUT_BYTES = 32 * GIB
+MAX_MODEL_BYTES = 1024 * GIB
+MAX_EXPANSION = 100  # how many times its own size an archive may unpack to, once it passes 1 GiB
+EXPORT_ADVICE = 'torch.export.save(torch.export.export(model, inputs), "model.pt2")'
+
+
+class Format(Enum):
+    PICKLE = "a torch.save file"
+    PT2 = "an exported program"
+    NPY = "a NumPy array"
+    NPZ = "a NumPy archive"
+    SAFETENSORS = "a safetensors file"
+
+
+def recognise(path: Path, limit: int) -> Format:
+    """The file's format. Raises `InputError` if it is none of ours, or would unpack to more than `limit` bytes."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(256)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    if not head:
+        raise InputError(f"{path} is empty.\nSave or copy it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the file itself.\nFetch it with `git lfs pull`.")
+    if head.startswith(b"PK"):
+        return _recognise_archive(path, limit)
+    check_size(path, path.stat().st_size, limit)
+    if head.startswith(b"\x93NUMPY"):
+        return Format.NPY
+    if head[8:9] == b"{" and head[5:8] == bytes(3):
+        return Format.SAFETENSORS
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return Format.PICKLE
+    if head.startswith((b"ftrt", b"ptrt", b"trt")):
+        raise already_compiled(f"{path} is a TensorRT engine")
+    if head[0] == 0x08 and head[2:3] in (b"\x12", b"\x1a", b"\x22", b"\x28", b"\x32", b"\x3a"):  # a ModelProto's fields
+        raise InputError(
+            f"{path} is an ONNX model, and this tool hunts in PyTorch graphs.\n"
+            "Pass the PyTorch model that it came from, or use `polygraphy debug reduce`."
+        )
+    raise InputError(f"{path} is not a file that torch.save, torch.export.save, NumPy or safetensors wrote.")
+
+
+def check_size(what: object, size: int, limit: int) -> None:
+    if size > limit:
+        raise InputError(f"{what} unpacks to {size / GIB:,.0f} GiB, over the limit of {limit // GIB} GiB.")
+
+
+def already_compiled(what: str) -> InputError:
+    return InputError(f"{what}, so the original graph is gone.\nPass the model as it was before it was compiled.")
+
+
+def torchscript(what: str) -> InputError:
+    return InputError(
+        f"{what} is TorchScript, which Torch-TensorRT's dynamo path does not take.\n"
+        f"Export the Python model: {EXPORT_ADVICE}"
+    )
+
+
+def _recognise_archive(path: Path, limit: int) -> Format:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+        raise InputError(f"{path} is truncated or damaged ({error}).\nSave or copy it again.") from error
+    size = sum(member.file_size for member in members)
+    check_size(path, size, limit)
+    if size > max(GIB, MAX_EXPANSION * path.stat().st_size):
+        raise InputError(
+            f"{path} unpacks to {size / GIB:,.1f} GiB, over the limit of {MAX_EXPANSION} times its own size.\n"
+            "Save it without compression."
+        )
+    names = {member.filename.partition("/")[2] or member.filename for member in members}
+    if "archive_format" in names:
+        if any(name.startswith("models/") for name in names):
+            return Format.PT2
+        raise already_compiled(f"{path} is an AOTInductor package")
+    if "constants.pkl" in names:
+        raise torchscript(str(path))
+    if "data.pkl" in names:
+        return Format.PICKLE
+    if names and all(name.endswith(".npy") for name in names):
+        return Format.NPZ
+    if "serialized_exported_program.json" in names:
+        raise InputError(f"{path} was exported by a torch older than 2.8.\nExport it again with torch 2.11 or later.")
+    raise InputError(f"{path} is a zip archive that holds neither a model nor tensors.")

@@ -1,0 +1,105 @@
+"""MODEL -> an `nn.Module` or an `ExportedProgram`."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from trt_minimize.errors import InputError, summarize
+from trt_minimize.loading import formats
+from trt_minimize.loading.formats import EXPORT_ADVICE, Format
+from trt_minimize.loading.imports import find_function, import_module
+from trt_minimize.loading.pt2 import gpu_to, load_pt2
+
+Model = nn.Module | ExportedProgram
+_SWAPPED = "The model comes first and its inputs second: are the two swapped?"
+
+
+def load_model(spec: str, imports: Sequence[str], device: torch.device) -> tuple[Model, Any]:
+    """The model in a file or from `file.py:function`, and the inputs that came with it, or None."""
+    path = Path(spec)
+    if ":" in spec and not path.exists():
+        return _build(spec)
+    if path.suffix == ".py" and path.is_file():
+        raise InputError(f"{path} is Python source.\nName the function that returns the model: {path}:FUNCTION")
+    found = formats.recognise(path, formats.MAX_MODEL_BYTES)
+    if found is Format.PT2:
+        return load_pt2(path, device), None
+    if found is not Format.PICKLE:
+        raise InputError(
+            f"{path} is {found.value}: tensors, with no graph.\n{_SWAPPED}\n"
+            f"If these are weights, load them into the model and save that: {EXPORT_ADVICE}"
+        )
+    return check_model(_unpickle(path, imports, device), str(path)), None
+
+
+def check_model(model: Any, name: str) -> Model:
+    if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        raise formats.torchscript(name)
+    if isinstance(model, nn.Module):
+        for part in model.modules():
+            if type(part).__module__.startswith("torch_tensorrt") or hasattr(part, "_orig_mod"):
+                raise formats.already_compiled(f"{name} is already compiled (it holds a {type(part).__name__})")
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, Mapping) and (what := _describe_weights(model)):
+        raise InputError(f"{name} holds {what}, which has no graph.\nSave the model itself: {EXPORT_ADVICE}")
+    if isinstance(model, Tensor | tuple | list | Mapping):
+        raise InputError(f"{name} holds a {type(model).__name__}, which looks like inputs and not a model.\n{_SWAPPED}")
+    raise InputError(f"{name} holds a {type(model).__name__}, not an nn.Module or an exported program.")
+
+
+def _describe_weights(saved: Mapping[Any, Any]) -> str | None:
+    if any("." in str(key) or key in ("weight", "bias") for key in saved):
+        return "a state_dict"
+    inner = saved.values()
+    if any(isinstance(item, nn.Module) or (isinstance(item, Mapping) and _describe_weights(item)) for item in inner):
+        return "a training checkpoint, a dict around the model or its state_dict"
+    return None
+
+
+def _build(spec: str) -> tuple[Model, Any]:
+    function = find_function(spec)
+    try:
+        built = function()
+    except Exception as error:
+        raise InputError(f"{spec} raised {summarize(error)}") from error
+    has_inputs = isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], Model)
+    if has_inputs:
+        return check_model(built[0], spec), built[1] if len(built) == 2 else built[1:]
+    return check_model(built, f"the result of {spec}"), None
+
+
+def _unpickle(path: Path, imports: Sequence[str], device: torch.device) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module.startswith("torch_tensorrt"):
+                raise formats.already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
+            # A class from the script that saved the model is filed under `__main__`.
+            for candidate in [import_module(spec).__name__ for spec in imports if module == "__main__"] + [module]:
+                try:
+                    import_module(candidate)
+                    return super().find_class(candidate, name)
+                except (InputError, AttributeError):
+                    continue
+            raise InputError(
+                f"{path} needs {module}.{name}, which cannot be found.\n"
+                "Name the module or .py file that defines it with --import."
+            )
+
+    reader = SimpleNamespace(
+        __name__="pickle", Unpickler=Unpickler, load=lambda file, **kw: Unpickler(file, **kw).load()
+    )
+    try:
+        return torch.load(path, map_location=gpu_to(device), pickle_module=reader, weights_only=False)
+    except InputError:
+        raise
+    except Exception as error:
+        missing = isinstance(error, ImportError | AttributeError | NameError)
+        advice = "Name the code that it needs with --import." if missing else "It may be truncated or damaged."
+        raise InputError(f"{path} cannot be loaded: {summarize(error)}\n{advice}") from error

@@ -1,0 +1,121 @@
+"""An `nn.Module` and its samples -> an exported program. The module is left as it was."""
+
+import copy
+import itertools
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
+
+from trt_minimize.errors import InputError, summarize, unknown
+from trt_minimize.graph.functional import tagged
+from trt_minimize.graph.shapes import resized
+from trt_minimize.loading.binding import Binder, Call, describe, fitted, readings
+from trt_minimize.loading.inputs import Sample
+from trt_minimize.settings import Profile
+
+
+class _Untraceable(InputError):
+    """The inputs fit, so no other reading of them can help."""
+
+
+def trace(module: nn.Module, samples: Sequence[Sample], profile: Profile) -> ExportedProgram:
+    """Export in eval mode. Sizes that differ between the samples, or across `profile`, become dynamic."""
+    first = samples[0]
+    errors = []
+    for reading in readings(first.read()):
+        try:
+            static = _export(module, call := fitted(module, reading, first.name), first.name)
+            break
+        except _Untraceable:
+            raise
+        except InputError as error:
+            errors.append(error)
+    else:
+        raise errors[0]
+    if len(samples) == 1 and not profile:
+        return static
+
+    binder = Binder(static)
+    examples = binder.bind_call(call, first.name)
+    seen = {name: {tuple(example.shape)} for name, example in examples.items()}
+    for sample in samples[1:]:
+        for name, tensor in binder.bind(sample.read(), sample.name).items():
+            seen[name].add(tuple(tensor.shape))
+    for name, corners in profile.items():
+        if name not in seen:
+            raise unknown("input in --profile", name, seen)
+        seen[name].update(corners)
+    if all(len(shapes) == 1 for shapes in seen.values()):
+        return static
+
+    dynamic, names = torch.export.ShapesCollection(), iter(examples)
+
+    def largest(tensor: Tensor) -> Tensor:
+        """A stand-in at the largest sizes seen: export takes a size of 1 for a fixed one."""
+        sizes = list(zip(*(shape for shape in seen[next(names)] if len(shape) == tensor.dim()), strict=True))
+        example = resized(tensor, [max(size) for size in sizes]).to(_home(module) or tensor.device)
+        dynamic[example] = {dim: Dim.AUTO for dim, size in enumerate(sizes) if len(set(size)) > 1}
+        return example
+
+    return _export(module, pytree.tree_map_only(Tensor, largest, call), first.name, dynamic)
+
+
+def _home(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())), None)
+
+
+def _export(module: nn.Module, call: Call, sample: str, dynamic: Any = None) -> ExportedProgram:
+    if dynamic is None:  # copies, since export takes one tensor in two places for one input
+        home = _home(module)
+        call = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(home or tensor.device, copy=True), call)
+    with _evaluating(module), tagged(module.graph) if isinstance(module, fx.GraphModule) else nullcontext():
+        try:
+            return torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
+        except Exception as error:
+            raise _explain(module, call, sample, error) from error
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """Sets the flags and not `eval()`, which an exported program's module refuses."""
+    training = [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def _explain(module: nn.Module, call: Call, sample: str, error: Exception) -> InputError:
+    """Tell inputs that do not fit from a model that cannot be exported."""
+    try:
+        with torch.no_grad():
+            copy.deepcopy(module)(*call[0], **call[1])
+    except Exception as eager_error:
+        given = ", ".join(map(describe, pytree.tree_leaves(call)))
+        return InputError(
+            f"{sample}: PyTorch itself cannot run the model on these inputs: {summarize(eager_error)}\n"
+            f"given {given}{_line(eager_error)}"
+        )
+    return _Untraceable(
+        f"the model cannot be exported, so Torch-TensorRT cannot compile it: {summarize(error, 300)}{_line(error)}\n"
+        "Make that code traceable; for a branch on a tensor's value, use torch.cond or torch.where."
+    )
+
+
+def _line(error: Exception) -> str:
+    """The innermost line of the user's own code that led to `error`."""
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith(libraries) and not re.search(r"contextlib|^<", f.filename)]
+    return f"\nat {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
