@@ -1,0 +1,97 @@
+"""What a backend is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import Dim, ExportedProgram
+
+from trt_minimize.errors import summarize
+from trt_minimize.graph.shapes import sizes
+
+
+class InvalidCut(Exception):
+    """PyTorch cannot trace or run this cut, so the backend is not at fault."""
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A graph to lower. The backend may change it."""
+
+    module: fx.GraphModule
+    inputs: Sequence[Tensor]  # examples, at the opt shapes
+    dynamic: Sequence[Mapping[int, tuple[int, int]]] = ()  # for each input: a dimension -> its min and max
+    partial: bool = False  # only a part of the model
+
+    @cached_property
+    def exported(self) -> ExportedProgram:
+        shapes = [{d: Dim.AUTO(min=low, max=high) for d, (low, high) in dims.items()} for dims in self.dynamic]
+        try:
+            return torch.export.export(self.module, tuple(self.inputs), dynamic_shapes=shapes or None, strict=False)
+        except Exception as error:
+            raise InvalidCut(f"torch.export cannot trace it: {summarize(error)}") from error
+
+    def traced_inputs(self) -> list[Any]:
+        """The inputs as export saw them: fake tensors, with symbolic sizes where they stayed dynamic."""
+        names = set(self.exported.graph_signature.user_inputs)
+        return [node.meta["val"] for node in self.exported.graph.find_nodes(op="placeholder") if node.name in names]
+
+    def stays_dynamic(self) -> bool:
+        traced = zip(self.traced_inputs(), self.dynamic, strict=True)
+        return all(not isinstance(sizes(example)[dim], int) for example, dims in traced for dim in dims)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    run: Callable[..., Any]
+    compiled: bool = True  # False if the backend handed everything back to PyTorch
+    left: frozenset[str] = frozenset()  # tags of the nodes that PyTorch still runs, in whole or in part
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One of the backend's own transformations of a graph."""
+
+    stage: str  # "decomposition" or "lowering_pass"
+    name: str | None
+    apply: Callable[[], fx.GraphModule]  # gives the graph after this step; call the steps in order, once each
+
+
+@dataclass(frozen=True)
+class Snippet:
+    """Code for a reproducer. `body` sets `lowered` from the `ExportedProgram` `program` and the tuple `inputs`."""
+
+    imports: tuple[str, ...]
+    body: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a hunt needs to know of its backend. Unlike the backend, it can leave the worker."""
+
+    environment: dict[str, Any] = field(default_factory=dict)
+    rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own
+    remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
+    exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
+    other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
+
+
+class Backend(ABC):
+    traits: Traits
+    unwraps = False  # it wants a graph with one output to return that bare, not in a tuple
+
+    @abstractmethod
+    def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        """Compile `source` with `options` added to the hunt's own. Any exception is a build error."""
+
+    def rewrites(self, source: Source) -> Iterator[Rewrite]:
+        """The steps that precede code generation, where the backend has such steps."""
+        return iter(())
+
+    def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet | None:
+        """None if the backend exists only in this process."""
+        return None
