@@ -1,0 +1,1 @@
+"""Strategies over node ids, edges and outcomes. Nothing here imports torch."""

@@ -1,0 +1,77 @@
+"""Making a set of nodes as small as it can be while something stays true of it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from trt_minimize.search.problem import NodeSet, Topology
+
+First = Callable[[Sequence[NodeSet]], int | None]  # the index of the first set that has the property
+
+_WINDOWS = 4  # a window is this fraction of the range, and overlaps the next by half
+_PROBES = 4  # asked at once in a search for a length
+_NEAR = (0, 1, 2, 4, 8)
+
+
+def narrow(nodes: Sequence[int], first: First) -> Sequence[int]:
+    """Close in on a short run of `nodes` that has the property, or return them all if no quarter has it.
+
+    Small graphs build fastest, and nodes that fail together are usually close. 7 trials for each factor of 4.
+    """
+    while len(nodes) > _WINDOWS:
+        width = max(math.ceil(len(nodes) / _WINDOWS), _WINDOWS)
+        starts = [*range(0, len(nodes) - width, math.ceil(width / 2)), len(nodes) - width]
+        if (at := first([frozenset(nodes[start : start + width]) for start in starts])) is None:
+            break
+        nodes = nodes[starts[at] : starts[at] + width]
+    return nodes
+
+
+def shortest_prefix(nodes: Sequence[int], first: First, given: NodeSet = frozenset(), near: bool = False) -> int:
+    """The least n for which `given` and `nodes[:n]` have the property, which `given` and all of `nodes` have.
+
+    With `near`, n is likely small and may be 0; otherwise it is at least 1. 4 trials for each factor of 5.
+    """
+    lacks, has = (-1 if near else 0), len(nodes)
+    lengths = [n for n in _NEAR if n < has] if near else []
+    while has - lacks > 1:
+        lengths = lengths or sorted(
+            {lacks + (has - lacks) * (at + 1) // (_PROBES + 1) for at in range(_PROBES)} - {lacks}
+        )
+        at = first([given.union(nodes[:length]) for length in lengths])
+        if at is not None:
+            has = lengths[at]
+        lacks = max([lacks, *lengths[:at]])
+        lengths = []
+    return has
+
+
+def shrink(nodes: Sequence[int], first: First, topology: Topology | None = None) -> NodeSet:
+    """Drop nodes until none can go without losing the property. The last of `nodes` is known to be needed.
+
+    Each round finds one more needed node, by a search for a length, among the nodes nearest to those it has.
+    Invariant: `needed` and `rest` together have the property, and `rest` gets shorter.
+    """
+    needed, rest = frozenset(nodes[-1:]), list(nodes[:-1])
+    while rest:
+        rest = _nearest_first(rest, needed, topology) if topology else rest[::-1]
+        rest = rest[: shortest_prefix(rest, first, needed, near=True)]
+        needed |= frozenset(rest[-1:])
+        rest = sorted(rest[:-1])
+    # A compiler is not monotone: what was needed in a larger graph may not be in this one.
+    while len(needed) > 1 and (at := first([needed - {node} for node in sorted(needed)])) is not None:
+        needed -= {sorted(needed)[at]}
+    return needed
+
+
+def _nearest_first(nodes: Sequence[int], to: NodeSet, topology: Topology) -> list[int]:
+    neighbours: dict[int, set[int]] = {node: set() for node in (*nodes, *to)}
+    for node in neighbours:
+        for producer in topology.producers[node] & neighbours.keys():
+            neighbours[node].add(producer)
+            neighbours[producer].add(node)
+    ordered: list[int] = []
+    seen, ring = set(to), set(to)
+    while ring := {other for node in ring for other in neighbours[node]} - seen:
+        ordered += sorted(ring, reverse=True)
+        seen |= ring
+    return ordered + sorted(set(nodes) - seen, reverse=True)
