@@ -1,0 +1,88 @@
+"""Opening the backend in a worker, and proving on a trivial graph that it works at all."""
+
+import gc
+import itertools
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from trt_minimize.backends import open_backend
+from trt_minimize.backends.base import Backend, Source, Traits
+from trt_minimize.backends.generic import Function
+from trt_minimize.compare import Rule, compare
+from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.graph.ir import Graph, Node, Ref, to_module
+from trt_minimize.loading.imports import import_module
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.settings import Settings
+from trt_minimize.trials.health import failure, tally
+from trt_minimize.trials.hooks import Hooks
+from trt_minimize.trials.pool import Pool
+
+# The set-up is broken only if all of these fail: a fault in one op must not pass for that.
+_OPS = ("aten.sigmoid.default", "aten.abs.default", "aten.cos.default")
+_LEAST_SECONDS = 30.0  # a backend's first build pays for its start-up
+
+
+class Canary:
+    """Starts at once, and is asked for its result later."""
+
+    def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
+        plug_in = settings.backend if ":" in settings.backend else None
+        pool.set_up(partial(_warm_up, settings, hooks), isolation=(settings.imports, plug_in, settings.device))
+        self._ask = lambda op: pool.submit(partial(_sing, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
+        self._first = self._ask(_OPS[0])
+
+    def traits(self) -> Traits:
+        """Raises `InputError` if the backend's name or options are wrong, and `Inconclusive` if it does not work."""
+        answers = itertools.chain([self._first], map(self._ask, _OPS[1:]))
+        for answer in answers:
+            if isinstance(result := answer.result(), Traits):
+                return result
+            message = result.message
+        raise Inconclusive(
+            f"The backend fails even on a graph of one node, so its set-up is broken and no node is to blame: "
+            f"{message}\nRun `trt-minimize doctor`, and check any --option."
+        )
+
+
+def backend_for(settings: Settings, hooks: Hooks) -> Backend:
+    for spec in settings.imports:
+        import_module(spec)
+    if hooks.lower is None:
+        return open_backend(settings)
+    backend = Function("lower_fn", hooks.lower, {})
+    backend.unwraps = True
+    return backend
+
+
+def _warm_up(settings: Settings, hooks: Hooks) -> None:
+    """Pay for a worker's imports and its CUDA context while the parent loads the model."""
+    with suppress(InputError, Inconclusive):  # the canary reports these
+        backend_for(settings, hooks)
+        if settings.device and settings.device.startswith("cuda"):
+            torch.cuda.set_device(settings.device)
+            torch.zeros(1, device=settings.device)
+    gc.freeze()  # Torch-TensorRT collects several times in each build, and each time would scan every module
+
+
+def _sing(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
+    """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
+    backend = backend_for(settings, hooks)
+    graph = Graph(("x",), (), (Node("canary", op, (Ref("x"),)),), ("canary",))
+    x = torch.linspace(-1, 1, 32, device=settings.device).reshape(4, 8)
+    source = Source(to_module(graph, {}, unwrap=backend.unwraps), [x.clone()], partial=True)
+    try:
+        tally.builds += 1
+        with torch.no_grad():
+            lowered = backend.lower(source, {}, settings.cuda_graphs)
+            got = lowered.run(x.clone())
+    except (Exception, SystemExit) as error:
+        return failure(error)
+    if not lowered.compiled:
+        return Outcome(Status.NOT_LOWERED, message="it was left to PyTorch")
+    got = got[0] if isinstance(got, tuple | list) and got else got
+    if not (gap := compare(to_module(graph, {})(x)[0], got, Rule(torch.bfloat16))).ok:
+        return Outcome(Status.MISMATCH, message=f"the result was wrong. {gap.detail}".strip())
+    return backend.traits

@@ -1,0 +1,131 @@
+"""A cut, lowered by a backend and callable on the program's own values."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_minimize.backends.base import Backend, InvalidCut, Lowered, Source
+from trt_minimize.backends.generic import Eager
+from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.functional import split_ops
+from trt_minimize.graph.ir import to_module
+from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.program import Program, Reader, boxed
+from trt_minimize.graph.shapes import opt_shape, resized
+from trt_minimize.settings import Variant
+from trt_minimize.trials.health import tally
+
+
+class Engine:
+    """Takes and gives tensors in the dtypes that were recorded, whatever the lowered side computes in.
+
+    It is built on first use, and again for each set of inputs that the earlier builds do not fit.
+    """
+
+    def __init__(
+        self, program: Program, cut: Cut, backend: Backend, plan: Plan, variant: Variant, cuda_graphs: str | None
+    ) -> None:
+        self.cut = cut
+        self._program, self._variant = program, variant
+        self._backend = Eager() if variant.eager else backend
+        self._cuda_graphs = None if variant.uncaptured or variant.eager else cuda_graphs
+        self._typed = plan.apply(cut)
+        self._values = {name: program.values[cut.source(name)] for name in cut.graph.inputs}
+        self._tensors = [name for name, value in self._values.items() if not value.number]
+        self._built: dict[Hashable, Lowered | BaseException] = {}
+        self._dynamic = not variant.static and any(value.dynamic for value in self._values.values())
+        # Whether a size that is dynamic in the model is fixed here.
+        self.static = not cut.whole and any(value.data_dependent for value in self._values.values())
+
+    @property
+    def compiled(self) -> bool:
+        """Whether the backend took any of the cut."""
+        return any(isinstance(built, Lowered) and built.compiled for built in self._built.values())
+
+    def left(self) -> set[str]:
+        """The nodes that the backend has left to PyTorch, in whole or in part."""
+        names = {node.name for node in self.cut.graph.nodes if node.name in self._program.nodes}
+        builds = [built for built in self._built.values() if isinstance(built, Lowered)]
+        return {name for name in names if any(not built.compiled or name in built.left for built in builds)}
+
+    def inputs(self, read: Reader) -> dict[str, Tensor]:
+        return {name: read(self.cut.source(name)) for name in self._values}
+
+    def __call__(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """Every value that the cut gives."""
+        return self.named(self.build(inputs).run(*self.arguments(inputs)))
+
+    def prime(self, twin: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
+        """Capture the CUDA graph for `inputs` on other values, so that a stale one shows."""
+        alike = all(twin[name].shape == inputs[name].shape for name in inputs)
+        if self._cuda_graphs and alike and self._signature(twin) == self._signature(inputs):
+            self(twin)
+
+    def arguments(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        return [self._cast(name, inputs[name]).contiguous() for name in self._tensors]
+
+    def named(self, results: Any) -> dict[str, Any]:
+        results = results if isinstance(results, tuple | list) else [results]
+        names = self.cut.graph.outputs
+        if len(results) != len(names):
+            raise RuntimeError(f"the lowered graph returned {len(results)} outputs where {len(names)} were expected")
+        found = {}
+        for name, result in zip(names, results, strict=True):
+            value = self._program.values[self.cut.source(name)]
+            if value.number or (isinstance(result, Tensor) and result.dtype == self._typed.edges.get(name)):
+                result = torch.as_tensor(boxed(result)).to(value.dtype)
+            found[name] = result.reshape(()) if value.number else result
+        return found | {copy: found[original] for copy, original in self.cut.copies.items()}
+
+    def build(self, inputs: dict[str, Tensor]) -> Lowered:
+        signature = self._signature(inputs)
+        if signature not in self._built:
+            try:
+                tally.builds += 1
+                source = self.source(inputs)
+                self._built[signature] = self._backend.lower(source, dict(self._variant.options), self._cuda_graphs)
+            except InvalidCut as error:
+                if self._dynamic and not self.cut.whole:
+                    self._dynamic, self.static = False, True
+                    return self.build(inputs)
+                self._built[signature] = error
+            except (Exception, SystemExit) as error:
+                self._built[signature] = error
+        if isinstance(built := self._built[signature], BaseException):
+            raise built
+        return built
+
+    def source(self, inputs: dict[str, Tensor]) -> Source:
+        """A new graph for the backend, with the numbers among `inputs` written into it."""
+        numbers = {name: inputs[name].item() for name, value in self._values.items() if value.number}
+        graph, read = self._typed.graph.with_literals(numbers), self._program.reader(0)
+        constants = {name: self._cast(name, read(self.cut.source(name))) for name in graph.constants}
+        examples, dynamic = [example.clone() for example in self.arguments(inputs)], []
+        if self._dynamic:
+            for at, name in enumerate(self._tensors):
+                bounds = self._values[name].dynamic
+                examples[at] = resized(examples[at], opt_shape(examples[at].shape, bounds))
+                dynamic.append({dim: (low, high) for dim, (low, _, high) in bounds.items()})
+        module = to_module(graph, constants, unwrap=self._backend.unwraps)
+        source = Source(module, examples, dynamic, partial=not self.cut.whole)
+        if self._dynamic and not self.cut.whole and not source.stays_dynamic():
+            raise InvalidCut("export fixed a dynamic size")
+        if self._variant.decompose:
+            split = split_ops(source.exported, self._variant.decompose)
+            source = replace(source, module=split.module(check_guards=False))
+        return source
+
+    def _cast(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.to(self._typed.edges.get(name, tensor.dtype))
+
+    def _signature(self, inputs: dict[str, Tensor]) -> Hashable:
+        def fixed(name: str) -> Hashable:
+            value, tensor = self._values[name], inputs[name]
+            if value.number:
+                return tensor.item()
+            return tuple(None if self._dynamic and dim in value.dynamic else n for dim, n in enumerate(tensor.shape))
+
+        return tuple(map(fixed, self._values))

@@ -1,0 +1,61 @@
+"""What an exception in a trial means, for the trial and for the process that it ran in. Imports no torch."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.outcome import Outcome, Status
+
+_STICKY = re.compile(
+    "illegal memory access|device-side assert|unspecified launch failure|illegal instruction|misaligned address"
+)
+_BROKEN_CAPTURE = re.compile("stream is capturing|during capture|StreamCapture")
+_NO_MEMORY = re.compile("OutOfMemory|out of memory|can't allocate memory|bad_alloc|ALLOC_FAILED|^MemoryError", re.I)
+
+
+class OutOfMemory(Exception):
+    """The trial may succeed with fewer workers beside it. It is never held against a node."""
+
+
+@dataclass
+class Tally:
+    """What happened in this process during the current task."""
+
+    builds: int = 0
+    spoiled: bool = False  # the CUDA context can no longer be trusted
+
+
+tally = Tally()
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any
+    error: Exception | None
+    builds: int
+    spoiled: bool
+
+
+def failure(error: BaseException) -> Outcome:
+    """The outcome of a trial in which `error` was raised. Raises `OutOfMemory` for that."""
+    message = summarize(error)
+    if isinstance(error, OutOfMemory):
+        raise error
+    if _NO_MEMORY.search(message):
+        raise OutOfMemory(message) from error
+    if _STICKY.search(message):
+        tally.spoiled = True
+        return Outcome(Status.CRASH, message=message.partition("\n")[0])
+    tally.spoiled |= bool(_BROKEN_CAPTURE.search(message))
+    return Outcome(Status.ERROR, message=message)
+
+
+def run_task(task: Callable[[], Any]) -> Reply:
+    tally.builds, tally.spoiled = 0, False
+    try:
+        return Reply(task(), None, tally.builds, tally.spoiled)
+    except Exception as error:
+        no_memory = not isinstance(error, InputError | Inconclusive) and _NO_MEMORY.search(summarize(error))
+        return Reply(None, OutOfMemory(str(error)) if no_memory else error, tally.builds, tally.spoiled)

@@ -1,0 +1,190 @@
+"""Deciding whether a cut's results are right: which reference, which allowance, and a second opinion on a miss."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_minimize.backends.base import InvalidCut
+from trt_minimize.compare import Rule, compare, lowest, rms, worst
+from trt_minimize.errors import InputError, summarize
+from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.ir import Node, Ref, call, execute, to_module
+from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.program import Program, Reader, boxed
+from trt_minimize.graph.record import exactly, holds
+from trt_minimize.outcome import Gap
+from trt_minimize.settings import Settings
+from trt_minimize.trials import ties
+from trt_minimize.trials.hooks import Hooks
+
+Values = Mapping[str, Any]
+Alone = Callable[[str, int], Values]  # (a node, a sample) -> what the backend gives for that node by itself
+
+CONTRACTIONS = ("aten.linear.", "aten.matmul.", "aten.mm.", "aten.bmm.", "aten.addmm.", "aten.baddbmm.", "aten.einsum.",
+                "aten.conv", "aten.scaled_dot_product_attention.")  # fmt: skip
+_CANCELLATION_ULPS = 16  # fp32 noise is believed up to this many last places of the inputs' norm
+_SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
+
+
+class Judge:
+    def __init__(
+        self, program: Program, plan: Plan, settings: Settings, hooks: Hooks, floor: torch.dtype | None, alone: Alone
+    ) -> None:
+        """`floor` is a precision to which the backend lowers floats on its own."""
+        self._program, self._plan, self._settings, self._hooks = program, plan, settings, hooks
+        self._floor, self._alone = floor, alone
+
+    def gaps(self, cut: Cut, sample: int, got: Values) -> dict[str, Gap]:
+        """A gap for each of the cut's outputs that is in `got`."""
+        names = [name for name in dict.fromkeys(cut.graph.outputs) if name in got]
+        read = self.reader(cut, sample)
+        expected = self._expected(cut, sample, read, names if not self._hooks.compare else cut.graph.outputs)
+        if self._hooks.compare:
+            return dict.fromkeys(names, self._ask_caller(cut, expected, got))
+        rules = self.rules(cut)
+        gaps = {name: self._compare(name, sample, expected[name], got[name], rules[name]) for name in names}
+        missed = [name for name in names if not gaps[name].ok]
+        if missed and (orders := self._tie_orders(cut, sample, got)):
+            expected = self.run(cut, read, orders)
+            gaps |= {name: self._compare(name, sample, expected[name], got[name], rules[name]) for name in missed}
+        noise = cache(partial(self._noise, cut, read, expected))
+        for name in missed:
+            if gaps[name].metric in ("relative_l2", "element") and not gaps[name].ok:
+                rule = replace(rules[name], noise=noise(name, gaps[name].max_abs or math.inf))
+                if rule.noise and (second := self._compare(name, sample, expected[name], got[name], rule)).ok:
+                    gaps[name] = second
+        return gaps
+
+    def rules(self, cut: Cut) -> dict[str, Rule]:
+        rounding = self._plan.rounding(cut)
+        one_node = not cut.whole and len(self._program.listed(node.name for node in cut.graph.nodes)) == 1
+        rule = Rule(one_node=one_node, rtol=self._settings.rtol, atol=self._settings.atol)
+        return {name: replace(rule, rounding=lowest(rounding[name], self._floor)) for name in cut.graph.outputs}
+
+    def reader(self, cut: Cut, sample: int) -> Reader:
+        """The reference's inputs. A part of the model gets them rounded as the lowered side does, so that it is
+        not blamed for the cast before it; but what the cast destroys, it gets whole."""
+        recorded = self._program.reader(sample)
+        if cut.whole or not self._program.precision:
+            return recorded
+
+        def rounded(name: str) -> Tensor:
+            tensor, dtype = recorded(name), self._plan.dtype(name)
+            assert dtype is not None
+            return tensor.to(dtype).to(tensor.dtype) if dtype != tensor.dtype and holds(dtype, tensor) else tensor
+
+        return rounded
+
+    def run(self, cut: Cut, read: Reader, orders: Values | None = None) -> dict[str, Tensor]:
+        """The cut's outputs in PyTorch. `orders` proposes indices for nodes that break ties."""
+
+        def run_node(node: Node, operands: Callable[[str], Any]) -> Any:
+            adopt = orders is not None and node.name in orders
+            return ties.call_adopting(node, operands, orders[node.name]) if orders and adopt else call(node, operands)
+
+        wanted = set(cut.graph.outputs)
+        with exactly():
+            values = execute(cut.graph.nodes, self._program.unboxed(read), run_node)
+            found = {name: boxed(value) for name, value in values if name in wanted}
+        return found | {name: read(name) for name in wanted - found.keys()}
+
+    def in_double(self, cut: Cut, read: Reader) -> dict[str, Tensor]:
+        """The cut's outputs with float64 arithmetic, or nothing if its ops refuse that."""
+        with suppress(RuntimeError, NotImplementedError):
+            return self.run(cut, lambda name: x.double() if (x := read(name)).is_floating_point() else x)
+        return {}
+
+    def _expected(self, cut: Cut, sample: int, read: Reader, names: Any) -> Values:
+        if self._hooks.reference:
+            return self._run_callers_reference(cut, read)
+        if cut.whole or not self._program.precision:
+            return {name: read(name) for name in names}
+        try:
+            return self.run(cut, read)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise InvalidCut(f"PyTorch cannot run it on rounded inputs: {summarize(error)}") from error
+
+    def _compare(self, name: str, sample: int, expected: Tensor, got: Any, rule: Rule) -> Gap:
+        """A concatenation may join values of unlike scales, such as boxes and scores. Each part has its own."""
+        gaps = [compare(expected, got, rule)]
+        node = self._program.nodes.get(name)
+        if gaps[0].ok and node and node.op == "aten.cat.default" and not rule.overridden:
+            dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
+            parts = [self._program.reader(sample)(ref.name) for ref in node.args[0] if isinstance(ref, Ref)]
+            sizes = [part.shape[dim] for part in parts if part.dim() == expected.dim()]
+            if sum(sizes) == expected.shape[dim]:
+                pairs = zip(expected.split(sizes, dim), got.split(sizes, dim), strict=True)
+                gaps += (compare(a, b, rule) for a, b in pairs if a.numel() >= _SMALLEST_PART and a.any())
+        return gaps[0] if all(gap.ok for gap in gaps) else worst(gaps)
+
+    def _tie_orders(self, cut: Cut, sample: int, got: Values) -> Values:
+        """How the backend orders ties: read off the outputs where they show it, else asked of the node alone."""
+        orders = {}
+        for node in cut.graph.nodes:
+            if (indices := ties.free_indices(self._program, node)) is None:
+                continue
+            if indices in got:
+                orders[node.name] = got[indices]
+            elif ties.has_ties(node, self._program.reader(sample)(node.operands[0])):
+                orders[node.name] = self._alone(node.name, sample).get(indices)
+        return orders
+
+    def _noise(self, cut: Cut, read: Reader, expected: Values, name: str, error: float) -> float:
+        """The RMS error that honest rounding causes where terms cancel, which the result's own size understates."""
+        floats = [x for x in map(read, cut.graph.inputs) if x.is_floating_point()]
+        norm = max((rms(x.double().nan_to_num(0, 0, 0)) * math.sqrt(x.numel()) for x in floats), default=1.0)
+        limit = _CANCELLATION_ULPS * torch.finfo(torch.float32).eps * norm
+        noise = 0.0
+        if error < 100 * limit and (precise := self.in_double(cut, read).get(name)) is not None:
+            noise = min(_distance(expected[name], precise), limit)
+        contraction = len(cut.graph.nodes) == 1 and cut.graph.nodes[0].op.startswith(CONTRACTIONS)
+        if contraction and not cut.whole and self._program.device.type == "cuda":
+            noise = max(noise, _distance(expected[name], self.run(cut, lambda n: _as_tf32(read(n)))[name]))
+        return noise
+
+    def _run_callers_reference(self, cut: Cut, read: Reader) -> Values:
+        assert self._hooks.reference
+        graph = cut.graph
+        module = to_module(graph, {name: read(name) for name in graph.constants}, unwrap=True)
+        try:
+            with exactly():
+                results = self._hooks.reference(module, list(map(self._program.unboxed(read), graph.inputs)))
+            results = results if isinstance(results, tuple | list) else [results]
+            return dict(zip(graph.outputs, map(boxed, results), strict=True))
+        except Exception as error:
+            raise InputError(f"run_a raised {summarize(error)}") from error
+
+    def _ask_caller(self, cut: Cut, expected: Values, got: Values) -> Gap:
+        assert self._hooks.compare
+        outputs, origins = cut.graph.outputs, self._program.origins
+        a, b = (tuple(side.get(name, expected[name]) for name in outputs) for side in (expected, got))
+        names = [origins[name].name if name in origins else name for name in outputs]
+        try:
+            score, ok = self._hooks.compare(a[0] if len(a) == 1 else a, b[0] if len(b) == 1 else b, names)
+            return Gap(bool(ok), "compare_fn", float(score) if math.isfinite(score) else None)
+        except Exception as error:
+            for name in got.keys() & expected.keys():
+                if (gap := compare(expected[name], got[name], Rule())).metric in ("type", "shape", "dtype"):
+                    return gap
+            raise InputError(f"compare_fn must return (score, ok), but the call ended in {summarize(error)}") from error
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    if first.shape != second.shape or first.is_complex():
+        return 0.0
+    return rms((first.double() - second.double()).nan_to_num(0, 0, 0))
+
+
+def _as_tf32(tensor: Tensor) -> Tensor:
+    """Rounded to the 10 bits of mantissa that tensor cores multiply."""
+    if tensor.dtype is not torch.float32:
+        return tensor
+    return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
