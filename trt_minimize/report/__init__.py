@@ -1,0 +1,1 @@
+"""One data model, and views of it. Nothing here imports torch."""

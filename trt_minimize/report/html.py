@@ -1,0 +1,104 @@
+"""The view for a browser: one page that needs nothing else. The geometry is here; the template has the rest."""
+
+import math
+from dataclasses import dataclass
+
+import jinja2
+
+from trt_minimize.report import wording
+from trt_minimize.report.model import Culprit, GraphNode, Report, Suite, entries
+
+WIDTH, HEIGHT = 960, 280
+LEFT, RIGHT, TOP, BOTTOM = 64, 16, 16, 40
+_FLOOR, _CEILING = 1e-8, 1e3  # errors beyond these are drawn on the edge
+_MOST_NEIGHBOURS, _MOST_NODES = 4, 6
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    role: str  # "culprit", "latent" or "node"
+    label: str
+
+
+@dataclass(frozen=True)
+class Plot:
+    points: list[Point]  # with the culprits last, so that they are drawn on top
+    band: str  # the SVG polygon under each node's allowance
+    y_ticks: list[tuple[float, str]]
+    x_ticks: list[tuple[float, int]]
+    radius: float
+
+
+def to_html(result: Report | Suite) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trt_minimize.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: wording.printable(value) if isinstance(value, str) else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    frame = {"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": WIDTH - RIGHT, "bottom": HEIGHT - BOTTOM}
+    return environment.get_template("page.html.jinja").render(
+        entries=entries(result),
+        is_suite=isinstance(result, Suite),
+        frame=frame,
+        wording=wording,
+        plot=plot,
+        around=around,
+    )
+
+
+def plot(report: Report) -> Plot | None:
+    nodes = report.graph
+    if not nodes:
+        return None
+    roles = {
+        n.aten_name: role
+        for role, found in (("latent", report.latent), ("culprit", report.culprits))
+        for c in found
+        for n in c.nodes
+    }
+    errors = [value for node in nodes for value in (node.error, node.allowed) if value]
+    top = math.ceil(math.log10(min(max([1.0, *errors]), _CEILING)) + 0.01)
+    bottom = round(math.log10(_FLOOR))
+
+    def x(index: float) -> float:
+        return round(LEFT + (WIDTH - LEFT - RIGHT) * (index + 0.5) / len(nodes), 1)
+
+    def y(error: float) -> float:
+        exponent = min(math.log10(max(error, _FLOOR)), top)
+        return round(TOP + (HEIGHT - TOP - BOTTOM) * (top - exponent) / (top - bottom), 1)
+
+    points, band = [], [(x(-0.5), y(0))]
+    for index, node in enumerate(nodes):
+        role = roles.get(node.aten_name, "node")
+        if node.error is not None or role != "node":  # a failure with no finite error goes on the top edge
+            shown = "no finite error" if node.error is None else f"error {node.error:.2g}"
+            height = y(math.inf if node.error is None else node.error)
+            points.append(Point(x(index), height, role, f"{node.name} ({wording.short_op(node.op)}): {shown}"))
+        if node.allowed is not None and y(node.allowed) != band[-1][1]:
+            band += [(x(index - 0.5), band[-1][1]), (x(index - 0.5), y(node.allowed))]
+    band += [(x(len(nodes) - 0.5), band[-1][1]), (x(len(nodes) - 0.5), y(0))]
+    step = next(s * 10**e for e in range(9) for s in (1, 2, 5) if len(nodes) <= 12 * s * 10**e)
+    return Plot(
+        points=sorted(points, key=lambda point: ("node", "latent", "culprit").index(point.role)),
+        band=" ".join(f"{px},{py}" for px, py in band),
+        y_ticks=[(y(10.0**e), f"1e{e}" if e > bottom else f"≤1e{e}") for e in range(bottom, top + 1, 2)],
+        x_ticks=[(x(index), index) for index in range(0, len(nodes), step)],
+        radius=3.5 if len(nodes) < 100 else 2 if len(nodes) < 1000 else 1.2,
+    )
+
+
+def around(report: Report, culprit: Culprit) -> list[tuple[str, list[GraphNode], int]]:
+    """Three columns, of what feeds the culprit, its own nodes and what reads it: (role, nodes shown, how many more)."""
+    by_name = {node.aten_name: node for node in report.graph}
+    own = [by_name[node.aten_name] for node in culprit.nodes if node.aten_name in by_name]
+    names = {node.aten_name for node in own}
+    read = dict.fromkeys(name for node in own for name in node.inputs if name not in names)
+    before = [by_name.get(name) or GraphNode(name, name, "input") for name in read]
+    after = [node for node in report.graph if node.aten_name not in names and not names.isdisjoint(node.inputs)]
+    columns = (("node", before, _MOST_NEIGHBOURS), ("culprit", own, _MOST_NODES), ("node", after, _MOST_NEIGHBOURS))
+    return [(role, nodes[:most], max(0, len(nodes) - most)) for role, nodes, most in columns if nodes and own]

@@ -1,0 +1,50 @@
+"""The view for a job summary or a pull request."""
+
+import html
+import re
+
+from trt_minimize.report import wording
+from trt_minimize.report.model import Report, Suite, entries
+
+
+def to_markdown(result: Report | Suite) -> str:
+    lines: list[str] = []
+    if isinstance(result, Suite):
+        lines += ["## trt-minimize suite", ""]
+        lines += _table(("Hunt", "Result"), [(entry.name, wording.entry_result(entry)) for entry in result.hunts])
+    for entry in entries(result):
+        lines += [f"## {escape(entry.name)}", ""]
+        lines += _report(entry.report) if entry.report else [f"**Broken:** {escape(entry.error or '')}", ""]
+    return "\n".join(lines)
+
+
+def _report(report: Report) -> list[str]:
+    lines = [f"**{escape(wording.verdict(report))}**", "", *_bullets(wording.summary(report))]
+    for title, rows in wording.sections(report):
+        lines += [f"### {title}", "", *_table(wording.HEADINGS, [row.cells for row in rows])]
+        lines += _bullets([f"{row.title}: {line}" for row in rows for line in row.details])
+    if report.fix:
+        lines += ["### Fix", "", *_bullets(wording.describe_fix(report.fix))]
+        lines += [fenced(report.fix.code, "python"), ""] if report.fix.code else []
+    return [*lines, escape(wording.setup(report)), ""]
+
+
+def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
+    cells = [headings, ("---",) * len(headings), *(tuple(map(escape, row)) for row in rows)]
+    return [*(f"| {' | '.join(row)} |" for row in cells), ""]
+
+
+def _bullets(lines: list[str]) -> list[str]:
+    return [*(f"- {escape(line)}" for line in lines), ""] if lines else []
+
+
+def escape(text: str) -> str:
+    """`text` on one line, with nothing in it that Markdown, HTML or GitHub would act on."""
+    text = html.escape(wording.printable(text.strip()), quote=False)
+    active = r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]"
+    return re.sub(active, r"\\\g<0>", text).replace("\n", "<br>")
+
+
+def fenced(code: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{wording.printable(code.rstrip())}\n{fence}"

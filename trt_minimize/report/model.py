@@ -1,0 +1,202 @@
+"""The report. Its fields are the JSON format, which docs/report.md describes: add to them, and never take away."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+
+Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift"]
+Stage = Literal["precision", "decomposition", "lowering_pass", "engine", "runtime", "cuda_graph"]
+
+
+@dataclass
+class Node:
+    name: str  # in the user's graph
+    op: str
+    module: str = ""
+    source: str | None = None
+    aten_name: str = ""
+    occurrence: int = 0  # how many earlier nodes of `module` have the same op
+    shape: list[int] | None = None
+    dtype: str | None = None
+
+
+@dataclass
+class Error:
+    metric: str
+    value: float | None = None
+    allowed: float | None = None
+    relative_l2: float | None = None
+    max_abs: float | None = None
+    detail: str = ""
+
+
+@dataclass
+class Descent:
+    """What a hunt inside the culprit found."""
+
+    level: Literal["aten", "core", "prims"]
+    result: Literal["primitive", "decomposed_form_is_right", "indivisible", "unknown"]
+    primitives: list[str] = field(default_factory=list)
+    detail: str = ""
+
+
+@dataclass
+class Repro:
+    folder: str
+    verified: bool  # it was run in a new process, and exited 1
+    real_data: list[str] = field(default_factory=list)  # the tensors that random values could not replace
+    size_bytes: int = 0
+
+
+@dataclass
+class Culprit:
+    kind: Kind
+    nodes: list[Node]
+    error: Error | None = None
+    message: str = ""
+    samples: list[str] = field(default_factory=list)
+    flaky: bool = False
+    failure_rate: float | None = None
+    static_cut: bool = False
+    needs_dynamic: bool | None = None
+    stage: Stage | None = None
+    lowering_pass: str | None = None
+    explanation: str = ""
+    value_range: list[float] | None = None  # the least and greatest size of the values that the precision cannot hold
+    descent: Descent | None = None
+    repro: Repro | None = None
+    status: Literal["new", "known", "fixed"] | None = None
+    worse: bool = False  # known, but its error grew tenfold
+
+    @property
+    def fault(self) -> tuple[object, ...]:
+        """Equal for repeats of one fault, such as the same op in every layer."""
+        ops = tuple(node.op for node in self.nodes)
+        return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
+
+
+@dataclass
+class Unscanned:
+    nodes: list[Node]
+    reason: str
+
+
+@dataclass
+class Changes:
+    """What `apply_fix` does."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    decompose: list[str] = field(default_factory=list)  # ops
+    fp32_nodes: list[str] = field(default_factory=list)  # by `aten_name`
+    pytorch_nodes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Fix:
+    verified: bool
+    description: str
+    changes: Changes
+    code: str = ""
+    error_before: Error | None = None
+    error_after: Error | None = None
+    lowered_share: float | None = None
+    latency_ms: float | None = None
+    unfixed_latency_ms: float | None = None
+
+
+@dataclass
+class Coverage:
+    nodes: int = 0
+    lowered: int = 0
+    in_pytorch: list[str] = field(default_factory=list)
+
+
+@dataclass
+class GraphNode:
+    """One node of the whole graph, with its error when it was lowered alone."""
+
+    aten_name: str
+    name: str
+    op: str
+    inputs: list[str] = field(default_factory=list)
+    error: float | None = None
+    allowed: float | None = None
+
+
+@dataclass
+class Stats:
+    builds: int = 0
+    seconds: float = 0.0
+    jobs: int = 0
+    first_suspect_seconds: float | None = None
+
+
+@dataclass
+class Report:
+    schema_version: int = SCHEMA_VERSION
+    verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
+    complete: bool = False
+    culprits: list[Culprit] = field(default_factory=list)
+    latent: list[Culprit] = field(default_factory=list)
+    unscanned: list[Unscanned] = field(default_factory=list)
+    fixed: list[Culprit] | None = None  # a list when the report was compared with a baseline
+    error: Error | None = None  # of the whole model
+    message: str = ""  # why the hunt is inconclusive, or how the whole model broke
+    notes: list[str] = field(default_factory=list)
+    fix: Fix | None = None
+    coverage: Coverage = field(default_factory=Coverage)
+    model: str = ""
+    samples: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    stats: Stats = field(default_factory=Stats)
+    environment: dict[str, Any] = field(default_factory=dict)
+    graph: list[GraphNode] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as the JSON file has it."""
+        return asdict(self)
+
+    @property
+    def exit_code(self) -> int:
+        if self.verdict != "fail":
+            return 0 if self.verdict == "pass" else 3
+        if self.fixed is None or any(culprit.status == "new" or culprit.worse for culprit in self.culprits):
+            return 1
+        return 0 if self.complete else 3  # known faults may be hiding a new one
+
+
+@dataclass
+class Entry:
+    """One hunt of a suite. It has a report, or an error if its files or settings are wrong."""
+
+    name: str
+    report: Report | None = None
+    error: str | None = None
+
+    @property
+    def exit_code(self) -> int:
+        return self.report.exit_code if self.report else 2
+
+
+@dataclass
+class Suite:
+    schema_version: int = SCHEMA_VERSION
+    hunts: list[Entry] = field(default_factory=list)
+
+    @property
+    def exit_code(self) -> int:
+        """A failure outranks a broken entry, which outranks an inconclusive one."""
+        return min((entry.exit_code for entry in self.hunts if entry.exit_code), default=0)
+
+
+def entries(result: Report | Suite) -> list[Entry]:
+    return result.hunts if isinstance(result, Suite) else [Entry(result.model or "model", result)]
+
+
+def faults(culprits: list[Culprit]) -> list[list[Culprit]]:
+    """The culprits, with repeats of one fault together."""
+    groups: dict[tuple[object, ...], list[Culprit]] = {}
+    for culprit in culprits:
+        groups.setdefault((culprit.fault, culprit.status, culprit.worse), []).append(culprit)
+    return list(groups.values())

@@ -1,0 +1,83 @@
+"""The view for a terminal."""
+
+import io
+import os
+from typing import IO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trt_minimize.report import wording
+from trt_minimize.report.model import Report, Suite
+
+_STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
+_LOG_WIDTH = 200  # where there is no terminal, so that names are not folded
+
+
+def console_for(file: IO[str] | None = None) -> Console:
+    console = Console(file=file, highlight=False)
+    if not console.is_terminal and "COLUMNS" not in os.environ:
+        console.width = _LOG_WIDTH
+    return console
+
+
+def as_text(result: Report | Suite) -> str:
+    buffer = io.StringIO()
+    show(result, console_for(buffer))
+    return buffer.getvalue()
+
+
+def show(result: Report | Suite, console: Console) -> None:
+    if isinstance(result, Report):
+        _show_report(result, console)
+        return
+    overview = Table("Hunt", "Result", "Exit", box=box.SIMPLE_HEAD)
+    for entry in result.hunts:
+        console.rule(_text(entry.name))
+        if entry.report:
+            _show_report(entry.report, console)
+        else:
+            _say(console, f"error: {entry.error}", "red")
+        overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
+    console.print(overview)
+
+
+def _show_report(report: Report, console: Console) -> None:
+    for title, rows in wording.sections(report):
+        table = Table(title=title, title_justify="left", title_style="bold", box=box.ROUNDED, show_lines=True)
+        used = [at for at in range(len(wording.HEADINGS)) if any(row.cells[at] for row in rows)]
+        for at in used:
+            table.add_column(wording.HEADINGS[at], overflow="fold", no_wrap=wording.HEADINGS[at] == "Kind")
+        for row in rows:
+            table.add_row(*(_text(row.cells[at]) for at in used))
+        console.print(table)
+        for row in rows:
+            for line in row.details:
+                _say(console, f"{row.title}: {line}")
+    _say(console, wording.verdict(report), _STYLES[report.verdict])
+    for line in wording.summary(report):
+        _say(console, line)
+    if report.fix:
+        console.print()
+        for line in wording.describe_fix(report.fix):
+            _say(console, line)
+        _say(console, f"\n{report.fix.code}", "cyan")
+    _say(console, wording.setup(report), "dim")
+    offers = {
+        "explain": "--explain for the cause",
+        "fix": "--fix for a workaround",
+        "repro": "--repro DIR for a bug report",
+    }
+    if report.culprits and (unused := [offer for name, offer in offers.items() if not report.settings.get(name)]):
+        _say(console, f"Next: {', '.join(unused)}.", "dim")
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Never a `str`, which rich would read as markup."""
+    return Text(wording.printable(text), style)
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    console.print(_text(text, style), soft_wrap=True)

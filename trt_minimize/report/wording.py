@@ -1,0 +1,206 @@
+"""A report as plain words and rows, which every view lays out and escapes in its own way."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults
+
+HEADINGS = ("Nodes", "Ops", "Module", "Source", "Kind", "Error")
+_MOST_OPS = 6
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that it cannot steer a terminal or break a format."""
+    return "".join(char if char == "\n" or _is_safe(char) else ascii(char)[1:-1] for char in text)
+
+
+def _is_safe(char: str) -> bool:
+    steers = unicodedata.bidirectional(char) in ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+    return not steers and unicodedata.category(char) not in ("Cc", "Cs", "Cn", "Zl", "Zp")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One fault, with its repeats folded in."""
+
+    culprits: list[Culprit]
+    cells: tuple[str, ...]  # under HEADINGS
+    details: list[str]
+
+    @property
+    def title(self) -> str:
+        return self.cells[0].partition("\n")[0]
+
+
+def sections(report: Report) -> list[tuple[str, list[Row]]]:
+    titled = (
+        ("Culprits", report.culprits),
+        ("Latent: wrong alone, but the model's outputs do not show it", report.latent),
+        ("Fixed since the baseline", report.fixed or []),
+    )
+    return [(title, [_row(group, report) for group in faults(culprits)]) for title, culprits in titled if culprits]
+
+
+def _row(group: list[Culprit], report: Report) -> Row:
+    first = group[0]
+    nodes = [node for culprit in group for node in culprit.nodes]
+    names = _span(first.nodes) + (f"\nand {len(group) - 1} more like it" if len(group) > 1 else "")
+    ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
+    worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
+    marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
+    cells = (
+        names,
+        "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
+        _folded([node.module for node in nodes]),
+        _folded([node.source or "" for node in nodes], wildcards=False),
+        "\n".join(filter(None, [first.kind, *marks])),
+        describe_error(worst.error, "\n"),
+    )
+    return Row(group, cells, _details(group, report))
+
+
+def _span(nodes: list[Node]) -> str:
+    names = list(dict.fromkeys(node.name for node in nodes))
+    if len(names) <= 2:
+        return " + ".join(names)
+    return f"{names[0]} .. {names[-1]} ({len(names)} nodes)"
+
+
+def short_op(op: str) -> str:
+    return op.removesuffix(".default").removeprefix("aten.")
+
+
+def _folded(texts: list[str], wildcards: bool = True) -> str:
+    """The distinct texts; those that differ only in a number become one with a `*`."""
+    groups: dict[str, list[str]] = {}
+    for text in dict.fromkeys(filter(None, texts)):
+        groups.setdefault(re.sub(r"\d+", "0", text) if wildcards else text, []).append(text)
+    shown = [
+        "".join(
+            parts[0] if len(set(parts)) == 1 else "*"
+            for parts in zip(*(re.split(r"(\d+)", t) for t in group), strict=True)
+        )
+        for group in groups.values()
+    ]
+    return "\n".join(shown if len(shown) <= 3 else [shown[0], "...", shown[-1]])
+
+
+def describe_error(error: Error | None, separator: str = ", ") -> str:
+    if error is None:
+        return ""
+    if error.detail:
+        return error.detail
+    value = "unbounded" if error.value is None else f"{error.value:.2g}"
+    label = {"element": " in one element", "tolerance": " times the tolerance", "compare_fn": " from compare_fn"}
+    shown = value + label.get(error.metric, "")
+    return (
+        shown
+        if error.allowed is None or error.metric == "tolerance"
+        else f"{shown}{separator}allowed {error.allowed:.2g}"
+    )
+
+
+def _details(group: list[Culprit], report: Report) -> list[str]:
+    first = group[0]
+    lines = [first.message] if first.message else []
+    if first.kind == "drift":
+        lines.append("No node is wrong: honest rounding grows over this range until the outputs miss.")
+    if first.failure_rate is not None:
+        lines.append(f"Flaky: it failed in {first.failure_rate:.0%} of tries.")
+    if len(report.samples) > 1:
+        lines.append("Exposed by " + ", ".join(dict.fromkeys(name for each in group for name in each.samples)) + ".")
+    if first.needs_dynamic:
+        lines.append("It needs the dynamic build: with fixed shapes it is right.")
+    if first.static_cut:
+        lines.append("It could be cut out only with fixed shapes.")
+    if first.stage:
+        lines.append(
+            f"Stage: {first.stage}{f' {first.lowering_pass}' if first.lowering_pass else ''}. {first.explanation}"
+        )
+    if first.descent:
+        lines.append(f"Inside: {first.descent.detail}")
+    if repro := first.repro:
+        data = (
+            f"It holds real data: {', '.join(repro.real_data)}." if repro.real_data else "It holds none of your data."
+        )
+        state = "fails in a new process" if repro.verified else "did NOT fail in a new process"
+        lines.append(f"Reproducer: {repro.folder} ({state}). {data}")
+    return lines
+
+
+def backend_name(report: Report) -> str:
+    name = str(report.environment.get("backend") or report.settings.get("backend") or "the backend")
+    return "TensorRT" if name == "tensorrt" else f"the {name} backend"
+
+
+def verdict(report: Report) -> str:
+    if report.verdict == "inconclusive":
+        return f"INCONCLUSIVE: {report.message}"
+    error = f" (error: {describe_error(report.error)})" if report.error else ""
+    if report.verdict == "pass":
+        return f"PASS: the lowered model matches PyTorch{error}."
+    return (
+        f"FAIL: the lowered model does not match PyTorch{error}." if error else "FAIL: the lowered model does not run."
+    )
+
+
+def summary(report: Report) -> list[str]:
+    """The lines under the verdict."""
+    lines = []
+    count = plural(len(report.culprits), "culprit")
+    if report.verdict == "fail":
+        if report.complete:
+            lines.append(f"{count}, verified complete: with these in PyTorch and the rest lowered, the model matches.")
+        else:
+            lines.append(f"{count}, NOT verified complete: there may be more.")
+        if report.message and all(report.message != culprit.message for culprit in report.culprits):
+            lines.append(f"The whole model: {report.message}")
+    if report.fixed is not None:
+        new, worse = sum(c.status == "new" for c in report.culprits), sum(c.worse for c in report.culprits)
+        known = f"{len(report.culprits) - new} known" + (f" ({worse} now ten times worse)" if worse else "")
+        lines.append(f"Against the baseline: {new} new, {known}, {len(report.fixed)} fixed.")
+    if (coverage := report.coverage).nodes:
+        left = ", ".join(coverage.in_pytorch[:5]) + ", ..." * (len(coverage.in_pytorch) > 5)
+        lines.append(
+            f"{coverage.lowered} of {plural(coverage.nodes, 'node')} ran in {backend_name(report)}"
+            + (f"; PyTorch ran {left}." if left else ".")
+        )
+    lines += (f"Not scanned alone: {_span(each.nodes)} ({each.reason})" for each in report.unscanned[:5])
+    if len(report.unscanned) > 5:
+        lines.append(f"{len(report.unscanned) - 5} more were not scanned alone; the JSON report lists them.")
+    return lines + [f"Note: {note}" for note in report.notes]
+
+
+def setup(report: Report) -> str:
+    facts = [f"{key} {value}" for key, value in report.environment.items() if value and not isinstance(value, dict)]
+    options = report.environment.get("compile_options")
+    facts += (f"{key}={value}" for key, value in (options.items() if isinstance(options, dict) else ()))
+    return ", ".join([f"{plural(report.stats.builds, 'build')} in {report.stats.seconds:.1f} s", *facts])
+
+
+def describe_fix(fix: Fix) -> list[str]:
+    if not fix.verified:
+        return [f"No fix: {fix.description}"]
+    before = describe_error(fix.error_before) or "a failed build"
+    latency = f"{fix.latency_ms or 0:.3g} ms" + (
+        f" against {fix.unfixed_latency_ms:.3g} ms unfixed" if fix.unfixed_latency_ms else ""
+    )
+    return [
+        f"Fix, verified on the whole model: {fix.description}.",
+        f"Error before: {before}. After: {describe_error(fix.error_after)}.",
+        f"{fix.lowered_share or 0:.0%} of nodes stay lowered. Latency: {latency}.",
+    ]
+
+
+def entry_result(entry: Entry) -> str:
+    """One hunt of a suite, in a few words."""
+    if entry.report is None:
+        return "broken"
+    report = entry.report
+    new = f", {sum(c.status == 'new' for c in report.culprits)} new" if report.fixed is not None else ""
+    return report.verdict + (f": {plural(len(report.culprits), 'culprit')}{new}" if report.verdict == "fail" else "")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
