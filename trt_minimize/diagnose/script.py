@@ -1,0 +1,167 @@
+"""A specimen of a fault, and its text as a stand-alone script."""
+
+import itertools
+import keyword
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from torch import Tensor
+
+from trt_minimize.backends.base import Snippet
+from trt_minimize.compare import Rule
+from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref
+from trt_minimize.graph.program import Bounds
+from trt_minimize.graph.shapes import opt_shape
+from trt_minimize.outcome import Status
+
+_TAKEN = ("self", "torch", "aten", "math", "operator", "float", "complex", "DEVICE")
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("trt_minimize.diagnose", "."),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    graph: Graph
+    lowered: Graph  # `graph` with the casts of --precision
+    dtypes: Mapping[str, torch.dtype]  # what the lowered side's inputs and constants are cast to
+    tensors: Mapping[str, Tensor]  # a value on the CPU for each input and constant
+    dynamic: Mapping[str, Mapping[int, Bounds]]  # empty, unless the fault needs a dynamic build
+    random: frozenset[str] = field(default_factory=frozenset)  # tensors that the script draws for itself
+    seed: int = 0
+
+    @property
+    def names(self) -> dict[str, str]:
+        """What the script calls each tensor. The model's own names may be private."""
+        inputs = {name: f"input_{at}" for at, name in enumerate(self.graph.inputs)}
+        return inputs | {name: f"weight_{at}" for at, name in enumerate(self.graph.constants)}
+
+    @property
+    def real(self) -> dict[str, Tensor]:
+        return {new: self.tensors[old].clone() for old, new in self.names.items() if old not in self.random}
+
+
+@dataclass(frozen=True)
+class Script:
+    """What stays the same while a specimen shrinks."""
+
+    snippet: Snippet
+    device: torch.device
+    rule: Rule
+    status: Status
+    timeout: float
+    runs: int
+
+    def write(self, specimen: Specimen, folder: Path) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        if real := specimen.real:
+            torch.save(real, folder / "data.pt")
+        path = folder / "repro.py"
+        path.write_text(self._render(specimen), encoding="utf-8")
+        return path
+
+    def _render(self, specimen: Specimen) -> str:
+        names, graph = specimen.names, specimen.graph
+        casts = {names[name]: dtype for name, dtype in specimen.dtypes.items() if name in names}
+        bodies = {"Model": list(_function("forward", graph, names, method=True))}
+        if (lowered := list(_function("forward", specimen.lowered, names, method=True))) != bodies["Model"]:
+            bodies["CastModel"] = lowered
+        text = "\n".join(line for body in bodies.values() for line in body)
+        dynamic = [specimen.dynamic.get(name, {}) for name in graph.inputs] if specimen.dynamic else []
+        return _TEMPLATES.get_template("repro.py.jinja").render(
+            script=self,
+            imports=dict.fromkeys(
+                [*(f"import {m}" for m in ("math", "operator") if f"{m}." in text), *self.snippet.imports]
+            ),
+            bodies=bodies,
+            tensors={
+                new: _draw(specimen.tensors[old]) if old in specimen.random else f'data["{new}"]'
+                for old, new in names.items()
+            },
+            has_data=len(specimen.random) < len(names),
+            seed=specimen.seed,
+            casts=casts,
+            dynamic=dynamic,
+            examples=[
+                opt_shape(specimen.tensors[name].shape, dims) for name, dims in zip(graph.inputs, dynamic, strict=False)
+            ],
+            guarded=self.status in (Status.CRASH, Status.TIMEOUT),
+        )
+
+
+def _draw(tensor: Tensor) -> str:
+    """Code for random values of the same shape and dtype, and roughly the same size."""
+    shape = list(tensor.shape)
+    if tensor.dtype is torch.bool:
+        return f"torch.rand({shape}) < {float(tensor.float().mean().nan_to_num()):.2g}"
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        low, high = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, 0)
+        return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape}, dtype={tensor.dtype})"
+    size = float(tensor.abs().double().nan_to_num(0, 0, 0).mean().nan_to_num())
+    if tensor.is_complex():
+        return f"torch.randn({shape}, dtype={tensor.dtype}) * {size:.1g}"
+    code = (
+        f"torch.rand({shape}) * {2 * size:.1g}" if bool((tensor >= 0).all()) else f"torch.randn({shape}) * {size:.1g}"
+    )
+    return code if tensor.dtype is torch.float32 else f"({code}).to({tensor.dtype})"
+
+
+def _function(name: str, graph: Graph, renamed: Mapping[str, str], method: bool = False) -> Iterator[str]:
+    """The lines of a Python function that computes `graph`. Every name and literal from the model is made safe."""
+    names = {old: renamed.get(old) or _identifier(old) for old in graph.inputs}
+    yield f"def {name}({', '.join(['self'] * method + list(names.values()))}):"
+    names |= {old: f"self.{renamed[old]}" for old in graph.constants}
+    inner: list[str] = []
+    branches = itertools.count()
+
+    def literal(value: Any) -> str:
+        if isinstance(value, Ref):
+            return names[value.name]
+        if isinstance(value, Graph):
+            inner.extend(_function(branch := f"branch_{next(branches)}", value, {}))
+            return branch
+        if isinstance(value, list):
+            return f"[{', '.join(map(literal, value))}]"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+        if isinstance(value, torch.device):
+            return "DEVICE" if value.type == "cuda" else '"cpu"'
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        return _op(value.op) if isinstance(value, OpRef) else repr(value)
+
+    def expression(node: Node) -> str:
+        if node.op == GETITEM:
+            return f"{literal(node.args[0])}[{literal(node.args[1])}]"
+        keywords = (f"{_identifier(key)}={literal(value)}" for key, value in node.kwargs.items())
+        return f"{_op(node.op)}({', '.join([*map(literal, node.args), *keywords])})"
+
+    for node in graph.nodes:
+        code = expression(node)
+        names[node.name] = _identifier(node.name)
+        yield from (f"    {line}" for line in (*inner, f"{names[node.name]} = {code}"))
+        inner.clear()
+    yield f"    return {literal(tuple(map(Ref, graph.outputs)))}"
+
+
+def _op(op: str) -> str:
+    if ":" in op:
+        return op.replace(":", ".").removeprefix("_").removeprefix("builtins.")
+    return op if op.startswith("aten.") else f"torch.ops.{op}"
+
+
+def _identifier(name: str) -> str:
+    name = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+    return (
+        f"{name}_" if keyword.iskeyword(name) or name in _TAKEN or re.fullmatch(r"(input|branch)_\d+", name) else name
+    )
