@@ -1,0 +1,4 @@
+from trt_minimize.cli import run
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,60 @@
+"""`trt-minimize doctor`."""
+
+import platform
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import metadata
+
+import click
+
+from trt_minimize import __version__
+from trt_minimize.cli.flags import command
+from trt_minimize.errors import Inconclusive
+from trt_minimize.report.wording import printable
+from trt_minimize.settings import Settings
+from trt_minimize.trials.pool import open_pool
+
+_FRONT_ENDS = ("torch-tensorrt", "torch-tensorrt-rtx")
+_PACKAGES = ("torch", *_FRONT_ENDS, "tensorrt", "tensorrt-cu13", "tensorrt-rtx", "tensorrt-rtx-cu13")
+
+
+@command()
+@click.option("--backend", default="tensorrt", metavar="NAME", help="The backend to try (default tensorrt).")
+def doctor(backend: str) -> int:
+    """Print versions and GPUs, and lower one trivial graph. Exits 0 if that works, and 3 if not."""
+    with open_pool(1) as pool:  # in a worker, since a mismatched install may crash on import
+        import torch
+
+        from trt_minimize.loading.subject import choose_device
+        from trt_minimize.trials.canary import Canary
+        from trt_minimize.trials.hooks import Hooks
+
+        installed = {dist.name.replace("_", "-"): dist.version for dist in reversed(list(metadata.distributions()))}
+        versions = {name: installed[name] for name in _PACKAGES if name in installed}
+        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        facts = {"trt-minimize": __version__, "python": platform.python_version(), **versions}
+        facts["CUDA of torch"] = torch.version.cuda or "none: this is a CPU build"
+        facts["GPUs"] = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus) or "none"
+        settings = Settings(backend=backend)
+        try:
+            traits = Canary(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits()
+            facts |= {key: str(value) for key, value in traits.environment.items()} | {"canary": "passed"}
+        except Inconclusive as error:
+            facts["canary"] = f"FAILED. {str(error).partition(chr(10))[0]}"
+    for name, fact in facts.items():
+        click.echo(printable(f"{name + ':':20}{fact}"))
+    for advice in mismatches(versions) if backend == "tensorrt" else ():
+        click.echo(f"To mend: {advice}")
+    return 0 if facts["canary"] == "passed" else 3
+
+
+def mismatches(versions: dict[str, str]) -> Iterator[str]:
+    series = ".".join(versions.get("torch", "").split(".")[:2])
+    present = [name for name in _FRONT_ENDS if name in versions]
+    if not present:
+        yield f'Torch-TensorRT is not installed: pip install "torch-tensorrt=={series}.*" (or torch-tensorrt-rtx).'
+    if len(present) > 1:
+        yield "torch-tensorrt and torch-tensorrt-rtx overwrite each other. Uninstall both, then install one."
+    for name in present:
+        if not versions[name].startswith(f"{series}."):
+            yield f'{name} {versions[name]} was not built for torch {series}: pip install "{name}=={series}.*".'

@@ -1,0 +1,142 @@
+"""The flags, in the groups that `--help` shows. A suite file's keys are the same flags."""
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_minimize.errors import InputError
+from trt_minimize.settings import CUDA_GRAPH_MODES, LEVELS, PRECISIONS, STRATEGIES, Profile, Settings
+
+PATH = click.Path(path_type=Path, readable=False)
+_SECONDS = click.FloatRange(0, 1e8, min_open=True)
+
+
+def _options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key:
+            raise click.BadParameter(f"{pair!r} is not KEY=VALUE.")
+        try:
+            options[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            # A word would be true, whatever it says.
+            options[key] = {"true": True, "false": False}.get(text.lower(), text)
+    return options
+
+
+def _profile(_: click.Context, __: click.Parameter, specs: tuple[str, ...]) -> Profile:
+    profile = {}
+    for spec in specs:
+        name, _equals, shapes = spec.partition("=")
+        if not re.fullmatch(r"(\d+(x\d+)*,){2}\d+(x\d+)*", shapes):
+            raise click.BadParameter(f"{spec!r} is not INPUT=MIN,OPT,MAX, such as x=1x3x32x32,4x3x32x32,8x3x32x32.")
+        low, opt, high = (tuple(map(int, shape.split("x"))) for shape in shapes.split(","))
+        if not len(low) == len(opt) == len(high) or not all(
+            0 < a <= b <= c for a, b, c in zip(low, opt, high, strict=True)
+        ):
+            raise click.BadParameter(f"{spec!r} needs three shapes of one rank, with 0 < MIN <= OPT <= MAX.")
+        profile[name] = low, opt, high
+    return profile
+
+
+def _flag(names: str, text: str, **details: Any) -> click.Option:
+    is_switch = not details.keys() & {"type", "metavar"}
+    return click.Option(names.split(), help=text, **({"is_flag": True} if is_switch else {}), **details)
+
+
+GROUPS = {
+    "Lowering": [
+        _flag(
+            "--backend",
+            "tensorrt (default), eager, a torch.compile backend, or module:function.",
+            metavar="NAME",
+            default="tensorrt",
+        ),
+        _flag("--experimental-rt", "Use Torch-TensorRT's C++ runtime."),
+        _flag("--precision", "Cast the lowered side only.", type=click.Choice(PRECISIONS)),
+        _flag(
+            "--option options", "A compile option; repeatable.", metavar="KEY=VALUE", multiple=True, callback=_options
+        ),
+        _flag(
+            "--profile",
+            "Shapes for a dynamic input, as 1x8,4x8,16x8.",
+            metavar="INPUT=MIN,OPT,MAX",
+            multiple=True,
+            callback=_profile,
+        ),
+        _flag("--cuda-graphs", "Run under capture and replay.", type=click.Choice(CUDA_GRAPH_MODES)),
+        _flag("--device", "cpu, cuda or cuda:N. Default: the GPU, if any.", metavar="D"),
+    ],
+    "Loading": [
+        _flag("--import imports", "A module or .py file to import first; repeatable.", metavar="MODULE", multiple=True),
+        _flag("--trust-inputs", "Let input files run code as they load."),
+    ],
+    "Searching": [
+        _flag("--rtol", "Relative tolerance, in place of the built-in rule.", type=float, metavar="R"),
+        _flag("--atol", "Absolute tolerance, in place of the built-in rule.", type=float, metavar="A"),
+        _flag("--strategy", f"{', '.join(STRATEGIES)}.", metavar="NAME", default="auto"),
+        _flag("--start", "The first node to search.", metavar="NODE"),
+        _flag("--end", "The last node to search.", metavar="NODE"),
+        _flag("--skip", "A node not to search; repeatable.", metavar="NODE", multiple=True),
+        _flag("--level", "The grain of the hunt.", type=click.Choice(LEVELS), default="aten"),
+        _flag("--verdict-only", "Stop at the whole model's verdict."),
+        _flag(
+            "--timeout",
+            "The limit for one trial (default 900).",
+            type=_SECONDS,
+            metavar="SECONDS",
+            default=Settings.timeout,
+        ),
+    ],
+    "Going further": [
+        _flag("--explain", "Find the stage and the primitive at fault."),
+        _flag("--fix", "Find the cheapest change that makes the model match."),
+        _flag("--repro", "Write a reproducer for each fault.", type=PATH, metavar="DIR"),
+    ],
+    "Output": [
+        _flag("--json", "Write the report; - is stdout.", type=PATH, metavar="PATH"),
+        _flag("--junit", "Write JUnit XML.", type=PATH, metavar="PATH"),
+        _flag("--markdown", "Write a job summary.", type=PATH, metavar="PATH"),
+        _flag("--html", "Write one self-contained page.", type=PATH, metavar="PATH"),
+    ],
+    "Running": [
+        _flag("--baseline", "An earlier report: fail only for what is new or worse.", type=PATH, metavar="PATH"),
+        _flag("--bisect", "For `git bisect run`: exit 125 in place of 2 and 3.", expose_value=False),
+        _flag("--jobs", "Worker processes; 0 runs trials in this one.", type=click.IntRange(0, 1024), metavar="N"),
+        _flag("--time-limit", "Stop after this long, and report what was found.", type=_SECONDS, metavar="SECONDS"),
+        _flag("-v --verbose", "Show the backend's own output."),
+    ],
+}
+HUNT_GROUPS = ("Lowering", "Loading", "Searching", "Going further")
+
+
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        titles = {id(flag): title for title, flags in GROUPS.items() for flag in flags}
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in sorted(self.get_params(ctx), key=lambda each: id(each) not in titles):
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                row = record[0], parameter.help or ""
+                sections.setdefault(titles.get(id(parameter), "Other"), []).append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def command(*groups: str, **details: Any) -> Callable[[Callable[..., int]], click.Command]:
+    flags: list[click.Parameter] = [flag for group in groups for flag in GROUPS[group]]
+    context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    return click.command(cls=Command, params=flags, context_settings=context, **details)
+
+
+def settings_from(flags: Mapping[str, Any]) -> Settings:
+    settings = Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags})
+    if settings.strategy == "skip" and not settings.skip:
+        raise InputError("--strategy skip needs at least one --skip NODE.")
+    return settings

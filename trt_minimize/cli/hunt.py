@@ -1,0 +1,89 @@
+"""The commands that hunt: one model, or a suite of them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_minimize import __version__
+from trt_minimize.cli.flags import GROUPS, PATH, command, settings_from
+from trt_minimize.cli.outputs import Outputs
+from trt_minimize.cli.session import open_session
+from trt_minimize.cli.suite_file import read_suite
+from trt_minimize.errors import InputError, summarize
+from trt_minimize.report import baseline
+from trt_minimize.report.files import check_writable, read_report
+from trt_minimize.report.model import Entry, Report, Suite
+
+_EPILOG = """\b
+Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
+
+\b
+Other commands, each with its own --help:
+  trt-minimize suite HUNTS.toml     Run many hunts on one pool.
+  trt-minimize diff OLD NEW         Compare two reports.
+  trt-minimize show REPORT          Show or convert a saved report.
+  trt-minimize doctor               Check the install.
+"""
+
+
+@command(*GROUPS, epilog=_EPILOG, no_args_is_help=True)
+@click.argument("model")
+@click.argument("inputs", nargs=-1, type=PATH)
+@click.version_option(__version__, prog_name="trt-minimize")
+def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
+    """Find the nodes of a PyTorch model that Torch-TensorRT gets wrong.
+
+    MODEL is a .pt2, a module saved with torch.save, or file.py:function. It is a program: loading it runs its code.
+    INPUTS are files or folders with one sample in each file. A .pt2 may use its own example inputs.
+    """
+    settings = settings_from(flags)
+    outputs, earlier = Outputs(flags, [Path(model), *inputs]), _baseline(flags, Report)
+    if settings.repro:
+        check_writable(settings.repro, folder=True)
+    with open_session(flags["jobs"], flags["time_limit"], flags["verbose"]) as session:
+        report = session.hunt(model, inputs, settings)
+    outputs.deliver(report, baseline.compare(earlier, report) if earlier else ())
+    return session.exit_code(report.exit_code)
+
+
+def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter(f"{text!r} is not K/N with K from 1 to N, such as 2/4.")
+    return slice(int(match[1]) - 1, None, int(match[2]))
+
+
+@command("Output", "Running")
+@click.argument("file", type=PATH)
+@click.option("--shard", metavar="K/N", default="1/1", callback=_shard, help="Run every Nth hunt, from the Kth.")
+def suite(file: Path, shard: slice, **flags: Any) -> int:
+    """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
+    plans = read_suite(file)
+    sources = [file, *(path for plan in plans for path in (Path(plan.model), *plan.inputs))]
+    outputs, earlier = Outputs(flags, sources), _baseline(flags, Suite)
+    result = Suite()
+    with open_session(flags["jobs"], flags["time_limit"], flags["verbose"]) as session:
+        for plan in plans[shard]:
+            result.hunts.append(entry := Entry(plan.name, error=plan.error))
+            try:
+                entry.report = None if plan.error else session.hunt(plan.model, plan.inputs, plan.settings)
+            except InputError as error:
+                entry.error = str(error)
+            except Exception as error:
+                entry.report = Report(model=plan.model, message=f"A bug in trt-minimize: {summarize(error)}")
+            if entry.report and plan.baseline:
+                baseline.compare(plan.baseline, entry.report)
+    outputs.deliver(result, baseline.compare(earlier, result) if earlier else ())
+    return session.exit_code(result.exit_code)
+
+
+def _baseline(flags: dict[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:
+    if flags["baseline"] is None:
+        return None
+    if not isinstance(earlier := read_report(flags["baseline"]), kind):
+        raise InputError(
+            f"{flags['baseline']} is the report of a {'suite' if kind is Report else 'single hunt'}, unlike this run."
+        )
+    return earlier

@@ -1,0 +1,150 @@
+"""What surrounds the hunts of one command: the pool, signals, the time limit, and who may write to the terminal."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from types import FrameType
+from typing import IO, Any
+
+from rich import progress as bars
+from rich.console import Console
+from rich.text import Text
+
+from trt_minimize.errors import Stopped
+from trt_minimize.report.model import Report
+from trt_minimize.report.wording import printable
+from trt_minimize.search.problem import Progress
+from trt_minimize.settings import Settings
+from trt_minimize.trials.pool import Pool, open_pool
+
+_REPEAT_SECONDS = 1.0
+
+
+class Session:
+    def __init__(self, pool: Pool, progress: Progress, alarm: "_Alarm") -> None:
+        self._pool, self._progress, self._alarm = pool, progress, alarm
+
+    def hunt(self, model: str, inputs: Sequence[Path], settings: Settings) -> Report:
+        try:
+            with self._alarm.armed():
+                self._progress.step("starting")
+                from trt_minimize.cli.minimizer import CommandLineMinimizer
+
+                return CommandLineMinimizer(model, inputs, settings, self._pool, self._progress).report()
+        except BaseException:
+            if self._alarm.reason is None:  # else a library has turned our interrupt into an error of its own
+                raise
+            return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.")
+
+    def exit_code(self, code: int) -> int:
+        return 128 + self._alarm.signal if self._alarm.signal else code
+
+
+@contextmanager
+def open_session(jobs: int | None, time_limit: float | None, verbose: bool) -> Iterator[Session]:
+    with ExitStack() as stack:
+        alarm = stack.enter_context(_Alarm(time_limit))
+        pool = stack.enter_context(open_pool(jobs, verbose))  # before torch is imported here: both imports overlap
+        terminal = stack.enter_context(_diverted_output(verbose))
+        progress = Progress()
+        if terminal.isatty() and not os.environ.get("CI"):
+            progress = stack.enter_context(_Bars(terminal))
+        yield Session(pool, progress, alarm)
+
+
+class _Alarm:
+    """Turns SIGINT, SIGTERM and the time limit into `Stopped`, while it is armed and never during clean-up."""
+
+    def __init__(self, time_limit: float | None) -> None:
+        self.reason: str | None = None
+        self.signal: int | None = None
+        self._time_limit, self._armed = time_limit, False
+
+    def __enter__(self) -> "_Alarm":
+        self._before = {
+            number: signal.signal(number, self._ring) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
+        }
+        signal.setitimer(signal.ITIMER_REAL, self._time_limit or 0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    @contextmanager
+    def armed(self) -> Iterator[None]:
+        try:
+            self._armed = True
+            if self.reason:
+                raise Stopped(self.reason)
+            yield
+        finally:
+            self._armed = False
+
+    def _ring(self, number: int, _: FrameType | None) -> None:
+        if number != signal.SIGALRM:
+            self.reason, self.signal = f"Stopped by {signal.Signals(number).name}.", number
+        self.reason = self.reason or f"Stopped at the time limit of {self._time_limit:g} s."
+        if self._armed and not _is_stopping():
+            signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS)  # in case some library swallows the exception
+            raise Stopped(self.reason)
+
+
+def _is_stopping() -> bool:
+    error = sys.exc_info()[1]
+    while error and not isinstance(error, Stopped):
+        error = error.__context__
+    return error is not None
+
+
+@contextmanager
+def _diverted_output(verbose: bool) -> Iterator[IO[str]]:
+    """Keep stdout for results: what the model or a C++ library prints goes to stderr with -v, else nowhere.
+
+    Gives the real stderr.
+    """
+    sys.stdout.flush()
+    saved = {handle: os.dup(handle) for handle in (1, 2)}
+    try:
+        with Path(os.devnull).open("w") as nowhere, ExitStack() as stack:
+            for handle in saved:
+                os.dup2(saved[2] if verbose else nowhere.fileno(), handle)
+            stack.enter_context(redirect_stdout(sys.stderr if verbose else nowhere))
+            stack.enter_context(redirect_stderr(sys.stderr if verbose else nowhere))
+            yield stack.enter_context(open(saved[2], "w", closefd=False))
+    finally:
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).fflush(None)
+        for handle, original in saved.items():
+            os.dup2(original, handle)
+            os.close(original)
+
+
+class _Bars(Progress):
+    def __init__(self, terminal: IO[str]) -> None:
+        columns: list[Any] = [bars.SpinnerColumn(), "{task.description}", bars.BarColumn(), bars.TimeElapsedColumn()]
+        self._bars = bars.Progress(
+            *columns, console=Console(file=terminal), transient=True, redirect_stdout=False, redirect_stderr=False
+        )
+        self._task, self._doing = self._bars.add_task("", total=None), ""
+
+    def __enter__(self) -> "_Bars":
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.stop()
+
+    def step(self, doing: str, done: int = 0, total: int | None = None) -> None:
+        if doing != self._doing:
+            self._bars.remove_task(self._task)
+            self._task, self._doing = self._bars.add_task(doing, total=total), doing
+        self._bars.update(self._task, completed=done)
+
+    def suspect(self, description: str) -> None:
+        self._bars.console.print(Text(printable(f"suspect: {description}"), "yellow"))

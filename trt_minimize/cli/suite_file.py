@@ -1,0 +1,121 @@
+"""Reading a suite: `[defaults]` and `[[hunt]]` tables whose keys are the command's flags."""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_minimize.cli.flags import GROUPS, HUNT_GROUPS, settings_from
+from trt_minimize.errors import InputError, unknown
+from trt_minimize.report.files import check_writable, read_report
+from trt_minimize.report.model import Report
+from trt_minimize.settings import Settings
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
+_KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
+_OWN_KEYS = ("name", "model", "inputs", "baseline")
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    model: str = ""
+    inputs: tuple[Path, ...] = ()
+    settings: Settings = field(default_factory=Settings)
+    baseline: Report | None = None
+    error: str | None = None  # why this hunt cannot run; the others still do
+
+
+def read_suite(path: Path) -> list[Plan]:
+    try:
+        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a TOML file: {error}.") from error
+    for key in data.keys() - {"defaults", "hunt"}:
+        raise unknown(f"table in {path}", key, ("defaults", "hunt"))
+    defaults, hunts = data.get("defaults", {}), data.get("hunt")
+    if not (
+        isinstance(defaults, dict) and isinstance(hunts, list) and hunts and all(isinstance(h, dict) for h in hunts)
+    ):
+        raise InputError(f"{path} needs one or more [[hunt]] tables, and may have one [defaults] table.")
+    defaults = _canonical(defaults)
+
+    plans = []
+    for number, table in enumerate(hunts, 1):
+        name = str(table.get("name") or table.get("model") or f"hunt {number}")
+        try:
+            plans.append(_plan(name, defaults, _canonical(table), path.parent))
+        except InputError as error:
+            plans.append(Plan(name, error=str(error)))
+    # Baselines find a hunt by its name, so none may repeat.
+    seen: Counter[str] = Counter()
+    for at, plan in enumerate(plans):
+        seen[plan.name] += 1
+        if seen[plan.name] > 1:
+            plans[at] = replace(plan, name=f"{plan.name} ({seen[plan.name]})")
+    return plans
+
+
+def _canonical(table: dict[str, Any]) -> dict[str, Any]:
+    """The table under the names that the flags have in `Settings`."""
+    found = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) not in _KEYS and name not in _OWN_KEYS:
+            raise unknown("key", key, [*_KEYS, *_OWN_KEYS])
+        found[str(_KEYS[name].name) if name in _KEYS else name] = value
+    return found
+
+
+def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path) -> Plan:
+    table = defaults | own
+    if not isinstance(model := table.get("model"), str):
+        raise InputError('this hunt has no model. Add model = "model.pt2".')
+    words = [word for key, value in table.items() if key in _KEYS and key != "options" for word in _words(key, value)]
+    for options in (defaults.get("options", {}), own.get("options", {})):
+        words += _words("options", options)
+    try:
+        flags = click.Command("hunt", params=list(_FLAGS)).make_context("hunt", words).params
+    except click.ClickException as error:
+        raise InputError(error.format_message()) from error
+
+    def near(spec: str) -> str:
+        """A file among module names is relative to the suite."""
+        return str(folder / spec) if spec.partition(":")[0].endswith(".py") else spec
+
+    flags |= {"backend": near(flags["backend"]), "imports": tuple(map(near, flags["imports"]))}
+    if flags["repro"]:
+        flags["repro"] = folder / flags["repro"]
+        check_writable(flags["repro"], folder=True)
+    earlier = read_report(folder / str(table["baseline"])) if "baseline" in table else None
+    if not isinstance(earlier, Report | None):
+        raise InputError(f"{table['baseline']} is the report of a suite. Pass it to the command as --baseline.")
+    inputs = tuple(folder / str(item) for item in _listed(table.get("inputs", [])))
+    is_module = ":" in model and not (folder / model).exists()
+    return Plan(name, near(model) if is_module else str(folder / model), inputs, settings_from(flags), earlier)
+
+
+def _words(key: str, value: Any) -> list[str]:
+    flag = _KEYS[key]
+    if flag.is_flag:
+        if not isinstance(value, bool):
+            raise InputError(f"{key} must be true or false, not {value!r}.")
+        return flag.opts[:1] * value
+    if isinstance(value, dict) and flag.multiple:
+        value = [f"{name}={item!r}" if key == "options" else f"{name}={item}" for name, item in value.items()]
+    if isinstance(value, list | dict) and not flag.multiple:
+        raise InputError(f"{key} takes one value, not {value!r}.")
+    return [f"{flag.opts[0]}={item}" for item in _listed(value)]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

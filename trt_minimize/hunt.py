@@ -1,0 +1,182 @@
+"""One hunt from start to finish: prepare, canary, search, diagnose, report."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trt_minimize import describe
+from trt_minimize.backends.base import Traits
+from trt_minimize.diagnose import diagnose
+from trt_minimize.diagnose.case import Case
+from trt_minimize.diagnose.levels import refine
+from trt_minimize.errors import Inconclusive, Stopped
+from trt_minimize.graph.capture import capture
+from trt_minimize.graph.program import Program
+from trt_minimize.graph.record import inspect_reference, record
+from trt_minimize.loading.subject import choose_device, input_paths, load_subject
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Report, Stats
+from trt_minimize.scope import Scope, between, calls, find_scope
+from trt_minimize.search.auto import Search
+from trt_minimize.search.classic import traverse
+from trt_minimize.search.problem import Finding, Progress
+from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.trials import probes
+from trt_minimize.trials.bench import Bench
+from trt_minimize.trials.canary import Canary
+from trt_minimize.trials.hooks import Hooks
+from trt_minimize.trials.oracle import Trials
+from trt_minimize.trials.pool import Pool
+
+_GPU_BYTES_PER_WORKER = 2**30 + 2**29  # a CUDA context and a builder, before any weights
+
+
+class Hunt:
+    def __init__(
+        self, model: Any, inputs: Any, settings: Settings, hooks: Hooks, pool: Pool, progress: Progress
+    ) -> None:
+        self._model, self._inputs, self._settings, self._hooks = model, inputs, settings, hooks
+        self._pool, self._progress = pool, progress
+        self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+        self._report = Report(model=self._path or type(model).__name__, settings=describe.settings(settings))
+        self._started = time.monotonic()
+        self._user_names: list[str] = []
+        self._traits = Traits()
+
+    def run(self) -> Report:
+        """Raises `InputError`. Every other end gives a report, with what was found by then."""
+        report, builds = self._report, self._pool.builds
+        try:
+            with self._prepared() as trials:
+                self._hunt(trials)
+        except (Inconclusive, Stopped) as reason:
+            if report.verdict == "inconclusive":
+                report.message = str(reason) + " There is no verdict yet." * isinstance(reason, Stopped)
+            else:
+                report.notes.append(str(reason))
+        report.notes += self._pool.notes
+        self._pool.notes.clear()
+        seconds = round(time.monotonic() - self._started, 2)
+        report.stats = Stats(self._pool.builds - builds, seconds, self._pool.size, report.stats.first_suspect_seconds)
+        return report
+
+    def run_range(self, every_value: bool) -> Outcome:
+        """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
+        with self._prepared() as trials:
+            names = trials.names(frozenset(self._scope(trials.program).nodes))
+            outcome: Outcome = trials.submit(probes.probe, names, PLAIN, names if every_value else ()).result()
+            return outcome
+
+    @contextmanager
+    def _prepared(self) -> Iterator[Trials]:
+        device = choose_device(self._settings)
+        settings = self._settings = replace(self._settings, device=str(device))
+        if settings.cuda_graphs and device.type != "cuda":
+            raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
+        canary = Canary(settings, self._hooks, self._pool)  # the workers start while the model loads
+        folder = Path(tempfile.mkdtemp(dir=self._pool.folder))
+        try:
+            self._report.environment = describe.environment(device)
+            program = self._load(device, folder)
+            self._progress.step("checking the backend")
+            self._traits = canary.traits()
+            self._report.environment |= self._traits.environment
+            self._report.notes += inspect_reference(program)
+            if device.type == "cuda":
+                torch.cuda.empty_cache()
+                self._pool.fit(torch.cuda.mem_get_info(device)[1] // _GPU_BYTES_PER_WORKER - 2)
+            yield Trials(Bench(program, settings, self._hooks), self._pool)
+        finally:
+            self._pool.abandon()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _load(self, device: torch.device, folder: Path) -> Program:
+        """When this returns, nothing in this process holds the weights of a model that came from a file."""
+        settings = self._settings
+        self._progress.step("loading the model")
+        subject = load_subject(self._model, self._inputs, settings, device)
+        self._user_names = list(calls(subject.graph))
+        between(self._user_names, settings.start, settings.end, settings.skip)
+        self._report.samples = [sample.name for sample in subject.samples]
+        self._report.notes += subject.notes
+        self._progress.step("running the model in PyTorch")
+        try:
+            return record(
+                capture(subject.exported, subject.graph, device), subject.bound_samples(), settings, device, folder
+            )
+        except OSError as error:
+            raise Inconclusive(
+                f"The recorded values cannot be stored: {error}. Set TMPDIR to a disk with room."
+            ) from error
+
+    def _scope(self, program: Program) -> Scope:
+        return find_scope(program, self._user_names, self._settings)
+
+    def _hunt(self, trials: Trials) -> None:
+        settings, report = self._settings, self._report
+        whole = trials.whole()
+        if settings.verdict_only or settings.level != "aten" or self._pool.size < 2:
+            self._progress.step("compiling the whole model")
+            if settings.verdict_only or not (whole.result().status.failed or whole.result().status is Status.MATCH):
+                describe.give_verdict(report, trials.program, whole.result())
+                report.complete = report.verdict == "pass"
+                return
+        if settings.level == "aten":
+            search = self._search(trials, verdict=True)
+        else:  # the user's own graph gives the verdict, whatever its pieces do
+            describe.give_verdict(report, trials.program, whole.result())
+            self._progress.step(f"decomposing to {settings.level}")
+            trials, _ = refine(trials, None, settings.level, whole.result().status.broke)
+            search = self._search(trials, verdict=False)
+        if report.verdict == "fail" and report.culprits:
+            findings = sorted(search.found.culprits, key=lambda each: sorted(each.nodes))
+            paths = [str(path) for path in input_paths(self._inputs)]
+            diagnose(Case(trials, self._traits, report, findings, self._path, paths, self._progress))
+
+    def _search(self, trials: Trials, verdict: bool) -> Search:
+        settings, report, program = self._settings, self._report, trials.program
+        scope = self._scope(program)
+        search = Search(trials.topology(), trials, scope.nodes, self._progress, partial(self._announce, program))
+        try:
+            if settings.strategy == "auto":
+                search.auto()
+            else:
+                self._progress.step(f"{settings.strategy} traversal")
+                for finding in traverse(settings, scope.steps, scope.skipped, trials):
+                    search.add(finding)
+                search.settle(dig=False)
+        finally:
+            search.reconcile()
+            if verdict and search.found.whole:
+                describe.give_verdict(report, program, search.found.whole)
+            describe.fill(report, program, search.found)
+        if not verdict and (search.found.whole or Outcome(Status.INVALID)).status.failed != (report.verdict == "fail"):
+            report.latent, report.culprits = report.latent + report.culprits, []
+            report.complete = report.verdict == "pass"
+            state = "right" if report.verdict == "fail" else "wrong"
+            report.notes.append(f"Decomposed to {settings.level}, the model is {state}. Hunt it with --level aten.")
+        elif report.verdict == "fail" and not report.complete:
+            if settings.strategy != "auto":
+                found = (
+                    "did not explain all of the failure" if report.culprits else "found nothing, yet the model fails"
+                )
+                report.notes.append(f"The {settings.strategy} traversal {found}. Try --strategy auto.")
+            if settings.start or settings.end or settings.skip:
+                report.notes.append("There may be a fault outside the nodes that were searched.")
+        return search
+
+    def _announce(self, program: Program, finding: Finding) -> None:
+        stats = self._report.stats
+        if stats.first_suspect_seconds is None:
+            stats.first_suspect_seconds = round(time.monotonic() - self._started, 2)
+        names = dict.fromkeys(node.name for node in describe.nodes(program, finding))
+        self._progress.suspect(", ".join(list(names)[:4]))

@@ -1,0 +1,241 @@
+"""The public API: upstream's `TensorRTMinimizer`, on the same trials and the same report as the command line."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+
+from trt_minimize import describe
+from trt_minimize.backends import open_backend
+from trt_minimize.backends.base import Source
+from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.hunt import Hunt
+from trt_minimize.loading.subject import choose_device, load_subject
+from trt_minimize.outcome import Status
+from trt_minimize.quiet import hushed
+from trt_minimize.report import table, wording
+from trt_minimize.report.files import check_writable
+from trt_minimize.report.model import Report
+from trt_minimize.scope import between, calls
+from trt_minimize.search.problem import Progress
+from trt_minimize.settings import Settings
+from trt_minimize.trials.hooks import Hooks
+from trt_minimize.trials.pool import open_pool
+
+
+@dataclass
+class TensorRTMinimizerSetting:
+    """Mutable, and read when a hunt starts. The fields from `backend` on are the flags of the same names."""
+
+    explicit_batch_dimension: bool = True
+    use_experimental_rt: bool = False
+    _: KW_ONLY
+    traverse_method: str = "auto"
+    find_all: bool = False
+    accumulate_error: bool = False
+    all_outputs: bool = False  # every output is always compared
+    return_intermediate: bool = False
+
+    backend: str = "tensorrt"
+    precision: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    device: str | None = None
+    cuda_graphs: str | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    timeout: float = Settings.timeout
+    explain: bool = False
+    fix: bool = False
+    repro: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        _check_batch(self)
+
+
+TensorRTMinizerSetting = TensorRTMinimizerSetting  # upstream's spelling
+
+
+def _check_batch(settings: TensorRTMinimizerSetting) -> None:
+    if settings.use_experimental_rt and not settings.explicit_batch_dimension:
+        raise InputError("use_experimental_rt needs explicit_batch_dimension=True: that runtime has no implicit batch.")
+
+
+def lower_mod_default(
+    mod: fx.GraphModule, inputs: Sequence[Tensor], batch_size: Any = 2048, use_experimental_rt: bool = False
+) -> Callable[..., Any]:
+    """Compile `mod`, which is on the GPU, with Torch-TensorRT. `batch_size` is unused: it was for implicit batch."""
+    device = next((str(x.device) for x in inputs if x.is_cuda), None)
+    with hushed():
+        backend = open_backend(Settings(experimental_rt=use_experimental_rt, device=device))
+        return backend.lower(Source(copy.deepcopy(mod), inputs), {}, None).run
+
+
+class TensorRTMinimizer:
+    """Finds the nodes of `module` that a lowering gets wrong. docs/api.md is the manual.
+
+    `module` is an `nn.Module`, an `ExportedProgram` or a file. `sample_input` is the model's inputs, or files of
+    them. Neither is changed. Trials run in this process, unless `jobs` gives a number of workers, or None for as
+    many as fit.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        sample_input: Any,
+        compare_fn: Callable[[Any, Any, list[str]], tuple[Any, Any]] | None = None,
+        settings: TensorRTMinimizerSetting | None = None,
+        max_batch_size: Any = 2048,
+        lower_fn: Callable[..., Callable[..., Any]] = lower_mod_default,
+        *,
+        jobs: int | None = 0,
+    ) -> None:
+        if jobs is not None and jobs < 0:
+            raise InputError(f"jobs must be 0 or more, not {jobs}.")
+        self.module, self.sample_input, self.compare_fn = module, sample_input, compare_fn
+        self.settings = TensorRTMinimizerSetting() if settings is None else settings
+        self.max_batch_size, self.lower_fn = max_batch_size, lower_fn
+        self._jobs = jobs
+        self._printable: list[str] = []
+
+    def minimize(
+        self,
+        start: str | None = None,
+        end: str | None = None,
+        skip_nodes: Sequence[str] | None = None,
+        find_last_node: bool | None = None,
+    ) -> set[fx.Node]:
+        """The nodes at fault. Raises `Inconclusive` if nothing could be shown, which an empty set would hide."""
+        report = self.report(start, end, skip_nodes, find_last_node)
+        if report.verdict == "inconclusive":
+            raise Inconclusive(report.message)
+        nodes = [node for culprit in report.culprits for node in culprit.nodes]
+        if self.settings.traverse_method != "auto":  # a classic traversal asks only whether a node is wrong alone
+            nodes += (node for finding in report.latent for node in finding.nodes)
+        users = self._nodes()
+        return {users[node.name] for node in nodes if node.name in users}
+
+    def report(
+        self,
+        start: str | None = None,
+        end: str | None = None,
+        skip_nodes: Sequence[str] | None = None,
+        find_last_node: bool | None = None,
+    ) -> Report:
+        """Hunt, and return all that was found. Its attributes are the keys of the JSON report, as `to_dict()` is."""
+        with self._hunt(start, end, skip_nodes, find_last_node) as hunt:
+            report = hunt.run()
+        self._printable.append(table.as_text(report))
+        return report
+
+    def get_nodes(self, start: str | None = None, end: str | None = None, enable_print: bool = False) -> list[fx.Node]:
+        """The module's calls from `start` to `end`, both included."""
+        users = self._nodes()
+        nodes = [users[name] for name in between(list(users), start, end)]
+        if enable_print:
+            print(f"Nodes from {start} to {end}: {nodes}")
+        return nodes
+
+    def run_nodes(self, start: str | None = None, end: str | None = None) -> bool:
+        """Lower the nodes from `start` to `end` as one graph. Returns whether it matches PyTorch."""
+        with self._hunt(start, end, (), None) as hunt:
+            outcome = hunt.run_range(self.settings.return_intermediate)
+        if outcome.status in (Status.INVALID, Status.NOT_LOWERED):
+            raise Inconclusive(f"The nodes were not lowered. {outcome.message}".strip())
+        detail = wording.describe_error(describe.error(outcome.gap)) or outcome.message
+        line = f"From {start or 'the first node'} to {end or 'the last'}: {outcome.status.value} ({detail})\n"
+        self._printable.append(wording.printable(line))
+        return outcome.status is Status.MATCH
+
+    def print_reports(self) -> None:
+        """Print the result of each earlier `minimize`, `report` and `run_nodes`."""
+        print(*self._printable, sep="\n", end="")
+
+    def run_a(self, mod: fx.GraphModule, inputs: Sequence[Tensor], report_idx: int = -1) -> Any:
+        """The reference side of a trial. Override it to compare with something other than PyTorch."""
+        with torch.no_grad():
+            return mod(*inputs)
+
+    def run_b(self, mod: fx.GraphModule, inputs: Sequence[Tensor], report_idx: int = -1) -> Any:
+        """The lowered side of a trial: lower `mod` and run it."""
+        with torch.no_grad():
+            return self.lower_fn(mod, inputs, self.max_batch_size, self.settings.use_experimental_rt)(*inputs)
+
+    def _nodes(self) -> dict[str, fx.Node]:
+        return calls(self.module.graph if isinstance(self.module, fx.GraphModule | ExportedProgram) else self._graph)
+
+    @functools.cached_property
+    def _graph(self) -> fx.Graph:
+        """The graph that stands for a module that has none of its own."""
+        settings = Settings(backend="eager", device=self.settings.device)
+        with hushed():
+            return load_subject(self.module, self.sample_input, settings, choose_device(settings)).graph
+
+    def _hunt(
+        self, start: str | None, end: str | None, skip: Sequence[str] | None, find_last_node: bool | None
+    ) -> AbstractContextManager[Hunt]:
+        given, hooks = self.settings, self._hooks()
+        _check_batch(given)
+        if not given.explicit_batch_dimension and hooks.lower is None:
+            raise InputError("TensorRT no longer has an implicit batch dimension. Set explicit_batch_dimension=True.")
+        if given.traverse_method == "skip" and skip is None:
+            raise InputError("the skip traversal needs skip_nodes.")
+        if hooks.lower and (given.fix or given.repro):
+            raise InputError("fix and repro write code that names the backend. Give it as backend='module:function'.")
+        if given.repro is not None:
+            check_writable(Path(given.repro), folder=True)
+        shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "fix", "find_all")
+        settings = Settings(
+            **{name: getattr(given, name) for name in shared},
+            experimental_rt=given.use_experimental_rt,
+            options=dict(given.options),
+            device=str(given.device) if given.device else self._home() if hooks.lower else None,
+            strategy=given.traverse_method,
+            start=start,
+            end=end,
+            skip=(skip,) if isinstance(skip, str) else tuple(skip or ()),
+            find_last_node=find_last_node,
+            accumulate_error=given.accumulate_error,
+            repro=None if given.repro is None else Path(given.repro),
+        )
+        return self._running(settings, hooks)
+
+    @contextmanager
+    def _running(self, settings: Settings, hooks: Hooks) -> Iterator[Hunt]:
+        with hushed(), open_pool(self._jobs) as pool:
+            yield Hunt(self.module, self.sample_input, settings, hooks, pool, Progress())
+
+    def _hooks(self) -> Hooks:
+        run_a, run_b = (
+            None if getattr(method, "__func__", None) is original else method
+            for method, original in ((self.run_a, TensorRTMinimizer.run_a), (self.run_b, TensorRTMinimizer.run_b))
+        )
+        lower_fn, extras = self.lower_fn, (self.max_batch_size, self.settings.use_experimental_rt)
+
+        def lower(mod: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+            return (lambda *inputs: run_b(mod, list(inputs))) if run_b else lower_fn(mod, examples, *extras)
+
+        is_default = run_b is None and lower_fn is lower_mod_default
+        return Hooks(None if is_default else lower, run_a, self.compare_fn, builds_on_each_run=run_b is not None)
+
+    def _home(self) -> str | None:
+        """The caller's own lowering gets its graphs where the caller put the inputs."""
+        tensors = (leaf for leaf in torch.utils._pytree.tree_leaves(self.sample_input) if isinstance(leaf, Tensor))
+        return next((str(tensor.device) for tensor in tensors), None)
+
+
+def assert_matches(module: Any, inputs: Any, **settings: Any) -> None:
+    """For tests: fail with the table of culprits unless the lowered `module` matches PyTorch.
+
+    `settings` are fields of `TensorRTMinimizerSetting`. An inconclusive hunt fails too.
+    """
+    __tracebackhide__ = True  # pytest shows the caller's line
+    report = TensorRTMinimizer(module, inputs, settings=TensorRTMinimizerSetting(**settings)).report()
+    if report.verdict != "pass":
+        raise AssertionError("\n" + table.as_text(report))
