@@ -35,7 +35,7 @@ def find_function(spec: str) -> Callable[..., Any]:
 
 
 def _import_name(name: str) -> ModuleType:
-    _extend_path(Path.cwd())
+    extend_path(Path.cwd())
     return importlib.import_module(name)
 
 
@@ -48,7 +48,7 @@ def _import_file(path: Path) -> ModuleType:
             break
         if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == path:
             return sys.modules[name]
-    _extend_path(path.parent)
+    extend_path(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -60,7 +60,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _extend_path(folder: Path) -> None:
+def extend_path(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()

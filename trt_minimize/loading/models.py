@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +14,7 @@ from torch.export import ExportedProgram
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.loading import formats
 from trt_minimize.loading.formats import EXPORT_ADVICE, Format
-from trt_minimize.loading.imports import find_function, import_module
+from trt_minimize.loading.imports import extend_path, find_function, import_module
 from trt_minimize.loading.pt2 import gpu_to, load_pt2
 
 Model = nn.Module | ExportedProgram
@@ -82,16 +83,14 @@ def _unpickle(path: Path, imports: Sequence[str], device: torch.device) -> Any:
                 raise formats.already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
             # A class from the script that saved the model is filed under `__main__`.
             for candidate in [import_module(spec).__name__ for spec in imports if module == "__main__"] + [module]:
-                try:
-                    import_module(candidate)
+                with suppress(ImportError, AttributeError):
                     return super().find_class(candidate, name)
-                except (InputError, AttributeError):
-                    continue
             raise InputError(
                 f"{path} needs {module}.{name}, which cannot be found.\n"
                 "Name the module or .py file that defines it with --import."
             )
 
+    extend_path(Path.cwd())
     reader = SimpleNamespace(
         __name__="pickle", Unpickler=Unpickler, load=lambda file, **kw: Unpickler(file, **kw).load()
     )

@@ -1,0 +1,20 @@
+import importlib.util
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    needs_tensorrt = item.get_closest_marker("tensorrt")
+    if (needs_tensorrt or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if needs_tensorrt and not importlib.util.find_spec("torch_tensorrt"):
+        pytest.skip("needs Torch-TensorRT")
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)

@@ -1,0 +1,112 @@
+"""A backend with planted faults, for tests. It is PyTorch's own interpreter, and has nothing to do with TensorRT.
+
+`--option faults=[...]` lists them. Each is a dict:
+
+- `at`: the name of the node, or of the op, that goes wrong;
+- `how`: a key of RUN or BUILD; "scale" if left out;
+- `with`: names of nodes or ops that must be in the same graph;
+- `above`: it goes wrong only if its result has an element above this;
+- `dynamic`: it goes wrong only in a graph with symbolic sizes;
+- `builds`: it goes wrong only in every so-manyth graph that holds the node, counted in this process.
+
+`--option log=PATH` appends a line for each build: the process id, and the nodes.
+"""
+
+import collections
+import itertools
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+
+_calls = itertools.count()
+_builds = collections.Counter()
+
+
+def _one_element(x, _):
+    x = x.clone()
+    x.view(-1)[x.numel() // 3] += 1
+    return x
+
+
+def _raise(error):
+    raise error
+
+
+RUN = {
+    "scale": lambda x, by: x * (by or 1.5) if x.is_floating_point() else x + 1,
+    "shift": lambda x, by: x + by,
+    "noise": lambda x, by: x * (1 + by * torch.linspace(-1, 1, x.numel()).view(x.shape)),
+    "element": _one_element,
+    "nan": lambda x, _: x * torch.nan,
+    "dtype": lambda x, _: x.double(),
+    "shape": lambda x, _: x[:1],
+    "sometimes": lambda x, _: x * 1.5 if next(_calls) % 2 else x,
+}
+BUILD = {
+    "raise": lambda by: _raise(RuntimeError(by or "planted build error")),
+    "segfault": lambda _: os.kill(os.getpid(), signal.SIGSEGV),
+    "abort": lambda _: os.abort(),
+    "hang": lambda _: time.sleep(600),
+    "sticky": lambda _: _raise(RuntimeError("CUDA error: an illegal memory access was encountered (planted)")),
+    "oom": lambda _: _raise(torch.OutOfMemoryError("CUDA out of memory (planted)")),
+}
+
+
+def _labels(node):
+    parts = str(node.target).split(".")
+    return {node.name, parts[1] if parts[0] == "aten" else ".".join(parts[:2])} if node.op == "call_function" else set()
+
+
+def backend(gm, example_inputs, options=None):
+    options = options or {}
+    present = set().union(*map(_labels, gm.graph.nodes))
+    if "log" in options:
+        with Path(options["log"]).open("a") as log:
+            print(os.getpid(), *(node.name for node in gm.graph.nodes if node.op == "call_function"), file=log)
+    examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+    dynamic = any(isinstance(size, torch.SymInt) for x in examples if x is not None for size in x.shape)
+
+    active = []
+    for fault in options.get("faults", ()):
+        if {fault["at"], *fault.get("with", ())} <= present and (dynamic or not fault.get("dynamic")):
+            _builds[fault["at"]] += 1
+            if _builds[fault["at"]] % fault.get("builds", 1) == 1 % fault.get("builds", 1):
+                active.append(fault)
+    for fault in active:
+        if fault.get("how") in BUILD:
+            BUILD[fault["how"]](fault.get("by"))
+
+    class Faulty(torch.fx.Interpreter):
+        def run_node(self, node):
+            result = super().run_node(node)
+            for fault in active:
+                if fault["at"] in _labels(node):
+                    first = result[0] if isinstance(result, tuple | list) else result
+                    if "above" not in fault or first.max() > fault["above"]:
+                        wrong = RUN[fault.get("how", "scale")](first, fault.get("by"))
+                        result = (wrong, *result[1:]) if first is not result else wrong
+            return result
+
+    return Faulty(gm).run if active else gm
+
+
+def always_raises(gm, example_inputs):
+    raise RuntimeError("planted: this install is broken")
+
+
+def reversed_ties(gm, example_inputs):
+    """Right, but breaks ties in `topk` the other way round."""
+
+    def topk(x, k, dim=-1):
+        order = x.sort(dim=dim, descending=True, stable=True).indices
+        mirrored = x.shape[dim] - 1 - x.flip(dim).sort(dim=dim, descending=True, stable=True).indices
+        same = torch.equal(order.narrow(dim, 0, k), x.topk(k, dim).indices)
+        indices = (mirrored if same else order).narrow(dim, 0, k)
+        return x.gather(dim, indices), indices
+
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
+        node.target = topk
+    return torch.fx.Interpreter(gm).run

@@ -1,0 +1,193 @@
+"""Real TensorRT, real faults. Only `custom_ops.stale` is planted."""
+
+import subprocess
+import time
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import custom_ops
+from fixtures import models
+from support import COMMAND, ENVIRONMENT, Net, process, read, run_script, save
+from trt_minimize.backends.cuda_graphs import Replayed
+
+JOBS = ("--jobs", 2)
+
+
+def series():
+    names = ("torch-tensorrt", "torch-tensorrt-rtx")
+    found = (each.version for each in metadata.distributions() if each.name.replace("_", "-") in names)
+    return tuple(map(int, next(found).split(".")[:2]))
+
+
+def traced_resnet():
+    model, inputs = models.build("resnet18_uneven_pool")
+    torch.save(torch.fx.symbolic_trace(model), "model.pt")
+    torch.save(inputs, "inputs.pt")
+    return "model.pt", "inputs.pt"
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize(("flags", "runtime"), [((), "python"), (("--experimental-rt",), "c++")])
+def test_traced_resnet(flags, runtime):
+    result = process(*traced_resnet(), *flags)
+    if "this install has none" in result.out:
+        pytest.skip("this install has no C++ runtime")
+    result.found("adaptive_avg_pool2d")
+    assert result.report["coverage"]["lowered"] == result.report["coverage"]["nodes"]
+    assert result.report["environment"]["runtime"] == runtime or series() >= (2, 13)
+
+
+UPSTREAM_SCRIPT = """
+import torch
+from trt_minimize import TensorRTMinimizer, TensorRTMinizerSetting
+
+def compare(a, b, names):
+    pairs = zip(a, b) if isinstance(a, tuple) else [(a, b)]
+    score = max(float((x - y).norm() / x.norm()) for x, y in pairs)
+    return score, score < 1e-2
+
+module = torch.load("model.pt", weights_only=False).cuda()
+inputs = [x.cuda() for x in torch.load("inputs.pt")]
+settings = TensorRTMinizerSetting(use_experimental_rt={cpp})
+settings.traverse_method = "{method}"
+culprits = TensorRTMinimizer(module, inputs, compare, settings).minimize()
+assert all(node.graph is module.graph for node in culprits)
+print(sorted(node.name for node in culprits))
+"""
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize(("cpp", "method"), [(False, "binary"), (True, "auto")])
+def test_script_in_upstreams_style(cpp, method):
+    traced_resnet()
+    Path("script.py").write_text(UPSTREAM_SCRIPT.format(cpp=cpp, method=method))
+    done = run_script("script.py", env=ENVIRONMENT)
+    if "this install has none" in done.stderr:
+        pytest.skip("this install has no C++ runtime")
+    assert (done.stdout, done.stderr) == ("['adaptive_avg_pool2d']\n", "")
+
+
+@pytest.mark.tensorrt
+def test_killed_worker_leaves_the_report_unchanged():
+    files = [*map(str, models.save("uneven_pool", Path())), "--jobs", "2", "--import", "count_compiles"]
+    calm = process(*files).found("adaptive_avg_pool2d").report
+    Path("compiles.log").write_text("")
+    with subprocess.Popen([*COMMAND, *files, "--json", "killed.json"], env=ENVIRONMENT) as hunt:
+        while "conv2d" not in Path("compiles.log").read_text() and hunt.poll() is None:
+            time.sleep(0.02)
+        (server,) = psutil.Process(hunt.pid).children()
+        for worker in server.children():
+            worker.kill()
+    killed = read("killed.json")
+    assert killed["stats"]["builds"] > calm["stats"]["builds"]
+    for report in (calm, killed):  # a new build may pick other kernels, which round differently
+        del report["stats"], report["graph"]
+        for error in (report["error"], report["culprits"][0]["error"]):
+            error.update({key: round(value, 2) for key, value in error.items() if isinstance(value, float)})
+    assert killed == calm
+
+
+@pytest.mark.tensorrt
+def test_dynamic_batch_takes_one_whole_build():
+    model, inputs = models.build("resnet18_uneven_pool")
+    save(model, *inputs, dynamic_shapes=[{0: torch.export.Dim("batch", max=8)}])
+    samples = [f"{size}.pt" for size in (1, 3, 8)]
+    for name in samples:
+        torch.save(torch.randn(int(name[0]), 3, 224, 224), name)
+    result = process("model.pt2", *samples, *JOBS, "--import", "count_compiles", "--fix", "--repro", "out")
+    result.found("adaptive_avg_pool2d")
+    assert (result.field("samples"), result.field("static_cut")) == ([samples], [False])
+    assert result.report["fix"]["verified"] and result.field("repro")[0]["verified"]
+    builds = [line.split() for line in Path("compiles.log").read_text().splitlines()]
+    whole = [ops for ops in builds if ops.count("aten.conv2d.default") == 20 and ops[-1] == "aten.linear.default"]
+    assert len(whole) == 1 + bool(result.report["fix"]["changes"]["pytorch_nodes"] == [])
+
+
+@pytest.mark.tensorrt
+@pytest.mark.parametrize("mode", ["full", "piecewise"])
+def test_healthy_model_under_cuda_graphs(mode):
+    """The custom op stays in PyTorch, so there are two engines and the modes differ."""
+    model = Net(lambda m, x: m.last(custom_ops.double(m.first(x).relu())), first=nn.Linear(8, 8), last=nn.Linear(8, 4))
+    result = process(*save(model), *JOBS, "--import", "custom_ops", "--cuda-graphs", mode).passed()
+    assert result.report["coverage"] == {"nodes": 4, "lowered": 3, "in_pytorch": ["double"]}
+
+
+@pytest.mark.gpu
+def test_nodes_that_break_a_cuda_graph():
+    files = save(lambda x: custom_ops.stale(x.sin()).cos() + x.tanh() * x.sum().item())
+    flags = ("--backend", "eager", "--import", "custom_ops", "--cuda-graphs", "full", "--fix", "--repro", "out")
+    result = process(*files, *JOBS, *flags)
+    assert result.names() == [["stale"], ["item"]], result.out
+    assert (result.field("kind"), result.field("stage")) == (["wrong_value", "build_error"], ["cuda_graph"] * 2)
+    assert result.report["complete"] and result.report["fix"]["verified"]
+    assert [repro["verified"] for repro in result.field("repro")] == [True, True]
+
+
+@pytest.mark.gpu
+def test_data_dependent_shape_cannot_be_captured():
+    files = save(lambda x: (x.sin() > 0).nonzero().sum() + x.cos())
+    result = process(*files, *JOBS, "--backend", "eager", "--cuda-graphs", "full").found("nonzero", kind="build_error")
+    assert result.field("stage") == ["cuda_graph"]
+
+
+@pytest.mark.gpu
+def test_runner_captures_once_for_each_signature():
+    calls = []
+
+    def function(inputs, scale):
+        calls.append(scale)
+        return {"sum": (inputs["a"] + inputs["b"][0]) * scale}
+
+    replayed, results = Replayed(function), []
+    for size, scale in [(4, 2), (4, 2), (64, 2), (2, 2), (4, 3), (4, 2), (64, 2)]:
+        a, b = torch.randn(2, size, device="cuda")
+        results.append((replayed({"a": a, "b": [b]}, scale=scale)["sum"], (a + b) * scale))
+    assert all(torch.equal(got, expected) for got, expected in results)
+    assert len(calls) == 4 * 3  # two warm-up runs and one capture each
+
+
+@pytest.mark.tensorrt
+def test_bert_is_explained_fixed_and_reproduced():
+    if series() != (2, 11):
+        pytest.skip("later versions do not have this fault")
+    result = process(*models.save("bert_padded", Path()), "--explain", "--fix", "--repro", "out")
+    result.found(*(f"scaled_dot_product_attention{f'_{layer}' if layer else ''}" for layer in range(12)))
+    assert set(result.field("lowering_pass")) == {"force_causal_efficient_attention"}
+    assert result.report["fix"]["verified"] and result.report["fix"]["lowered_share"] == 1
+    repro = result.field("repro")[0]
+    assert repro["verified"] and repro["size_bytes"] < 100_000
+
+
+@pytest.mark.tensorrt
+def test_pasted_fix_runs():
+    result = process(*models.save("uneven_pool", Path()), *JOBS, "--explain", "--fix").found("adaptive_avg_pool2d")
+    assert result.field("stage") == ["engine"]
+    check = """
+import torch
+x, = torch.load("uneven_pool.inputs.pt")
+torch.testing.assert_close(fixed(x).cpu(), torch.export.load("uneven_pool.pt2").module()(x), rtol=1e-2, atol=1e-3)
+"""
+    Path("script.py").write_text(result.report["fix"]["code"] + check)
+    done = run_script("script.py", env=ENVIRONMENT)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.tensorrt
+def test_unknown_option_is_refused():
+    process(*save(torch.tanh), *JOBS, "--option", "disable_tf33=True").refused("disable_tf32")
+
+
+@pytest.mark.tensorrt
+def test_nothing_lowered_is_inconclusive():
+    process(*save(torch.tanh), *JOBS, "--option", "min_block_size=5").inconclusive("Nothing was lowered")
+
+
+@pytest.mark.tensorrt
+def test_doctor():
+    done = subprocess.run([*COMMAND, "doctor"], env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0 and "passed" in done.stdout, done.stdout
