@@ -56,7 +56,7 @@ class Hunt:
         """Raises `InputError`. Every other end gives a report, with what was found by then."""
         report, builds = self._report, self._pool.builds
         try:
-            with self._prepared() as trials:
+            with self._prepared(start_whole=True) as trials:
                 self._hunt(trials)
         except (Inconclusive, Stopped) as reason:
             if report.verdict == "inconclusive":
@@ -71,13 +71,13 @@ class Hunt:
 
     def run_range(self, every_value: bool) -> Outcome:
         """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
-        with self._prepared() as trials:
+        with self._prepared(start_whole=False) as trials:
             names = trials.names(frozenset(self._scope(trials.program).nodes))
             outcome: Outcome = trials.submit(probes.probe, names, PLAIN, names if every_value else ()).result()
             return outcome
 
     @contextmanager
-    def _prepared(self) -> Iterator[Trials]:
+    def _prepared(self, start_whole: bool) -> Iterator[Trials]:
         device = choose_device(self._settings)
         settings = self._settings = replace(self._settings, device=str(device))
         if settings.cuda_graphs and device.type != "cuda":
@@ -87,14 +87,17 @@ class Hunt:
         try:
             self._report.environment = describe.environment(device)
             program = self._load(device, folder)
+            trials = Trials(Bench(program, settings, self._hooks), self._pool)
+            if device.type == "cuda":
+                torch.cuda.empty_cache()
+                self._pool.fit(torch.cuda.mem_get_info(device)[1] // _GPU_BYTES_PER_WORKER - 2)
+            if start_whole:  # the longest trial need not wait for the canary
+                trials.whole()
             self._progress.step("checking the backend")
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
             self._report.notes += inspect_reference(program)
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
-                self._pool.fit(torch.cuda.mem_get_info(device)[1] // _GPU_BYTES_PER_WORKER - 2)
-            yield Trials(Bench(program, settings, self._hooks), self._pool)
+            yield trials
         finally:
             self._pool.abandon()
             shutil.rmtree(folder, ignore_errors=True)
@@ -110,9 +113,7 @@ class Hunt:
         self._report.notes += subject.notes
         self._progress.step("running the model in PyTorch")
         try:
-            return record(
-                capture(subject.exported, subject.graph, device), subject.bound_samples(), settings, device, folder
-            )
+            return record(capture(subject.exported, subject.graph, settings), subject.bound_samples(), settings, folder)
         except OSError as error:
             raise Inconclusive(
                 f"The recorded values cannot be stored: {error}. Set TMPDIR to a disk with room."

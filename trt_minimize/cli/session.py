@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -51,7 +52,9 @@ def open_session(jobs: int | None, time_limit: float | None, verbose: bool) -> I
         pool = stack.enter_context(open_pool(jobs, verbose))  # before torch is imported here: both imports overlap
         terminal = stack.enter_context(_diverted_output(verbose))
         progress = Progress()
-        if terminal.isatty() and not os.environ.get("CI"):
+        if verbose:
+            progress = _Log(terminal)
+        elif terminal.isatty() and not os.environ.get("CI"):
             progress = stack.enter_context(_Bars(terminal))
         yield Session(pool, progress, alarm)
 
@@ -123,6 +126,23 @@ def _diverted_output(verbose: bool) -> Iterator[IO[str]]:
         for handle, original in saved.items():
             os.dup2(original, handle)
             os.close(original)
+
+
+class _Log(Progress):
+    """A line for each step. Bars would be torn by the backend's own output."""
+
+    def __init__(self, terminal: IO[str]) -> None:
+        self._terminal, self._started, self._doing = terminal, time.monotonic(), ""
+
+    def step(self, doing: str, done: int = 0, total: int | None = None) -> None:
+        if doing != self._doing:
+            self._doing = doing
+            print(printable(f"[{time.monotonic() - self._started:6.1f} s] {doing}"), file=self._terminal, flush=True)
+
+    def suspect(self, description: str) -> None:
+        doing = self._doing
+        self.step(f"suspect: {description}")
+        self._doing = doing
 
 
 class _Bars(Progress):

@@ -50,13 +50,13 @@ class _Fixed(nn.Module):
         self._device = choose_device(settings)
         settings = replace(settings, device=str(self._device))
         subject = load_subject(model, inputs, settings, self._device)
-        captured = capture(subject.exported, subject.graph, self._device)
+        captured = capture(subject.exported, subject.graph, settings)
         if not set(captured.mutations.values()) <= set(captured.graph.inputs):
             raise InputError(
                 "the model updates its own buffers, which an engine holds as constants.\nPass that state as an input."
             )
         self._folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")  # the weights are mapped from here
-        program = record(captured, subject.bound_samples(), settings, self._device, Path(self._folder.name))
+        program = record(captured, subject.bound_samples(), settings, Path(self._folder.name))
         for name in {*changes.fp32_nodes, *changes.pytorch_nodes} - program.nodes.keys():
             raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
         self._binder, self._symbols = Binder(subject.exported), Symbols(captured, settings.profile)

@@ -35,8 +35,8 @@ def find_conditions(case: Case) -> None:
     asked = []
     for culprit, finding in zip(case.report.culprits, case.findings, strict=True):
         if not finding.drift:
-            static = program.is_dynamic and trials.probe(finding.nodes, variant=Variant(static=True))
-            plain = case.settings.cuda_graphs and trials.probe(finding.nodes, variant=Variant(uncaptured=True))
+            static = program.is_dynamic and trials.probe(finding.witness, variant=Variant(static=True))
+            plain = case.settings.cuda_graphs and trials.probe(finding.witness, variant=Variant(uncaptured=True))
             asked.append((culprit, static, plain))
     for culprit, static, plain in asked:
         if static:
@@ -60,7 +60,7 @@ def explain(case: Case) -> None:
 
 def _find_cause(case: Case, fault: Fault) -> _Cause:
     trials, finding = case.trials, fault.first
-    names = trials.names(finding.nodes)
+    names = trials.names(finding.witness)
     # Drift shows only at the model's outputs.
     tried = None if finding.drift else names
     if case.program.precision and trials.submit(probes.probe, tried, Variant(eager=True)).result().status.failed:
@@ -125,7 +125,7 @@ def _descend(case: Case, fault: Fault) -> Descent:
     """Hunt inside the culprit, at the finest grain that the backend can run."""
     level: Any
     try:
-        fine, level = refine(case.trials, fault.first.nodes, "prims", fault.first.outcome.status.broke)
+        fine, level = refine(case.trials, fault.first.witness, "prims", fault.first.outcome.status.broke)
     except Inconclusive as reason:
         return Descent("aten", "unknown", detail=str(reason))
     if level == "aten":

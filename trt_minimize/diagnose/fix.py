@@ -84,7 +84,7 @@ def _remedies(case: Case, fault: Fault) -> Iterator[Changes]:
             candidates.append(Changes(decompose=ops))
         if is_narrow:
             candidates.append(Changes(fp32_nodes=names))
-        answers = [trials.probe(fault.first.nodes, variant=variant_of(program, each)) for each in candidates]
+        answers = [trials.probe(fault.first.witness, variant=variant_of(program, each)) for each in candidates]
         option = case.traits.exclusion_option
         seen = option and trials.submit(_ops_after_rewrites, trials.names(fault.first.nodes), fault.sample)
         for changes, answer in zip(candidates, answers, strict=True):
@@ -92,7 +92,7 @@ def _remedies(case: Case, fault: Fault) -> Iterator[Changes]:
                 yield changes
         if option and seen and isinstance(excluded := seen.result(), list) and excluded:
             changes = Changes(options={option: excluded})
-            if trials.probe(fault.first.nodes, variant=variant_of(program, changes)).result().status.right:
+            if trials.probe(fault.first.witness, variant=variant_of(program, changes)).result().status.right:
                 yield changes
     yield Changes(pytorch_nodes=names)
 

@@ -57,11 +57,13 @@ def _decomposed(
     samples = range(len(coarse.samples))
     try:
         source = engine.source(engine.inputs(coarse.reader(0)))
-        model = capture(decompose(source.exported, decompositions(level, keep)), source.module.graph, coarse.device)
+        model = capture(decompose(source.exported, decompositions(level, keep)), source.module.graph, settings)
         inputs = (engine.arguments(engine.inputs(coarse.reader(sample))) for sample in samples)
         bound = (dict(zip(model.graph.inputs, each, strict=True)) for each in inputs)
         folder = Path(tempfile.mkdtemp(dir=coarse.folder))
-        fine = record(model, zip(coarse.samples, bound, strict=True), settings, coarse.device, folder)
+        fine = record(model, zip(coarse.samples, bound, strict=True), settings, folder)
+    except Inconclusive:
+        raise
     except (InvalidCut, InputError, RuntimeError, AssertionError, NotImplementedError, TypeError) as error:
         raise Inconclusive(f"torch cannot decompose this to {level}: {summarize(error, 200)}") from error
 

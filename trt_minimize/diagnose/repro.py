@@ -81,7 +81,7 @@ def _new_folder(root: Path, name: str) -> Path:
 
 def _smallest(case: Case, fault: Fault) -> tuple[Script, Specimen]:
     # Drift may show only at the model's outputs.
-    for nodes in (fault.first.nodes, None) if fault.first.drift else (fault.first.nodes,):
+    for nodes in (fault.first.witness, None) if fault.first.drift else (fault.first.witness,):
         script, specimen = _specimen(case, fault, nodes)
         if script.status is Status.TIMEOUT:  # each try would cost the whole time limit
             break
@@ -107,7 +107,12 @@ def _specimen(case: Case, fault: Fault, nodes: NodeSet | None) -> tuple[Script, 
     script = Script(
         snippet=replace(snippet, imports=(*imports, *snippet.imports)),
         device=program.device,
-        rule=Rule(rounding, len(culprit.nodes) == 1 and not cut.whole, case.settings.rtol, case.settings.atol),
+        rule=Rule(
+            rounding,
+            len(program.listed(node.name for node in graph.nodes)) == 1 and not cut.whole,
+            case.settings.rtol,
+            case.settings.atol,
+        ),
         status=fault.first.outcome.status,
         timeout=case.settings.timeout,
         runs=_FLAKY_RUNS if culprit.flaky else 1,

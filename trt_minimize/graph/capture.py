@@ -15,6 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from trt_minimize.errors import InputError
 from trt_minimize.graph.functional import functionalize
 from trt_minimize.graph.ir import Graph, Node, OpRef, Ref, ancestry, leaves, map_leaves, op_name, tag_of
+from trt_minimize.settings import Settings
 
 # Uninitialised memory differs from run to run, so nothing computed from it could be compared.
 _INITIALISED = {
@@ -49,9 +50,10 @@ class Capture:
     on_cpu: frozenset[str]  # inputs and weights that the model keeps on the CPU beside a GPU
 
 
-def capture(exported: ExportedProgram, user_graph: fx.Graph, device: torch.device) -> Capture:
+def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings) -> Capture:
     """`user_graph` is the graph whose names the tags in `exported` give, or `exported`'s own."""
-    program, twins = functionalize(exported)
+    program, twins = functionalize(exported, keep_casts=bool(settings.precision))
+    device = torch.device(settings.device or "cpu")
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     inputs, weights, literals = [], {}, {}

@@ -1,7 +1,7 @@
 """Exporting, functionalising and decomposing, with each node keeping the tag of the one that it came from."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -37,18 +37,20 @@ def tagged(graph: fx.Graph) -> Iterator[None]:
                 node.meta["custom"] = custom
 
 
-def functionalize(program: ExportedProgram) -> tuple[ExportedProgram, dict[fx.Node, str]]:
+def functionalize(program: ExportedProgram, keep_casts: bool) -> tuple[ExportedProgram, dict[fx.Node, str]]:
     """A program that mutates nothing once the nodes returned are given the ops returned.
 
     Most models mutate only fresh activations (`relu_`, `add_`). Swapping those ops saves seconds of tracing and keeps
-    every other node as the user has it. Anything harder goes through torch's functionalisation.
+    every other node as the user has it. Anything harder goes through torch's functionalisation, which drops
+    a cast to the dtype that a tensor already has, unless `keep_casts`.
     """
     twins: dict[fx.Node, str] = {}
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     for node in program.graph.nodes:
         if node.op == "call_function" and _has_effects(node):
             if (twin := _twin(node, twins, order)) is None:
-                return decompose(program, {}), {}
+                with _casts_copying(program) if keep_casts else nullcontext():
+                    return decompose(program, {}), {}
             twins[node] = twin
     return program, twins
 
@@ -83,6 +85,40 @@ def split_ops(program: ExportedProgram, ops: Collection[str]) -> ExportedProgram
     return program
 
 
+@contextmanager
+def _casts_copying(program: ExportedProgram) -> Iterator[None]:
+    """Make each cast a copy for the while, unless a later write would then miss a tensor that it aliased."""
+    before: dict[fx.Node, tuple[Any, Any]] = {}
+    for module in program.graph_module.modules():
+        written: set[fx.Node] = set()
+        nodes: list[fx.Node] = list(module.graph.nodes) if isinstance(module, fx.GraphModule) else []
+        for node in reversed(nodes):
+            if node.op == "call_function" and _has_effects(node) and node.all_input_nodes:
+                written.add(_base(node.all_input_nodes[0]))
+            elif node.target is torch.ops.aten.to.dtype and _base(node) not in written:
+                before[node] = node.args, node.kwargs
+                node.args, node.kwargs = node.args[:2], {"copy": True}
+    try:
+        yield
+    finally:
+        for node, (args, kwargs) in before.items():
+            node.args, node.kwargs = args, kwargs
+
+
+def _base(node: fx.Node) -> fx.Node:
+    """The node whose memory `node` may share."""
+    while node.all_input_nodes and not _allocates(node.target):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _allocates(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or any(result.alias_info for result in op._schema.returns):
+        return False
+    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    return not composite or str(op).split(".")[1] in _ALLOCATING_COMPOSITES
+
+
 def _is_plain(op: torch._ops.OpOverload) -> bool:
     """Views, mutations, allocations and random ops have no pieces worth comparing."""
     allocates = "empty" in str(op) or str(op).startswith(("aten._to_copy", "aten.copy", "aten.clone"))
@@ -106,11 +142,7 @@ def _twin(node: fx.Node, twins: dict[fx.Node, str], order: dict[fx.Node, int]) -
         return twin  # these write nothing
 
     def allocates(other: fx.Node) -> bool:
-        op = resolve(twins[other]) if other in twins else other.target
-        if not isinstance(op, torch._ops.OpOverload) or any(result.alias_info for result in op._schema.returns):
-            return False
-        composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-        return not composite or str(op).split(".")[1] in _ALLOCATING_COMPOSITES
+        return _allocates(resolve(twins[other]) if other in twins else other.target)
 
     target = node.args[0]
     assert isinstance(target, fx.Node)

@@ -12,7 +12,7 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import Capture
-from trt_minimize.graph.ir import RESHAPE, Node, Ref, call, execute, leaves, resolve
+from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, execute, leaves, resolve
 from trt_minimize.graph.program import Program, Value, boxed, constant_values, sample_shelf
 from trt_minimize.graph.shapes import Symbols, show
 from trt_minimize.graph.shelf import Shelf
@@ -37,9 +37,8 @@ def exactly() -> Iterator[None]:
             control.fp32_precision = precision
 
 
-def record(
-    model: Capture, samples: Iterable[tuple[str, Inputs]], settings: Settings, device: torch.device, folder: Path
-) -> Program:
+def record(model: Capture, samples: Iterable[tuple[str, Inputs]], settings: Settings, folder: Path) -> Program:
+    device = torch.device(settings.device or "cpu")
     recorder = _Recorder(model, DTYPES.get(settings.precision or ""), device, folder)
     symbols = Symbols(model, settings.profile)
     names = []
@@ -153,7 +152,7 @@ class _Recorder:
                 f"{sample}: PyTorch itself cannot run the model on these inputs.\n"
                 f"{where} was given {given or 'no tensor'} and raised {summarize(error)}"
             ) from error
-        if again is not value and not _same(value, again):
+        if again is not value and not _same(self._used(node, value), self._used(node, again)):
             raise Inconclusive(
                 f"The reference is random: {where} gives PyTorch itself a different result on each run. "
                 "Export the model in eval mode, or pass the random values in as inputs."
@@ -161,6 +160,14 @@ class _Recorder:
         if node.is_view and not _shares_memory(value, read(node.operands[0])):
             self.reshapes.add(node.name)
         return value
+
+    def _used(self, node: Node, value: Any) -> list[Any]:
+        """The parts of a result that the graph reads. Attention kernels leave others uninitialised."""
+        if not isinstance(value, tuple | list):
+            return [value]
+        return leaves(
+            [value[n.args[1]] for n in self._model.graph.nodes if n.op == GETITEM and node.name in n.operands]
+        )
 
 
 def holds(dtype: torch.dtype, tensor: Tensor) -> bool:
@@ -177,8 +184,8 @@ def _may_be_random(node: Node) -> bool:
     return not known or torch.Tag.nondeterministic_seeded in resolve(node.op).tags
 
 
-def _same(first: Any, second: Any) -> bool:
-    pairs = zip(leaves(first), leaves(second), strict=True)
+def _same(first: list[Any], second: list[Any]) -> bool:
+    pairs = zip(first, second, strict=True)
     return all(
         compare(a, b, Rule(a.dtype if a.is_floating_point() else torch.float32, one_node=True)).ok
         for a, b in pairs

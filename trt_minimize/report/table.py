@@ -46,12 +46,13 @@ def show(result: Report | Suite, console: Console) -> None:
 
 def _show_report(report: Report, console: Console) -> None:
     for title, rows in wording.sections(report):
-        table = Table(title=title, title_justify="left", title_style="bold", box=box.ROUNDED, show_lines=True)
+        table = Table(box=box.ROUNDED, show_lines=True)
         used = [at for at in range(len(wording.HEADINGS)) if any(row.cells[at] for row in rows)]
         for at in used:
             table.add_column(wording.HEADINGS[at], overflow="fold", no_wrap=wording.HEADINGS[at] == "Kind")
         for row in rows:
             table.add_row(*(_text(row.cells[at]) for at in used))
+        _say(console, title, "bold")
         console.print(table)
         for row in rows:
             for line in row.details:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults
 
-HEADINGS = ("Nodes", "Ops", "Module", "Source", "Kind", "Error")
+HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
 _MOST_OPS = 6
 
 
@@ -49,11 +49,11 @@ def _row(group: list[Culprit], report: Report) -> Row:
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
     worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
+    places = _folded([n.module for n in nodes]), _folded([n.source or "" for n in nodes], wildcards=False)
     cells = (
         names,
         "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
-        _folded([node.module for node in nodes]),
-        _folded([node.source or "" for node in nodes], wildcards=False),
+        "\n".join(filter(None, places)),
         "\n".join(filter(None, [first.kind, *marks])),
         describe_error(worst.error, "\n"),
     )

@@ -17,7 +17,7 @@ from trt_minimize.search.problem import (
     nodes_of,
 )
 from trt_minimize.search.scan import scan
-from trt_minimize.search.shrink import First, narrow, shortest_prefix, shrink
+from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 
 _REPEATS = 3  # builds of a result that is in doubt
 _FLAKY_TRIES = 8  # builds before a flaky fault is taken to be absent
@@ -75,6 +75,8 @@ class Search:
             found.complete = found.whole.status is Status.MATCH
             return
 
+        if dig:
+            self._scan_in_place()
         unproven = [each for each in found.culprits if each.outcome.status.broke]
         obstacles: NodeSet = frozenset()  # nodes that break a split model although the whole one builds
         while True:
@@ -89,9 +91,10 @@ class Search:
             finding = self._dig(held | nodes_of(found.latent)) if dig else None
             if finding is None:
                 return
+            found.unscanned = [each for each in found.unscanned if not each.nodes <= finding.nodes]
             if finding.outcome.status.broke and not found.whole.status.broke:
                 obstacles |= finding.nodes
-                found.unscanned = [*(each for each in found.unscanned if not each.nodes <= finding.nodes), finding]
+                found.unscanned.append(finding)
                 found.notes.append("The list could not be verified with every other node lowered: see `unscanned`.")
             else:
                 self._on_suspect(finding)
@@ -105,12 +108,27 @@ class Search:
         if found.whole is None:
             return
         for finding in list(found.culprits):
+            found.unscanned = [each for each in found.unscanned if not each.nodes <= finding.nodes]
             if finding.outcome.status.broke and not found.whole.status.broke:
                 found.culprits.remove(finding)
                 found.unscanned.append(finding)  # it builds inside the model
             elif not found.whole.status.failed:
                 found.culprits.remove(finding)
                 found.latent.append(finding)
+
+    def _scan_in_place(self) -> None:
+        """Try again, between their neighbours, the nodes that cannot be built alone."""
+        found = self.found
+        right = frozenset(node for node, outcome in found.scanned.items() if outcome.status.right)
+        tries = []
+        for finding in found.unscanned:
+            support = self._topology.neighbours(finding.nodes) & right
+            tries.append((finding, support, self._oracle.probe(finding.nodes | support)))
+        for finding, support, answer in tries:
+            outcome = answer.result()
+            if outcome.status is Status.MISMATCH and self._oracle.probe(support).result().status.right:
+                found.unscanned.remove(finding)
+                self.add(Finding(finding.nodes, outcome, support=support))
 
     def _matches(self, held: NodeSet) -> bool:
         assert self.found.whole
@@ -169,7 +187,17 @@ class Search:
             return self._drift(nodes, held, failure)
         culprit = shrink(region, first, self._topology)
         outcome = self._tried(culprit, _REPEATS)
-        return self._dig_flaky(region, outcome) if outcome.rate else Finding(culprit, outcome)
+        return self._dig_flaky(region, outcome) if outcome.rate else self._blame(culprit, outcome)
+
+    def _blame(self, witness: NodeSet, outcome: Outcome) -> Finding:
+        """Every node of `witness` is needed for this outcome, but some may only set the stage for the fault."""
+        nodes = witness
+        if outcome.status.broke:  # without such a node, the same fault may give a wrong result instead
+            first = self._failing(Status.MISMATCH, tries=1)
+            nodes = drop_each(witness, first)
+        elif untried := witness & nodes_of(self.found.unscanned):  # the others are known to be right alone
+            nodes = untried
+        return Finding(nodes, outcome, support=witness - nodes)
 
     def _only_rounds(self, region: Sequence[int]) -> bool:
         """A build that happens to be right would pass for rounding too, so the region must fail again."""

@@ -17,6 +17,10 @@ class Topology:
     costs: Sequence[float]  # estimated build time
     families: Sequence[str]  # nodes of one family tend to fail together; "" is for those that fold to constants
 
+    def neighbours(self, nodes: NodeSet) -> NodeSet:
+        consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))
+        return frozenset(consumers).union(*(self.producers[node] for node in nodes)) - nodes
+
 
 class Oracle(Protocol):
     """Answers come as futures, so that many can be asked at once. A new `attempt` is a new build of the same trial."""
@@ -55,6 +59,12 @@ class Finding:
     nodes: NodeSet
     outcome: Outcome
     drift: bool = False
+    support: NodeSet = frozenset()  # innocent nodes that must be lowered beside `nodes` for the failure to show
+
+    @property
+    def witness(self) -> NodeSet:
+        """The set whose trial gave `outcome`."""
+        return self.nodes | self.support
 
 
 @dataclass

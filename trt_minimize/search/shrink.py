@@ -57,10 +57,14 @@ def shrink(nodes: Sequence[int], first: First, topology: Topology | None = None)
         rest = rest[: shortest_prefix(rest, first, needed, near=True)]
         needed |= frozenset(rest[-1:])
         rest = sorted(rest[:-1])
-    # A compiler is not monotone: what was needed in a larger graph may not be in this one.
-    while len(needed) > 1 and (at := first([needed - {node} for node in sorted(needed)])) is not None:
-        needed -= {sorted(needed)[at]}
-    return needed
+    return drop_each(needed, first)  # a compiler is not monotone: what a larger graph needed, this one may not
+
+
+def drop_each(nodes: NodeSet, first: First) -> NodeSet:
+    """Drop single nodes for as long as what is left has the property. At most len(nodes) ** 2 trials."""
+    while len(nodes) > 1 and (at := first([nodes - {node} for node in sorted(nodes)])) is not None:
+        nodes -= {sorted(nodes)[at]}
+    return nodes
 
 
 def _nearest_first(nodes: Sequence[int], to: NodeSet, topology: Topology) -> list[int]:

@@ -1,8 +1,6 @@
 """Where tasks run: in worker processes that may die, or in this one. All parallelism lives here. Imports no torch."""
 
 import os
-import shutil
-import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -17,6 +15,7 @@ import psutil
 
 from trt_minimize.errors import Inconclusive
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.trials import workspace
 from trt_minimize.trials.health import OutOfMemory, Reply, run_task
 from trt_minimize.trials.processes import ForkServer, Worker
 
@@ -34,7 +33,7 @@ class Pool(ABC):
         self.size = size
         self.builds = 0
         self.notes: list[str] = []
-        self.folder = Path(tempfile.mkdtemp(prefix="trt-minimize-"))
+        self.folder = workspace.create()
 
     @abstractmethod
     def submit(self, task: Callable[[], T], timeout: float, home: Hashable = None) -> Future[T | Outcome]:
@@ -54,7 +53,7 @@ class Pool(ABC):
         """Drop every task that has not ended."""
 
     def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        workspace.remove(self.folder)
 
     def __enter__(self) -> "Pool":
         return self

@@ -8,7 +8,6 @@ import gc
 import importlib
 import os
 import pickle
-import shutil
 import signal
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.trials import workspace
 from trt_minimize.trials.health import OutOfMemory, run_task
 
 _PRELOADED = ("trt_minimize.trials.oracle", "torch._dynamo", "torch.export._trace")
@@ -56,7 +56,7 @@ def serve(control: Connection, folder: Path) -> None:
             os.kill(pid, signal.SIGKILL)
         for pid in workers:
             os.waitpid(pid, 0)
-        shutil.rmtree(folder, ignore_errors=True)
+        workspace.remove(folder)
         os.killpg(0, signal.SIGKILL)  # whatever the workers started
 
 
