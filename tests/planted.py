@@ -38,7 +38,7 @@ def _raise(error):
 RUN = {
     "scale": lambda x, by: x * (by or 1.5) if x.is_floating_point() else x + 1,
     "shift": lambda x, by: x + by,
-    "noise": lambda x, by: x * (1 + by * torch.linspace(-1, 1, x.numel()).view(x.shape)),
+    "noise": lambda x, by: (x * (1 + by * torch.linspace(-1, 1, x.numel()).view(x.shape))).to(x.dtype),
     "element": _one_element,
     "nan": lambda x, _: x * torch.nan,
     "dtype": lambda x, _: x.double(),

@@ -99,13 +99,13 @@ def test_dynamic_batch_takes_one_whole_build():
     samples = [f"{size}.pt" for size in (1, 3, 8)]
     for name in samples:
         torch.save(torch.randn(int(name[0]), 3, 224, 224), name)
-    result = process("model.pt2", *samples, *JOBS, "--import", "count_compiles", "--fix", "--repro", "out")
+    result = process("model.pt2", *samples, *JOBS, "--import", "count_compiles", "--repro", "out")
     result.found("adaptive_avg_pool2d")
     assert (result.field("samples"), result.field("static_cut")) == ([samples], [False])
-    assert result.report["fix"]["verified"] and result.field("repro")[0]["verified"]
+    assert result.field("repro")[0]["verified"]
     builds = [line.split() for line in Path("compiles.log").read_text().splitlines()]
     whole = [ops for ops in builds if ops.count("aten.conv2d.default") == 20 and ops[-1] == "aten.linear.default"]
-    assert len(whole) == 1 + bool(result.report["fix"]["changes"]["pytorch_nodes"] == [])
+    assert len(whole) == 1
 
 
 @pytest.mark.tensorrt

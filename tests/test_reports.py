@@ -1,0 +1,206 @@
+"""Baselines, suites and the views of a report. The faults are planted."""
+
+import json
+import subprocess
+import sys
+from collections import OrderedDict
+from importlib import resources
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from markdown_it import MarkdownIt
+from torch import nn
+
+from support import chain, cli, hunt, planted, run, save
+from trt_minimize.report.files import schema
+
+
+def keep(result, name):
+    Path(name).write_text(json.dumps(result.report))
+    return name
+
+
+def layers(*extra):
+    blocks = {name: nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for name in (*extra, "a", "b")}
+    return nn.Sequential(OrderedDict(blocks))
+
+
+class TestBaseline:
+    def test_new_known_and_fixed(self):
+        old = keep(hunt(chain, *planted("sin", "tanh")), "old.json")
+        result = hunt(chain, *planted("tanh", "exp"), "--baseline", old).found("tanh", "exp")
+        assert result.field("status") == ["known", "new"] and result.names("fixed") == [["sin"]]
+        assert "1 new, 1 known, 1 fixed" in result.out
+        offline = cli("diff", old, keep(hunt(chain, *planted("tanh", "exp")), "new.json"), "--json", "report.json")
+        assert (offline.code, offline.field("status"), offline.names("fixed")) == (1, ["known", "new"], [["sin"]])
+        assert "Changed: options" in offline.out
+
+    def test_renumbered_nodes_and_new_weights_are_not_news(self):
+        old = keep(hunt(layers(), *planted("tanh_1")), "old.json")
+        result = hunt(layers("first"), *planted("tanh_2"), "--baseline", old)
+        assert (result.code, result.report["verdict"], result.field("status")) == (0, "fail", ["known"])
+
+    def test_same_op_elsewhere_in_the_module_is_new(self):
+        old = keep(hunt(lambda x: x.sin().sin(), *planted("sin_1")), "old.json")
+        result = hunt(lambda x: x.sin().sin(), *planted("sin"), "--baseline", old)
+        assert (result.code, result.field("status")) == (1, ["new", "known"])
+
+    @pytest.mark.parametrize(("fault", "code"), [({"by": 1.1}, 0), ({"by": 1.3}, 1), ({"how": "nan"}, 1)])
+    def test_error_that_grew_tenfold(self, fault, code):
+        old = keep(hunt(chain, *planted({"at": "neg", "by": 1.02})), "old.json")
+        result = hunt(chain, *planted({"at": "neg", **fault}), "--baseline", old)
+        assert (result.code, result.field("worse")) == (code, [bool(code)])
+
+    def test_incomplete_hunt_fixes_nothing_and_does_not_pass(self):
+        old = keep(hunt(chain, *planted("mul", "exp")), "old.json")
+        result = hunt(chain, *planted("sin", "exp"), "--baseline", old, "--start", "tanh")
+        assert (result.code, result.field("status"), result.report["fixed"]) == (3, ["known"], [])
+
+    @pytest.mark.parametrize(
+        ("text", "words"),
+        [
+            ('{"schema_version": 2}', "Upgrade"),
+            ("{", "not a JSON report"),
+            ("[" * 100_000, "not a JSON report"),
+            ("{}", "schema_version"),
+            ('{"schema_version": 1, "verdict": "fail", "complete": true, "culprits": [3]}', "culprits[0]"),
+        ],
+        ids=range(5),
+    )
+    def test_bad_report(self, text, words):
+        Path("old.json").write_text(text)
+        cli("show", "old.json").refused("old.json", words)
+
+
+def test_bisect_skips_what_cannot_be_tested():
+    files = save(chain)
+    backends = [
+        planted(),
+        planted("tanh"),
+        ["--backend", "planted:always_raises"],
+        ["--backend", "nowhere:x"],
+        ["--what"],
+    ]
+    assert [run(*files, "--bisect", "--verdict-only", *flags).code for flags in backends] == [0, 1, 125, 125, 125]
+
+
+SUITE = """
+[defaults]
+backend = "planted:backend"
+device = "cpu"
+
+[[hunt]]
+name = "healthy"
+model = "model.pt2"
+
+[[hunt]]
+name = "typo"
+model = "model.pt2"
+precison = "fp16"
+
+[[hunt]]
+name = "missing"
+model = "nowhere.pt2"
+
+[[hunt]]
+name = "faulty"
+model = "model.pt2"
+inputs = ["model.inputs.pt"]
+options = { faults = [{ at = "tanh" }] }
+"""
+
+
+class TestSuite:
+    @pytest.fixture(autouse=True)
+    def _suite(self):
+        Path("ci").mkdir()
+        save(chain, name="ci/model")
+        Path("ci/hunts.toml").write_text(SUITE)
+
+    def suite(self, *flags):
+        return cli("suite", "ci/hunts.toml", "--jobs", 0, "--json", "report.json", *flags)
+
+    def test_broken_entries_do_not_stop_the_rest(self):
+        result = self.suite("--jobs", 1, "--junit", "junit.xml", "--html", "page.html", "--markdown", "page.md")
+        healthy, typo, missing, faulty = result.report["hunts"]
+        assert (result.code, healthy["report"]["verdict"], faulty["report"]["verdict"]) == (1, "pass", "fail")
+        assert "Did you mean 'precision'" in typo["error"] and "nowhere.pt2" in missing["error"]
+        counts = ElementTree.parse("junit.xml").getroot().attrib
+        assert (counts["tests"], counts["failures"], counts["errors"]) == ("5", "2", "2")
+
+    def test_shards_cover_each_hunt_once(self):
+        results = [self.suite("--shard", f"{k}/3") for k in (1, 2, 3)]
+        names = [[entry["name"] for entry in result.report["hunts"]] for result in results]
+        assert names == [["healthy", "faulty"], ["typo"], ["missing"]] and [r.code for r in results] == [1, 2, 2]
+        self.suite("--shard", "4/3").refused("2/4")
+
+    def test_baseline(self):
+        old = keep(self.suite("--shard", "1/3"), "old.json")
+        assert self.suite("--shard", "1/3", "--baseline", old).code == 0
+        run("ci/model.pt2", "--baseline", old).refused("suite")
+
+    @pytest.mark.parametrize(
+        ("text", "words"), [("[[hunts]]", "Did you mean 'hunt'"), ("= 1", "not a TOML"), ("", "[[hunt]]")]
+    )
+    def test_bad_file(self, text, words):
+        Path("ci/hunts.toml").write_text(text)
+        self.suite().refused(words)
+
+
+HOSTILE = "<script>alert(1)</script> [bold]x[/bold] :smile: a|b `c` *d* ![e](f) \x1b[31m \x00 \u202e \ud800 模型 שלום"
+
+
+def test_text_stays_text_in_every_view():
+    report = hunt(chain, *planted("tanh"), "--fix").report
+    report["model"] = report["fix"]["description"] = report["culprits"][0]["message"] = HOSTILE
+    report["fix"]["code"] = f"```\n{HOSTILE}"
+    for node in (*report["culprits"][0]["nodes"], *report["graph"]):
+        node["name"] = node["module"] = HOSTILE
+    Path("saved.json").write_text(json.dumps(report))
+    result = cli("show", "saved.json", "--html", "page.html", "--markdown", "page.md", "--junit", "junit.xml")
+    page, markdown = (
+        Path("page.html").read_text(),
+        MarkdownIt("commonmark").enable("table").render(Path("page.md").read_text()),
+    )
+    shown = HOSTILE[: HOSTILE.index("\x1b")]
+    assert result.code == 0 and shown in result.out
+    assert ElementTree.parse("junit.xml").find("testsuite").get("name").startswith(shown)
+    for html in (page, markdown):
+        assert html.count("&lt;script&gt;" + shown[8:].replace("</script>", "&lt;/script&gt;")) >= 4
+        assert not any(tag in html for tag in ("<script", "<img", "<em>"))
+    for text in (result.out, page, markdown, Path("junit.xml").read_text()):
+        assert "模型 שלום" in text and not set(text) & set("\x1b\x00\u202e")
+
+
+def test_html_is_one_page_with_a_plot_and_neighbours():
+    hunt(chain, *planted("tanh"), "--explain", "--fix", "--html", "page.html")
+    page = Path("page.html").read_text()
+    assert (page.count('<circle class="node"'), page.count('<circle class="culprit"')) == (5, 1)
+    assert all(
+        part in page for part in ('box node">mul', 'box culprit">tanh', 'box node">add', "Stage: engine", "apply_fix")
+    )
+    assert "src=" not in page and "http://" not in page and "https://" not in page
+
+
+def test_show_gives_the_same_views_as_the_hunt():
+    first = hunt(chain, *planted("tanh"), "--explain", "--fix", "--markdown", "first.md")
+    second = cli("show", keep(first, "saved.json"), "--markdown", "second.md", "--json", "report.json")
+    assert (second.out, second.report) == (first.out, first.report)
+    assert Path("first.md").read_text() == Path("second.md").read_text()
+
+
+def test_help_show_and_diff_import_no_torch():
+    old = keep(hunt(chain, *planted("tanh")), "old.json")
+    code = f"""
+import sys
+from trt_minimize.cli import main
+codes = [main(words) for words in (["--help"], ["show", {old!r}, "--html", "x"], ["diff", {old!r}, {old!r}])]
+sys.exit(codes != [0, 0, 0] or "torch" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_shipped_schema_is_current():
+    shipped = (resources.files("trt_minimize.report") / "schema.json").read_text()
+    assert json.loads(shipped) == schema(), "run `make schema`"
