@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv. TORCH picks the version; any from 2.11 to 2.15 works.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+# "tensorrt" or "rtx": what `make demo` and `make bench` install when there is a GPU.
+EXTRA ?= tensorrt
+BIN := .venv/bin
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+
+.PHONY: demo test lint install-check bench schema
+
+demo: .venv/base $(if $(GPU),.venv/$(EXTRA))
+	$(BIN)/python -m fixtures.demo
+
+test: .venv/dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install-check: .venv/base
+	.ci/install-check $(BIN)/python
+
+bench: .venv/dev $(if $(GPU),.venv/$(EXTRA) .venv/peers)
+	$(BIN)/python -m benchmarks.scale
+	$(if $(GPU),$(BIN)/python -m benchmarks.speed,@echo "No GPU: the TensorRT benchmarks were not run.")
+
+schema: .venv/base
+	$(BIN)/python -c 'import json, trt_minimize.report.files as f; print(json.dumps(f.schema(), indent=1))' \
+		> trt_minimize/report/schema.json
+
+.venv/base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==$(TORCH)
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/dev .venv/tensorrt .venv/rtx: .venv/base
+	$(BIN)/pip install -q -e '.[$(@F)]' torch==$(TORCH)
+	touch $@
+
+.venv/peers: .venv/base
+	$(BIN)/pip install -q torchvision polygraphy onnx onnx-graphsurgeon onnxruntime torch==$(TORCH)
+	touch $@

@@ -1,0 +1,1 @@
+"""Speed and scale. docs/benchmarks.md has the method and the figures."""

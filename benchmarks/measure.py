@@ -1,0 +1,64 @@
+"""Running one command, with its wall time and its peak memory."""
+
+import os
+import pty
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+
+@dataclass
+class Run:
+    seconds: float = 0.0
+    code: int = 0
+    out: str = ""
+    first_suspect: float | None = None  # when one was first on the terminal
+    host_bytes: int = 0  # proportional set size of all its processes, so that shared pages count once
+    gpu_bytes: int = 0
+
+
+def measure(command, *, memory=False, timeout=900, **details):
+    """Its stderr is a terminal, as a user's is. Sampling memory costs time, so it is off unless asked for."""
+    run, (screen, terminal) = Run(), pty.openpty()
+    environment = {key: value for key, value in os.environ.items() if key != "CI"} | {"TERM": "xterm"}
+    idle = _gpu_bytes() if memory else 0
+    started = time.monotonic()
+    process = subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=terminal, env=environment, text=True, **details
+    )
+    os.close(terminal)
+
+    def watch_screen():
+        with suppress(OSError):
+            while text := os.read(screen, 65536):
+                if b"suspect:" in text and run.first_suspect is None:
+                    run.first_suspect = time.monotonic() - started
+        os.close(screen)
+
+    def watch_memory():
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+                run.host_bytes = max(run.host_bytes, sum(each.memory_full_info().pss for each in family))
+            run.gpu_bytes = max(run.gpu_bytes, _gpu_bytes() - idle)
+            time.sleep(0.25)
+
+    for watcher in (watch_screen, watch_memory)[: 1 + memory]:
+        threading.Thread(target=watcher, daemon=True).start()
+    try:
+        run.out = process.communicate(timeout=timeout)[0]
+    except subprocess.TimeoutExpired:
+        process.kill()
+    run.seconds, run.code = time.monotonic() - started, process.wait()
+    return run
+
+
+def _gpu_bytes():
+    with suppress(OSError, ValueError, IndexError):
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        return int(subprocess.run(query, capture_output=True, text=True).stdout.split()[0]) * 2**20
+    return 0

@@ -1,0 +1,37 @@
+"""A fault that both trt-minimize and Polygraphy can see: one node of ResNet-50 that gives NaN in the engine.
+
+Polygraphy takes ONNX, where Torch-TensorRT's faults do not exist. So this one is planted on each tool's lowered side:
+an `abs` becomes a `log`, in the ONNX file and in a wrapper around Torch-TensorRT.
+"""
+
+import torch
+from torch import nn
+
+from fixtures.models import build
+
+
+class Before(nn.Module):
+    def __init__(self, function, block):
+        super().__init__()
+        self.function, self.block = function, block
+
+    def forward(self, x):
+        return self.block(self.function(x - 1))
+
+
+def write(folder):
+    model, inputs = build("resnet50")
+    model.layer3[2] = Before(torch.abs, model.layer3[2]).eval()
+    torch.export.save(torch.export.export(model, inputs), folder / "nan_node.pt2")
+    torch.save(inputs, folder / "nan_node.inputs.pt")
+    model.layer3[2].function = torch.log
+    torch.onnx.export(model, inputs, folder / "nan_node.onnx", dynamo=False)
+
+
+def backend(gm, example_inputs):
+    from trt_minimize import lower_mod_default
+
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.abs.default):
+        node.target = torch.ops.aten.log.default
+    gm.recompile()
+    return lower_mod_default(gm, example_inputs)

@@ -1,0 +1,116 @@
+"""python -m benchmarks.speed [CASE...] [--peers NAME...]: whole commands on a GPU, against the floor and the peers."""
+
+import argparse
+import json
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.measure import measure
+
+OWN_FAULT_ONLY = {"attn_bias_is_causal": False}
+CASES = {  # the compile options of each
+    "bert_padded": {},
+    "resnet50_uneven_pool": {},
+    "resnet50": {},
+    "bert_wide_multiply": OWN_FAULT_ONLY,
+    "llama_1b_fp16": OWN_FAULT_ONLY,
+}
+PEERS = ("sequential", "binary", "block", "polygraphy")
+PYTHON = (sys.executable, "-m")
+
+
+def files(folder, case):
+    return folder / f"{case}.pt2", folder / f"{case}.inputs.pt"
+
+
+def peer(folder, method, case):
+    return measure([*PYTHON, "benchmarks.peers", method, *files(folder, case), json.dumps(CASES[case])])
+
+
+def ours(folder, case, *flags, memory=False):
+    path = folder / f"{case}.json"
+    options = [f"--option={key}={value}" for key, value in CASES.get(case, {}).items()]
+    run = measure([*PYTHON, "trt_minimize", *files(folder, case), *options, *flags, "--json", path], memory=memory)
+    report = json.loads(path.read_text())
+    ops = sorted({" + ".join(node["op"].split(".")[1] for node in each["nodes"]) for each in report["culprits"]})
+    run.out = f"{report['verdict']}, {len(report['culprits'])} culprits {ops}, complete: {report['complete']}"
+    run.out += f", {report['stats']['builds']} builds"
+    return run
+
+
+def against_floor(folder, case):
+    floor, run = peer(folder, "floor", case), ours(folder, case, memory=case.startswith("llama"))
+    facts = [f"{run.seconds:.1f} s, {run.seconds / floor.seconds:.2f} times the floor's {floor.seconds:.1f} s"]
+    facts += [f"floor: {floor.out.strip() or 'FAILED'}", run.out]
+    if run.first_suspect:
+        facts.append(f"first suspect at {run.first_suspect:.1f} s")
+    if run.host_bytes:
+        facts.append(
+            f"peak {run.gpu_bytes / 2**30:.1f} GiB on the GPU and {run.host_bytes / 2**30:.1f} GiB on the host"
+        )
+    print(f"{case}: {'; '.join(facts)}", flush=True)
+
+
+def fx_minimizer(folder, method):
+    run = peer(folder, method, "bert_padded")
+    names = run.out.split()
+    right = sum(name.startswith("scaled_dot_product_attention") for name in names)
+    print(
+        f"bert_padded, {method}: {run.seconds:.1f} s, exit {run.code}, {right} of 12, {len(names) - right} others",
+        flush=True,
+    )
+
+
+def polygraphy(folder):
+    tool = [sys.executable, "-c", "import sys, polygraphy.tools as t; sys.exit(t.main(sys.argv[1:]))"]
+    check = [*tool, "run", "polygraphy_debug.onnx", "--trt", "--validate"]
+    run = measure([*tool, "debug", "reduce", "nan_node.onnx", "-o", "reduced.onnx", "--check", *check], cwd=folder)
+    count = "import onnx; print(*(node.op_type for node in onnx.load('reduced.onnx').graph.node))"
+    left = measure([sys.executable, "-c", count], cwd=folder).out.split()
+    print(
+        f"nan_node, polygraphy debug reduce: {run.seconds:.1f} s, exit {run.code}, {len(left)} nodes left {left[:6]}",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--folder", type=Path, help="keep the models and reports here")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(8) as threads:
+        folder = arguments.folder or Path(name)
+        folder.mkdir(exist_ok=True)
+        needed = {*arguments.cases, *["bert_padded"] * bool(arguments.peers)}
+        set_up = [[*PYTHON, "fixtures", folder, case] for case in needed if not files(folder, case)[0].exists()]
+        set_up.append([sys.executable, "-c", "import torch_tensorrt, trt_minimize.cli.minimizer"])  # warms the bytecode
+        if "polygraphy" in arguments.peers:
+            set_up.append(
+                [
+                    sys.executable,
+                    "-c",
+                    f"import pathlib, benchmarks.nan_node as n; n.write(pathlib.Path({str(folder)!r}))",
+                ]
+            )
+        list(threads.map(measure, set_up))
+
+        # Each peer keeps one core busy for minutes, so the slowest runs beside everything, and the rest side by side.
+        slowest = [threads.submit(fx_minimizer, folder, "sequential")] if "sequential" in arguments.peers else []
+        for case in arguments.cases:
+            against_floor(folder, case)
+        others = [
+            threads.submit(fx_minimizer, folder, method) for method in ("binary", "block") if method in arguments.peers
+        ]
+        if "polygraphy" in arguments.peers:
+            others.append(threads.submit(polygraphy, folder))
+            run = ours(folder, "nan_node", "--backend", "benchmarks.nan_node:backend")
+            print(f"nan_node, trt-minimize: {run.seconds:.1f} s; {run.out}", flush=True)
+        for job in slowest + others:
+            job.result()
+
+
+if __name__ == "__main__":
+    main()
