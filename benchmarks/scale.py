@@ -1,4 +1,4 @@
-"""python -m benchmarks.scale: how time, memory and builds grow with the graph, the workers and the samples. CPU only."""
+"""python -m benchmarks.scale: how time, memory and builds grow with the graph, workers and samples. CPU only."""
 
 import json
 import sys
