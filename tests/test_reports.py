@@ -12,7 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 from torch import nn
 
-from support import chain, cli, hunt, planted, run, save
+from support import TESTS, chain, cli, hunt, planted, read, run, save
 from trt_minimize.report.files import schema
 
 
@@ -204,3 +204,24 @@ sys.exit(codes != [0, 0, 0] or "torch" in sys.modules)
 def test_shipped_schema_is_current():
     shipped = (resources.files("trt_minimize.report") / "schema.json").read_text()
     assert json.loads(shipped) == schema(), "run `make schema`"
+
+
+def test_stored_reports_of_real_tensorrt_open_whole():
+    """Format version 1, from Torch-TensorRT 2.13 and 2.11 on a GPU. Never regenerate these."""
+    old, new = (TESTS.parent / f"fixtures/reports/suite-{version}.json" for version in ("2.13", "2.11"))
+
+    def holds(whole, part):
+        if isinstance(part, dict):
+            return all(holds(whole[key], value) for key, value in part.items())
+        return all(map(holds, whole, part)) and len(whole) == len(part) if isinstance(part, list) else whole == part
+
+    for path in (old, new):
+        assert holds(cli("show", path, "--json", "report.json").report, read(path))
+    result = cli("diff", old, new, "--json", "report.json")
+    found = [
+        [(c["nodes"][0]["op"], c["status"]) for c in hunt["report"]["culprits"]] for hunt in result.report["hunts"]
+    ]
+    attention, pool = "aten.scaled_dot_product_attention.default", "aten.adaptive_avg_pool2d.default"
+    assert (result.code, found) == (1, [[(attention, "new")] * 12, [(pool, "known")], []])
+    assert "torch_tensorrt: 2.13.0 -> 2.11.0" in result.out
+    assert cli("diff", new, old).code == 0

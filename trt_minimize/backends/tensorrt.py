@@ -189,7 +189,8 @@ def _tensorrt_errors() -> Iterator[None]:
     except Exception as error:
         if not messages:
             raise
-        raise RuntimeError(f"TensorRT: {messages[0].strip()} ({summarize(error, 120)})") from error
+        raised = "" if "deserialize_cuda_engine" in str(error) else f" ({summarize(error, 120)})"
+        raise RuntimeError(f"TensorRT: {messages[0].strip()}{raised}") from error
     finally:
         logging.getLogger(_TENSORRT_LOG).removeHandler(handler)
 

@@ -1,0 +1,36 @@
+"""Imports run one way, as docs/architecture.md lists them."""
+
+import re
+
+from support import TESTS
+
+LAYERS = [
+    "__main__",
+    "cli",
+    "minimizer",
+    "hunt",
+    "scope",
+    "diagnose",
+    "describe",
+    "trials",
+    "search",
+    "backends",
+    "loading",
+    "graph",
+    "report",
+    "compare",
+    "outcome",
+    "settings",
+    "errors",
+    "quiet",
+]
+
+
+def test_imports_run_down_the_layers():
+    package = TESTS.parent / "trt_minimize"
+    upward = []
+    for file in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        layer = file.relative_to(package).parts[0].removesuffix(".py")
+        imported = re.findall(r"from trt_minimize(?:\.| import )([a-z]\w*)", file.read_text())
+        upward += [(file.name, name) for name in imported if LAYERS.index(name) < LAYERS.index(layer)]
+    assert upward == []
