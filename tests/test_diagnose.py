@@ -83,6 +83,15 @@ class TestExplain:
         result = hunt(softplus, *planted("softplus", "log1p", "prims.log1p"), "--level", level).found("softplus")
         assert result.field("nodes")[0][0]["op"] == op
 
+    def test_op_that_torch_cannot_decompose_stays_whole(self):
+        def model(x):
+            return torch.linalg.solve(x[0], F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2)).tanh()
+
+        flags = planted("tanh", "prims.tanh")
+        assert (
+            "ATen level" not in hunt(model, *flags, "--level", "prims", inputs=[torch.randn(1, 4, 4)]).found("tanh").out
+        )
+
     def test_level_never_changes_the_verdict(self):
         result = hunt(softplus, *planted("softplus"), "--level", "core")
         assert (result.code, result.names(), result.report["complete"]) == (
@@ -127,6 +136,13 @@ class TestFix:
         result = hunt(lambda x: ((x.sin() + 2000) - 2000).tanh(), "--precision", "fp16", "--fix", "--explain")
         result.found(["add", "sub"], kind="drift")
         assert changes(result) == {"fp32_nodes": ["add", "sub"]} and result.field("stage") == ["precision"]
+
+    def test_fixed_model_keeps_its_state(self):
+        model = Net(lambda m, x: m.total.add_(x.tanh()).cos(), unused=None)
+        model.register_buffer("total", torch.ones(4, 8))
+        fixed = pasted(hunt(model, *planted("tanh"), "--fix"))
+        for x in torch.randn(3, 4, 8):
+            torch.testing.assert_close(fixed(x), model(x))
 
     def test_what_did_not_match_is_not_offered(self):
         result = hunt(chain, *planted("sin", "exp"), "--fix", "--start", "tanh")

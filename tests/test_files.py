@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import pickle
 import sys
 import zipfile
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from torch import fx, nn
 
 import custom_ops
-from support import TESTS, Net, chain, cli, planted, process, run, save
+from support import TESTS, Net, chain, cli, planted, process, run, run_script, save
 
 TANH = planted("tanh")
 
@@ -24,6 +25,18 @@ def rewrite_archive(path, change):
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in members.items():
             archive.writestr(name, change(name, data))
+
+
+TRACE_SCRIPT = """
+import torch
+
+@torch.fx.wrap
+def helper(x):
+    return x.tanh()
+
+if __name__ == "__main__":
+    torch.save(torch.fx.symbolic_trace(lambda x: helper(x) + 1), "model.pt")
+"""
 
 
 class TestModels:
@@ -75,6 +88,22 @@ class TestModels:
         torch.save(torch.randn(4), "x.pt")
         run("model.pt", "x.pt").refused("__main__.Mine", "--import")
         run("model.pt", "x.pt", *TANH, "--import", "train_script.py").found("tanh")
+
+    def test_traced_in_a_script_with_its_own_wrapped_function(self):
+        Path("trace_script.py").write_text(TRACE_SCRIPT)
+        assert run_script("trace_script.py").returncode == 0
+        torch.save(torch.randn(4), "x.pt")
+        run("model.pt", "x.pt", *TANH, "--import", "trace_script.py").found("helper")
+
+    def test_ops_that_the_models_own_file_defines_reach_the_workers(self):
+        code = "def f(): return support.Net(lambda x: custom_ops.double(x).tanh()), torch.ones(4)"
+        Path("own_ops.py").write_text(f"import torch, custom_ops, support\n{code}")
+        run("own_ops.py:f", *TANH, "--jobs", 1).found("tanh")
+
+    def test_model_code_that_exits_is_not_a_pass(self):
+        Path("quits.py").write_text("import sys\ndef f(): sys.exit(0)")
+        run("quits.py:f").refused("sys.exit(0)")
+        run("quits.py:f", "--markdown", "quits.py").refused("would overwrite")
 
     def test_function_that_builds_the_model(self):
         Path("make.py").write_text(
@@ -233,6 +262,7 @@ BAD_MODELS = {
     "ONNX": (lambda path: Path(path).write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x042.11"), "ONNX", "polygraphy"),
     "engine": (lambda path: Path(path).write_bytes(b"ftrt" + bytes(60)), "TensorRT engine"),
     "compiled": (with_op(b"torch.ops.tensorrt.execute_engine"), "already compiled"),
+    "plain pickle": (lambda path: Path(path).write_bytes(pickle.dumps(A)), "torch.save"),
     "empty": (lambda path: Path(path).touch(), "empty"),
     "truncated": (truncated, "truncated"),
     "LFS": (lambda path: Path(path).write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
@@ -274,6 +304,8 @@ class TestRefusals:
             (["--option", "novalue"], ["KEY=VALUE"]),
             (["--experimental-rt"], ["TensorRT runtime"]),
             (["--rtol", "nan"], ["finite"]),
+            (["--time-limit", "nan"], ["seconds"]),
+            (["--html", "x" * 300], ["cannot write"]),
             (["--device", "gpu"], ["cuda:N"]),
             (["--import", "missing.py"], ["no such file"]),
             (["--profile", "x=1,2"], ["MIN,OPT,MAX"]),

@@ -119,8 +119,15 @@ def test_mask_values_do_not_hide_a_fault():
     hunt(lambda x: x.sin().masked_fill(x > 0, -1e9), *planted("sin")).found("sin")
 
 
-def test_large_part_of_an_output_does_not_hide_a_fault_in_a_small_one():
-    hunt(lambda x: torch.cat([x * 640, x.sigmoid()], 1), *planted("sigmoid")).found("sigmoid")
+@pytest.mark.parametrize("join", [torch.cat, torch.stack, lambda parts: torch.cat([torch.concat(parts)] * 2, 1).t()])
+def test_large_part_of_an_output_does_not_hide_a_fault_in_a_small_one(join):
+    hunt(lambda x: join([x * 640, x.sigmoid()]), *planted("sigmoid")).found("sigmoid")
+
+
+def test_an_outlier_does_not_hide_a_fault_in_the_rest():
+    x = torch.zeros(8, 8)
+    x[0, 0] = 2000
+    hunt(lambda x: x.cos() + x, *planted("cos"), inputs=[x]).found("cos")
 
 
 def test_noise_where_terms_cancel_is_not_a_fault():
@@ -185,6 +192,14 @@ def test_exact_ties_may_come_in_any_order(model):
     hunt(model, "--backend", "planted:reversed_ties").passed()
 
 
+def test_ties_after_ties():
+    def model(x):
+        first = x.round().topk(6).indices
+        return first.gather(1, (first % 2).float().topk(3).indices) + 1
+
+    hunt(model, "--backend", "planted:reversed_ties").passed()
+
+
 def test_wrong_topk_is_not_excused_by_ties():
     hunt(lambda x: x.round().topk(3)[:], *planted("topk")).found("topk")
 
@@ -219,6 +234,12 @@ def test_explicit_casts_are_kept(mutates):
 
     net = Net(model, first=nn.Linear(8, 8), norm=models.RMSNorm(), last=nn.Linear(8, 8))
     hunt(net, "--precision", "fp16", inputs=[torch.randn(4, 8) * 500]).passed()
+
+
+def test_epsilon_that_vanishes_in_fp16_is_one_culprit():
+    hunt(lambda x: (x.relu() + 1e-10).log(), "--precision", "fp16").found(["add", "log"])
+    x = torch.randn(4, 8) * torch.arange(4)[:, None]
+    hunt(lambda x: F.normalize(x), "--precision", "fp16", inputs=[x]).found(["clamp_min", "expand_as", "div"])
 
 
 def test_input_that_fp16_cannot_hold_is_put_down_to_its_reader():
@@ -287,7 +308,19 @@ class TestGraphs:
                 x = x.sin().tanh()
             return x.exp()
 
-        assert hunt(model, *planted("tanh")).field("nodes")[0][0]["op"] == "aten.tanh.default"
+        hunt(model, *planted("tanh"), "--start", "sin").found("tanh")
+
+    def test_while_loop(self):
+        def model(x):
+            loop = torch._higher_order_ops.while_loop
+            return loop(lambda n, y: n < 3, lambda n, y: (n + 1, y.sin()), (torch.tensor(0), x.tanh()))[1]
+
+        hunt(model, *planted("tanh")).found("tanh")
+
+    def test_every_view_that_cannot_be_built(self):
+        result = hunt(encoder().layers[0], *planted({"at": "view", "how": "raise"}), inputs=[torch.randn(2, 8, 32)])
+        views = [[node["name"]] for node in result.report["graph"] if node["op"] == "aten.view.default"]
+        result.found(*views, kind="build_error")
 
     def test_mutated_input_is_an_output(self):
         def model(x, cache):
@@ -317,7 +350,8 @@ class TestGraphs:
             out[0], out[1] = x.sin(), x.cos()
             return out
 
-        hunt(model, *planted()).passed()
+        hunt(model, *planted({"at": "empty", "how": "nan"})).passed()
+        hunt(model, *planted({"at": "empty", "how": "raise"})).found("empty", kind="build_error")
 
     def test_model_with_no_ops(self):
         hunt(lambda x: x).inconclusive("Nothing was lowered")

@@ -52,6 +52,13 @@ class TestBaseline:
         result = hunt(chain, *planted({"at": "neg", **fault}), "--baseline", old)
         assert (result.code, result.field("worse")) == (code, [bool(code)])
 
+    def test_looser_tolerance_fixes_nothing(self):
+        old = keep(hunt(chain, *planted("neg")), "old.json")
+        result = hunt(chain, *planted("neg"), "--baseline", old, "--atol", 100, "--markdown", "page.md")
+        assert result.report["fixed"] == [] and "Changed: atol" in Path("page.md").read_text()
+        hunt(chain, "--baseline", old, "--verdict-only").refused("Drop one")
+        hunt(chain, "--baseline", old, "--html", old).refused("overwrite the baseline")
+
     def test_incomplete_hunt_fixes_nothing_and_does_not_pass(self):
         old = keep(hunt(chain, *planted("mul", "exp")), "old.json")
         result = hunt(chain, *planted("sin", "exp"), "--baseline", old, "--start", "tanh")
@@ -128,6 +135,16 @@ class TestSuite:
         assert "Did you mean 'precision'" in typo["error"] and "nowhere.pt2" in missing["error"]
         counts = ElementTree.parse("junit.xml").getroot().attrib
         assert (counts["tests"], counts["failures"], counts["errors"]) == ("5", "2", "2")
+
+    def test_each_hunt_gets_the_code_in_its_own_folder(self):
+        for version, op in (("v1", "cos"), ("v2", "tanh")):
+            Path(f"ci/{version}").mkdir()
+            Path(f"ci/{version}/network.py").write_text(f"import torch\nfunction = torch.{op}")
+            code = "import torch, network, support\ndef f(): return support.Net(network.function), torch.ones(4)"
+            Path(f"ci/{version}/entry.py").write_text(code)
+        hunts = "".join(f'[[hunt]]\nmodel = "{version}/entry.py:f"\n' for version in ("v1", "v2", "v1"))
+        Path("ci/hunts.toml").write_text(SUITE.partition("[[")[0] + 'options = {faults = [{at = "tanh"}]}\n' + hunts)
+        assert [entry["report"]["verdict"] for entry in self.suite().report["hunts"]] == ["pass", "fail", "pass"]
 
     def test_shards_cover_each_hunt_once(self):
         results = [self.suite("--shard", f"{k}/3") for k in (1, 2, 3)]

@@ -14,6 +14,8 @@ _GRAPH_ALLOWANCE = {torch.float64: 1e-6, torch.float32: 5e-3, torch.float16: 8e-
 _NARROWER_ALLOWANCE = 0.25  # 8-bit floats
 _NODE_SHARE = 0.5  # one node on exact inputs gets this share of a graph's allowance
 _ELEMENT_FACTOR = 10.0  # one element may be this much further off than the tensor as a whole
+_BULK_FACTOR = 50.0  # and this much, what is left when outliers are set aside
+_LEAST_BULK, _BULK_FLOOR = 16, 1e-3  # the elements, and the share of the scale, that make the rest worth judging
 _NOISE_FACTOR = 4.0  # headroom over rounding noise that was measured
 _MASK_SIZE, _MASK_GAP = 9e3, 100.0  # what sets mask values such as -1e4 and -1e9 apart from data
 
@@ -114,11 +116,19 @@ def _compare_floats(expected: Tensor, got: Tensor, rule: Rule, floor: float) -> 
         rtol = rule.rtol or 0.0
         bound = (rtol * scale if rule.atol is None else rule.atol) + rtol * expected.abs()
         return gap("tolerance", _ratio(float((error / bound).nan_to_num(0, math.inf).max()), 1), 1.0)
-    scale += (floor + _NOISE_FACTOR * rule.noise) / rule.allowance
+    slack = (floor + _NOISE_FACTOR * rule.noise) / rule.allowance
+    scale += slack
     whole = gap("relative_l2", _ratio(rms(error), scale), rule.allowance)
     furthest = _ratio(float((error / (expected.abs() + scale)).max()), 1)
     element = gap("element", furthest, _ELEMENT_FACTOR * rule.allowance)
-    return element if whole.ok and not element.ok else whole
+    if not (whole.ok and element.ok):
+        return element if whole.ok else whole
+    # A few outliers may have set the scale. The rest must not be grossly wrong, if they are data and not noise.
+    bulk = (expected.abs() < scale) & (expected != 0)
+    if bulk.sum() >= max(_LEAST_BULK, 0.9 * bulk.numel()) and (size := rms(expected[bulk])) >= _BULK_FLOOR * scale:
+        rest = gap("bulk", _ratio(rms(error[bulk]), size + slack / _BULK_FACTOR), _BULK_FACTOR * rule.allowance)
+        return whole if rest.ok else rest
+    return whole
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:

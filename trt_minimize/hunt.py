@@ -20,12 +20,13 @@ from trt_minimize.diagnose.case import Case
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, Stopped
 from trt_minimize.graph.capture import capture
+from trt_minimize.graph.functional import calls_of
 from trt_minimize.graph.program import Program
 from trt_minimize.graph.record import inspect_reference, record
 from trt_minimize.loading.subject import choose_device, input_paths, load_subject
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Report, Stats
-from trt_minimize.scope import Scope, between, calls, find_scope
+from trt_minimize.scope import Scope, between, find_scope
 from trt_minimize.search.auto import Search
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.problem import Finding, Progress
@@ -87,7 +88,7 @@ class Hunt:
         try:
             self._report.environment = describe.environment(device)
             program = self._load(device, folder)
-            trials = Trials(Bench(program, settings, self._hooks), self._pool)
+            trials = Trials(Bench(program, self._settings, self._hooks), self._pool)
             if device.type == "cuda":
                 torch.cuda.empty_cache()
                 self._pool.fit(torch.cuda.mem_get_info(device)[1] // _GPU_BYTES_PER_WORKER - 2)
@@ -107,13 +108,17 @@ class Hunt:
         settings = self._settings
         self._progress.step("loading the model")
         subject = load_subject(self._model, self._inputs, settings, device)
-        self._user_names = list(calls(subject.graph))
+        self._user_names = list(calls_of(subject.graph))
         between(self._user_names, settings.start, settings.end, settings.skip)
         self._report.samples = [sample.name for sample in subject.samples]
         self._report.notes += subject.notes
         self._progress.step("running the model in PyTorch")
+        model = capture(subject.exported, subject.graph, settings)
+        if libraries := model.graph.op_libraries():  # the workers need whatever registered them here
+            own = (name for name in libraries if name in ("torchvision", "torchaudio"))
+            self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *subject.code, *own))))
         try:
-            return record(capture(subject.exported, subject.graph, settings), subject.bound_samples(), settings, folder)
+            return record(model, subject.bound_samples(), settings, folder)
         except OSError as error:
             raise Inconclusive(
                 f"The recorded values cannot be stored: {error}. Set TMPDIR to a disk with room."
@@ -136,7 +141,10 @@ class Hunt:
         else:  # the user's own graph gives the verdict, whatever its pieces do
             describe.give_verdict(report, trials.program, whole.result())
             self._progress.step(f"decomposing to {settings.level}")
-            trials, _ = refine(trials, None, settings.level, whole.result().status.broke)
+            try:
+                trials, _ = refine(trials, None, settings.level, whole.result().status.broke)
+            except Inconclusive as reason:
+                report.notes.append(f"It was hunted at the ATen level: {reason}")
             search = self._search(trials, verdict=False)
         if report.verdict == "fail" and report.culprits:
             findings = sorted(search.found.culprits, key=lambda each: sorted(each.nodes))

@@ -16,6 +16,7 @@ from trt_minimize import describe
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
 from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt import Hunt
 from trt_minimize.loading.subject import choose_device, load_subject
 from trt_minimize.outcome import Status
@@ -23,7 +24,7 @@ from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
 from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report
-from trt_minimize.scope import between, calls
+from trt_minimize.scope import between
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
 from trt_minimize.trials.hooks import Hooks
@@ -168,7 +169,7 @@ class TensorRTMinimizer:
             return self.lower_fn(mod, inputs, self.max_batch_size, self.settings.use_experimental_rt)(*inputs)
 
     def _nodes(self) -> dict[str, fx.Node]:
-        return calls(self.module.graph if isinstance(self.module, fx.GraphModule | ExportedProgram) else self._graph)
+        return calls_of(self.module.graph if isinstance(self.module, fx.GraphModule | ExportedProgram) else self._graph)
 
     @functools.cached_property
     def _graph(self) -> fx.Graph:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import fx
-
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.graph.program import Program
 from trt_minimize.search.problem import NodeSet
@@ -19,10 +17,6 @@ class Scope:
     @property
     def nodes(self) -> list[int]:
         return sorted(unit for step in self.steps if step not in self.skipped for unit in step)
-
-
-def calls(graph: fx.Graph) -> dict[str, fx.Node]:
-    return {node.name: node for node in graph.nodes if node.op.startswith("call_")}
 
 
 def between(names: Sequence[str], start: str | None, end: str | None, skip: Sequence[str] = ()) -> Sequence[str]:

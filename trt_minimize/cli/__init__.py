@@ -44,6 +44,9 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     """The console script. Leaves at once when done: tearing torch and CUDA down would take a second more."""
+    for name in ("stdin", "stdout", "stderr"):  # one that is closed would lend its number to the next file opened
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r+"))
     code = main(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

@@ -12,9 +12,11 @@ from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import open_session
 from trt_minimize.cli.suite_file import read_suite
 from trt_minimize.errors import InputError, summarize
+from trt_minimize.loading.imports import function_source
 from trt_minimize.report import baseline
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.model import Entry, Report, Suite
+from trt_minimize.settings import Settings
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
@@ -39,13 +41,14 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     INPUTS are files or folders with one sample in each file. A .pt2 may use its own example inputs.
     """
     settings = settings_from(flags)
-    outputs, earlier = Outputs(flags, [Path(model), *inputs]), _baseline(flags, Report)
+    outputs, earlier = Outputs(flags, _sources(model, inputs, settings)), _baseline(flags, Report)
+    if earlier and settings.verdict_only:
+        raise InputError("--baseline compares culprits, and --verdict-only looks for none. Drop one of the two.")
     if settings.repro:
         check_writable(settings.repro, folder=True)
     with open_session(flags["jobs"], flags["time_limit"], flags["verbose"]) as session:
         report = session.hunt(model, inputs, settings)
-    outputs.deliver(report, baseline.compare(earlier, report) if earlier else ())
-    return session.exit_code(report.exit_code)
+    return session.exit_code(_finish(report, earlier, outputs))
 
 
 def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
@@ -61,7 +64,7 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 def suite(file: Path, shard: slice, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     plans = read_suite(file)
-    sources = [file, *(path for plan in plans for path in (Path(plan.model), *plan.inputs))]
+    sources = [file, *(path for plan in plans for path in _sources(plan.model, plan.inputs, plan.settings))]
     outputs, earlier = Outputs(flags, sources), _baseline(flags, Suite)
     result = Suite()
     with open_session(flags["jobs"], flags["time_limit"], flags["verbose"]) as session:
@@ -75,8 +78,19 @@ def suite(file: Path, shard: slice, **flags: Any) -> int:
                 entry.report = Report(model=plan.model, message=f"A bug in trt-minimize: {summarize(error)}")
             if entry.report and plan.baseline:
                 baseline.compare(plan.baseline, entry.report)
-    outputs.deliver(result, baseline.compare(earlier, result) if earlier else ())
-    return session.exit_code(result.exit_code)
+    return session.exit_code(_finish(result, earlier, outputs))
+
+
+def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[str | Path]:
+    """The files that a hunt reads, which no output may replace."""
+    return [function_source(model) or model, function_source(settings.backend) or "", *settings.imports, *inputs]
+
+
+def _finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs) -> int:
+    if earlier:
+        baseline.compare(earlier, result)
+    outputs.deliver(result)
+    return result.exit_code
 
 
 def _baseline(flags: dict[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:

@@ -1,6 +1,7 @@
 """Where a result goes: the table, and the files that were asked for."""
 
 import io
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +15,6 @@ from trt_minimize.report.html import to_html
 from trt_minimize.report.junit import to_junit
 from trt_minimize.report.markdown import to_markdown
 from trt_minimize.report.model import Report, Suite
-from trt_minimize.report.wording import printable
 
 _VIEWS = {"json": to_json, "junit": to_junit, "markdown": to_markdown, "html": to_html}
 _STDOUT = Path("-")
@@ -23,17 +23,19 @@ _STDOUT = Path("-")
 class Outputs:
     """Checks its paths when it is made, so that a bad one is refused before the work."""
 
-    def __init__(self, flags: Mapping[str, Any], sources: Iterable[Path] = ()) -> None:
+    def __init__(self, flags: Mapping[str, Any], sources: Iterable[str | Path]) -> None:
         self._paths: dict[str, Path] = {view: flags[view] for view in _VIEWS if flags[view] is not None}
-        taken = {source.resolve(): "an input of this command" for source in sources}
+        taken = {os.path.realpath(source): "an input of this command" for source in sources if "\0" not in str(source)}
+        if flags.get("baseline") not in (None, flags["json"]):  # --json may bring the baseline up to date
+            taken[os.path.realpath(flags["baseline"])] = "the baseline"
         for view, path in self._paths.items():
-            if other := taken.get(path.resolve()):
+            if other := taken.get(os.path.realpath(path)):
                 raise InputError(f"--{view} {path} would overwrite {other}.")
-            taken[path.resolve()] = f"the output of --{view}"
+            taken[os.path.realpath(path)] = f"the output of --{view}"
             if path != _STDOUT:
                 check_writable(path)
 
-    def deliver(self, result: Report | Suite, changes: Iterable[str] = ()) -> None:
+    def deliver(self, result: Report | Suite) -> None:
         """Write every output that can be written, then raise for the first that could not."""
         failures = []
         for view, path in self._paths.items():
@@ -46,11 +48,8 @@ class Outputs:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        with suppress(BrokenPipeError, SystemExit):  # the reader has seen enough; rich exits for that
+        with suppress(OSError, SystemExit):  # the reader has gone; rich exits for that
             sys.stdout.writelines(piped)
-            console = table.console_for(sys.stderr if piped else sys.stdout)
-            table.show(result, console)
-            for change in changes:
-                console.print(printable(f"Changed: {change}"), markup=False, emoji=False, soft_wrap=True)
+            table.show(result, table.console_for(sys.stderr if piped else sys.stdout))
         if failures:
             raise failures[0]

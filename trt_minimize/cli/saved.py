@@ -25,5 +25,6 @@ def show(report: Path, **flags: Any) -> int:
 def diff(old: Path, new: Path, **flags: Any) -> int:
     """Sort NEW's culprits into new, known and fixed against OLD. Exits as a hunt with --baseline would."""
     outputs, result = Outputs(flags, [old, new]), read_report(new)
-    outputs.deliver(result, baseline.compare(read_report(old), result))
+    baseline.compare(read_report(old), result)
+    outputs.deliver(result)
     return result.exit_code

@@ -1,6 +1,8 @@
 """What surrounds the hunts of one command: the pool, signals, the time limit, and who may write to the terminal."""
 
 import ctypes
+import importlib
+import math
 import os
 import signal
 import sys
@@ -8,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from threading import Thread
 from types import FrameType
 from typing import IO, Any
 
@@ -15,7 +18,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from trt_minimize.errors import Stopped
+from trt_minimize.errors import InputError, Stopped
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
@@ -33,13 +36,18 @@ class Session:
         try:
             with self._alarm.armed():
                 self._progress.step("starting")
+                # On a thread, where no signal handler runs: torch aborts if an exception interrupts its import.
+                (importing := Thread(target=importlib.import_module, args=["torch"], daemon=True)).start()
+                importing.join()
                 from trt_minimize.cli.minimizer import CommandLineMinimizer
 
                 return CommandLineMinimizer(model, inputs, settings, self._pool, self._progress).report()
-        except BaseException:
-            if self._alarm.reason is None:  # else a library has turned our interrupt into an error of its own
-                raise
-            return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.")
+        except BaseException as error:
+            if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
+                return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.")
+            if isinstance(error, SystemExit):
+                raise InputError(f"the code of {model} called sys.exit({error.code!r}).") from error
+            raise
 
     def exit_code(self, code: int) -> int:
         return 128 + self._alarm.signal if self._alarm.signal else code
@@ -47,6 +55,8 @@ class Session:
 
 @contextmanager
 def open_session(jobs: int | None, time_limit: float | None, verbose: bool) -> Iterator[Session]:
+    if time_limit and math.isnan(time_limit):
+        raise InputError("--time-limit must be a number of seconds.")
     with ExitStack() as stack:
         alarm = stack.enter_context(_Alarm(time_limit))
         pool = stack.enter_context(open_pool(jobs, verbose))  # before torch is imported here: both imports overlap

@@ -1,7 +1,7 @@
 """Reading a suite: `[defaults]` and `[[hunt]]` tables whose keys are the command's flags."""
 
+import itertools
 import sys
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ import click
 
 from trt_minimize.cli.flags import GROUPS, HUNT_GROUPS, settings_from
 from trt_minimize.errors import InputError, unknown
+from trt_minimize.loading.imports import function_source
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.model import Report
 from trt_minimize.settings import Settings
@@ -55,15 +56,15 @@ def read_suite(path: Path) -> list[Plan]:
         name = str(table.get("name") or table.get("model") or f"hunt {number}")
         try:
             plans.append(_plan(name, defaults, _canonical(table), path.parent))
-        except InputError as error:
+        except (OSError, ValueError) as error:  # `InputError`, or a path that no system takes
             plans.append(Plan(name, error=str(error)))
     # Baselines find a hunt by its name, so none may repeat.
-    seen: Counter[str] = Counter()
-    for at, plan in enumerate(plans):
-        seen[plan.name] += 1
-        if seen[plan.name] > 1:
-            plans[at] = replace(plan, name=f"{plan.name} ({seen[plan.name]})")
-    return plans
+    named: dict[str, Plan] = {}
+    for plan in plans:
+        names = itertools.chain([plan.name], (f"{plan.name} ({copy})" for copy in itertools.count(2)))
+        name = next(name for name in names if name not in named)
+        named[name] = replace(plan, name=name)
+    return list(named.values())
 
 
 def _canonical(table: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     if not isinstance(earlier, Report | None):
         raise InputError(f"{table['baseline']} is the report of a suite. Pass it to the command as --baseline.")
     inputs = tuple(folder / str(item) for item in _listed(table.get("inputs", [])))
-    is_module = ":" in model and not (folder / model).exists()
+    is_module = function_source(str(folder / model)) and ":" in model
     return Plan(name, near(model) if is_module else str(folder / model), inputs, settings_from(flags), earlier)
 
 

@@ -51,10 +51,7 @@ class _Fixed(nn.Module):
         settings = replace(settings, device=str(self._device))
         subject = load_subject(model, inputs, settings, self._device)
         captured = capture(subject.exported, subject.graph, settings)
-        if not set(captured.mutations.values()) <= set(captured.graph.inputs):
-            raise InputError(
-                "the model updates its own buffers, which an engine holds as constants.\nPass that state as an input."
-            )
+        self._state = {name: tensor.to(self._device, copy=True) for name, tensor in captured.state.items()}
         self._folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")  # the weights are mapped from here
         program = record(captured, subject.bound_samples(), settings, Path(self._folder.name))
         for name in {*changes.fp32_nodes, *changes.pytorch_nodes} - program.nodes.keys():
@@ -70,7 +67,7 @@ class _Fixed(nn.Module):
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._binder.bind_call((args, kwargs), "the call")
+        inputs = self._binder.bind_call((args, kwargs), "the call") | self._state
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         if (key := tuple(shapes.values())) not in self._admitted:
             self._symbols.admit("the call", shapes)

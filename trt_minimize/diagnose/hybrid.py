@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from trt_minimize.graph import cuts
-from trt_minimize.graph.ir import Node, execute
+from trt_minimize.graph.ir import Node, execute, preferring
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.report.model import Changes
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trials.bench import Bench, preferring
+from trt_minimize.trials.bench import Bench
 from trt_minimize.trials.engine import Engine
 
 

@@ -32,7 +32,12 @@ def refine(trials: Trials, nodes: NodeSet | None, level: str, breaks: bool) -> t
     """
     reached = "aten"
     for step in LEVELS[1 : LEVELS.index(level) + 1]:
-        finer, parents = _decomposed(trials, nodes, step, keep=())
+        whole: set[str] = set()
+        try:
+            finer, parents = _decomposed(trials, nodes, step, whole)
+        except Inconclusive:
+            whole = _indivisible(trials, nodes, step)
+            finer, parents = _decomposed(trials, nodes, step, whole)
         new = [at for at, unit in enumerate(finer.program.units) if unit[0] in parents]
         keep = {
             parents[finer.program.units[at][0]]
@@ -41,9 +46,20 @@ def refine(trials: Trials, nodes: NodeSet | None, level: str, breaks: bool) -> t
             and (outcome.status in (Status.NOT_LOWERED, Status.INVALID) or (outcome.status.broke and not breaks))
         }
         if keep:
-            finer, parents = _decomposed(trials, nodes, step, keep)
+            finer, parents = _decomposed(trials, nodes, step, whole | keep)
         trials, nodes, reached = finer, None, step if parents else reached
     return trials, reached
+
+
+def _indivisible(trials: Trials, nodes: NodeSet | None, level: str) -> set[str]:
+    """The ops that torch fails to decompose, found by trying one node of each."""
+    program, found = trials.program, set()
+    for op, unit in {program.nodes[program.units[at][0]].op: at for at in nodes or trials.everything}.items():
+        try:
+            _decomposed(trials, frozenset([unit]), level, keep=())
+        except Inconclusive:
+            found.add(op)
+    return found
 
 
 def _decomposed(

@@ -151,7 +151,8 @@ def _function(name: str, graph: Graph, renamed: Mapping[str, str], method: bool 
         names[node.name] = _identifier(node.name)
         yield from (f"    {line}" for line in (*inner, f"{names[node.name]} = {code}"))
         inner.clear()
-    yield f"    return {literal(tuple(map(Ref, graph.outputs)))}"
+    outputs = tuple(map(Ref, graph.outputs))
+    yield f"    return {literal(outputs[0] if graph.bare else outputs)}"
 
 
 def _op(op: str) -> str:

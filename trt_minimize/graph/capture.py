@@ -13,17 +13,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from trt_minimize.errors import InputError
-from trt_minimize.graph.functional import functionalize
+from trt_minimize.graph.functional import calls_of, functionalize
 from trt_minimize.graph.ir import Graph, Node, OpRef, Ref, ancestry, leaves, map_leaves, op_name, tag_of
 from trt_minimize.settings import Settings
 
-# Uninitialised memory differs from run to run, so nothing computed from it could be compared.
-_INITIALISED = {
-    "aten.empty.memory_format": "aten.zeros.default",
-    "aten.empty_like.default": "aten.zeros_like.default",
-    "aten.new_empty.default": "aten.new_zeros.default",
-}
 ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.default")  # they bound symbolic sizes
+_METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a device, which a hunt may change
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|^<")
 
@@ -42,10 +37,11 @@ class Origin:
 class Capture:
     graph: Graph
     weights: dict[str, Tensor]
+    state: dict[str, Tensor]  # buffers that the model updates: inputs of the graph, with their first values
     origins: dict[str, Origin]
     examples: dict[str, Any]  # what export saw for each value: a fake tensor, a symbolic number or a literal
     results: tuple[Any, ...]  # what the model returns, flat: a `Ref` or a literal each
-    mutations: dict[str, str]  # an output -> the input or weight that it overwrites
+    mutations: dict[str, str]  # an output -> the input that it overwrites
     ranges: Mapping[Any, Any]  # a symbol -> the sizes that it may take
     on_cpu: frozenset[str]  # inputs and weights that the model keeps on the CPU beside a GPU
 
@@ -94,10 +90,12 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings)
     outputs = (*(leaf.name for leaf in results if isinstance(leaf, Ref)), *mutations)
     live = ancestry(nodes, (*outputs, *(node.name for node in nodes if node.op in ASSERTS)))
     nodes = [node for node in nodes if node.name in live]
-    weights = {name: weight for name, weight in weights.items() if name in live}
+    state = {name: weight for name, weight in weights.items() if name in mutations.values()}
+    weights = {name: weight for name, weight in weights.items() if name in live and name not in state}
     return Capture(
-        graph=Graph(tuple(inputs), tuple(weights), tuple(nodes), outputs),
+        graph=Graph((*inputs, *state), tuple(weights), tuple(nodes), outputs),
         weights=weights,
+        state=state,
         origins=_origins(nodes, program.graph, user_graph),
         examples=examples,
         results=tuple(results),
@@ -121,21 +119,20 @@ def _convert(module: fx.GraphModule, twins: Mapping[fx.Node, str]) -> tuple[list
         assert isinstance(body, fx.GraphModule)
         calls, returned = _convert(body, {})
         names = tuple(node.name for node in body.graph.find_nodes(op="placeholder"))
-        return Graph(names, (), tuple(calls), tuple(result.name for result in returned))
+        bare = isinstance(body.graph.output_node().args[0], fx.Node)
+        return Graph(names, (), tuple(calls), tuple(result.name for result in returned), bare)
 
-    nodes = []
-    for node in module.graph.nodes:
-        if node.op == "call_function" and (op := twins.get(node) or op_name(node.target)):
-            kwargs = dict(node.kwargs)
-            if op == "aten.empty.memory_format":
-                kwargs.pop("memory_format", None)
-            if op != "aten._assert_tensor_metadata.default":
-                nodes.append(Node(node.name, _INITIALISED.get(op, op), node.args, kwargs).mapped(argument))
+    calls = [
+        (node, twins.get(node) or op_name(node.target)) for node in module.graph.nodes if node.op == "call_function"
+    ]
+    nodes = [
+        Node(node.name, op, node.args, dict(node.kwargs)).mapped(argument) for node, op in calls if op != _METADATA
+    ]
     return nodes, leaves(map_leaves(module.graph.output_node().args[0], argument))
 
 
 def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[str, Origin]:
-    ours, theirs = ({node.name: node for node in each.nodes} for each in (graph, user_graph))
+    ours, theirs = {node.name: node for node in graph.nodes}, calls_of(user_graph)
     seen: Counter[tuple[str, str]] = Counter()
     origins = {}
     for node in nodes:

@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from trt_minimize.graph.capture import ASSERTS
 from trt_minimize.graph.ir import RESHAPE, Graph, Node, Ref
 from trt_minimize.graph.program import Program
 
 _COPIES = ("aten.clone.", "aten.alias.", "aten.detach.", "aten.contiguous.", "aten.dropout.")
+_FIXED_LAYOUT = ("aten.linear.", "aten.mm.", "aten.bmm.", "aten.addmm.", "aten.layer_norm.", "aten.contiguous.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +63,7 @@ def cut(program: Program, names: Collection[str], also: Collection[str] = (), in
     graph = Graph(
         inputs=tuple(name for name in read if not is_constant[name]),
         constants=tuple(name for name in read if is_constant[name]),
-        nodes=tuple(_legal_views(nodes, {name for name in read if not program.values[name].dense})),
+        nodes=tuple(_legal_views(nodes, {name for name in read if not program.values[name].contiguous})),
         outputs=tuple(name for name in needed if name not in copies),
     )
     return Cut(graph, copies=copies)
@@ -178,9 +181,18 @@ def _original(program: Program, name: str, own: Collection[str]) -> str:
 
 
 def _legal_views(nodes: list[Node], restrided: set[str]) -> Iterable[Node]:
-    """Inputs arrive contiguous, which changes the strides of what is computed from those that were not."""
-    changed: set[str] = set()
+    """Inputs arrive contiguous, which changes the strides of what is computed from those that were not.
+
+    A `view` becomes a `reshape` only if its operand may have new strides and may also not be contiguous.
+    """
+    changed, loose = set(restrided), set[str]()
     for node in nodes:
-        if not (changed.isdisjoint(node.operands) and restrided.isdisjoint(node.operands)):
+        source = node.operands[0] if node.is_view else None
+        yield replace(node, op=RESHAPE) if source in changed and source in loose else node
+        if node.op.startswith(_FIXED_LAYOUT):
+            continue
+        if not changed.isdisjoint(node.operands):
             changed.add(node.name)
-        yield replace(node, op=RESHAPE) if node.is_view and node.operands[0] in changed else node
+        keeps_layout = node.is_view or node.op == RESHAPE or node.has_tag(torch.Tag.pointwise)
+        if not keeps_layout or not loose.isdisjoint(node.operands):
+            loose.add(node.name)

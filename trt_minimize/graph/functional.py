@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
 from trt_minimize.graph.ir import TAG, op_name, resolve, tag_of
 
@@ -19,13 +21,25 @@ _TWINNED = frozenset(
 _ALLOCATING_COMPOSITES = frozenset(
     "conv1d conv2d conv3d conv_transpose2d linear matmul batch_norm layer_norm group_norm relu6".split()  # noqa: SIM905
 )
-_MODE_WRAPPERS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+_MODE_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
+def calls_of(graph: fx.Graph) -> dict[str, fx.Node]:
+    """The graph's calls by name, in order, with those inside a `no_grad` or `autocast` block in its place."""
+    found: dict[str, fx.Node] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and str(getattr(node.target, "__name__", "")) in _MODE_WRAPPERS:
+            body = next(operand for operand in node.all_input_nodes if operand.op == "get_attr")
+            found |= calls_of(attrgetter(str(body.target))(graph.owning_module).graph)
+        elif node.op.startswith("call_"):
+            found.setdefault(node.name, node)
+    return found
 
 
 @contextmanager
 def tagged(graph: fx.Graph) -> Iterator[None]:
     """Tag each untagged node with its own name for the while, so that whatever is traced from it carries the name."""
-    before = {node: node.meta.get("custom") for node in graph.nodes if tag_of(node) is None}
+    before = {node: node.meta.get("custom") for node in calls_of(graph).values() if tag_of(node) is None}
     for node, custom in before.items():
         node.meta["custom"] = {**(custom or {}), TAG: node.name}
     try:
@@ -57,7 +71,9 @@ def functionalize(program: ExportedProgram, keep_casts: bool) -> tuple[ExportedP
 
 def decompose(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     with tagged(program.graph):
-        return cast(ExportedProgram, program.run_decompositions(table))
+        result: ExportedProgram = program.run_decompositions(table)
+    # Tokens order the checks that ops such as `linalg.solve` make. They are not tensors, and no backend takes them.
+    return _remove_effect_tokens(result) if result.graph_signature.input_tokens else result
 
 
 def decompositions(level: str, keep: Collection[str] = ()) -> dict[Any, Callable[..., Any]]:
@@ -129,7 +145,9 @@ def _has_effects(node: fx.Node) -> bool:
     name = op_name(node.target)
     if name in ("aten.batch_norm.default", "aten.instance_norm.default"):  # they update statistics undeclared
         return bool(node.args[5]) and node.args[3] is not None
-    return name in _MODE_WRAPPERS or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable)
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return name.removeprefix("higher_order.") in _MODE_WRAPPERS
 
 
 def _twin(node: fx.Node, twins: dict[fx.Node, str], order: dict[fx.Node, int]) -> str | None:

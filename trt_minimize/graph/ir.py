@@ -45,6 +45,14 @@ class Node:
         """Whether this is a reshape that some strides forbid."""
         return self.op in _VIEWS
 
+    @property
+    def is_uninitialised(self) -> bool:
+        """Whether this only allocates. PyTorch's side gets zeros, and no value of it is ever compared."""
+        return self.op.startswith(("aten.empty", "aten.new_empty", "prims.empty"))
+
+    def has_tag(self, tag: torch.Tag) -> bool:
+        return tag in getattr(resolve(self.op), "tags", ())
+
     def mapped(self, change: Callable[[Any], Any]) -> "Node":
         """This node with `change` applied to every leaf of its arguments."""
         return replace(self, args=map_leaves(self.args, change), kwargs=map_leaves(self.kwargs, change))
@@ -64,6 +72,21 @@ class Graph:
     constants: tuple[str, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[str, ...]
+    bare: bool = False  # it returns its one output as it is, not in a tuple, as a loop's condition does
+
+    def ops(self) -> set[str]:
+        """The ops that it calls, in its subgraphs too."""
+        arguments = [leaf for node in self.nodes for leaf in leaves((node.args, node.kwargs))]
+        inner = (
+            leaf.ops() if isinstance(leaf, Graph) else {leaf.op}
+            for leaf in arguments
+            if isinstance(leaf, Graph | OpRef)
+        )
+        return {node.op for node in self.nodes}.union(*inner)
+
+    def op_libraries(self) -> list[str]:
+        """The namespaces of its custom ops."""
+        return sorted({op.partition(".")[0] for op in self.ops() if ":" not in op} - {"aten", "prims", "higher_order"})
 
     def with_literals(self, values: Mapping[str, Any]) -> "Graph":
         """This graph with `values` written in place of the inputs so named."""
@@ -125,7 +148,7 @@ def to_module(graph: Graph, constants: Mapping[str, Tensor], *, unwrap: bool = F
         made[node.name] = built.create_node("call_function", resolve(node.op), call.args, dict(call.kwargs), node.name)
         made[node.name].meta["custom"] = {TAG: node.name}
     outputs = tuple(made[name] for name in graph.outputs)
-    built.output(outputs[0] if unwrap and len(outputs) == 1 else outputs)
+    built.output(outputs[0] if (unwrap or graph.bare) and len(outputs) == 1 else outputs)
     return fx.GraphModule(root, built).eval()
 
 
@@ -138,7 +161,8 @@ def tag_of(node: fx.Node) -> str | None:
 def call(node: Node, read: Callable[[str], Any]) -> Any:
     """Run one node in PyTorch."""
     bound = node.mapped(lambda leaf: _argument(leaf, read))
-    return resolve(RESHAPE if node.is_view else node.op)(*bound.args, **bound.kwargs)
+    value = resolve(RESHAPE if node.is_view else node.op)(*bound.args, **bound.kwargs)
+    return value.zero_() if node.is_uninitialised else value
 
 
 def execute(
@@ -156,6 +180,11 @@ def execute(
             if last_use[operand] is node:
                 del live[operand]
         yield node.name, value
+
+
+def preferring(preferred: Any, otherwise: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A reader that looks in the mapping `preferred` first."""
+    return lambda name: preferred[name] if name in preferred else otherwise(name)
 
 
 def ancestry(nodes: Sequence[Node], names: Iterable[str]) -> set[str]:

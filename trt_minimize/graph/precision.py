@@ -11,7 +11,7 @@ import torch
 
 from trt_minimize.compare import lowest
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, leaves, resolve
+from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, leaves
 from trt_minimize.graph.program import Program
 
 _CAST = "aten._to_copy.default"
@@ -94,7 +94,7 @@ class Plan:
         if node.op == GETITEM:
             dtypes = {self._compute.get(node.operands[0], low)}
         elif len(dtypes) > 1:  # pointwise ops promote; the others refuse mixed operands and get the model's dtype
-            pointwise = torch.Tag.pointwise in getattr(resolve(node.op), "tags", ())
+            pointwise = node.has_tag(torch.Tag.pointwise)
             dtypes = {min(dtypes, key=lambda dtype: torch.finfo(dtype).eps) if pointwise else low}
         dtype = dtypes.pop() if dtypes else low
         if floats:

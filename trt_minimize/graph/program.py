@@ -26,7 +26,8 @@ class Value:
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    dense: bool = True  # contiguous and alone in its storage, so that a copy has the same strides
+    contiguous: bool = True
+    dense: bool = True  # contiguous and alone in its storage, so that a copy has the same offset too
     number: bool = False  # a Python number in the graph; a 0-d tensor when it is stored or crosses a cut
     holdable: bool = True  # survives the cast to the hunt's precision, in every sample
     dynamic: Mapping[int, Bounds] = field(default_factory=dict)  # the dimensions that are

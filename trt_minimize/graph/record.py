@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_minimize.compare import Rule, compare
+from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import Capture
-from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, execute, leaves, resolve
+from trt_minimize.graph.holding import Holding
+from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, execute, leaves
 from trt_minimize.graph.program import Program, Value, boxed, constant_values, sample_shelf
 from trt_minimize.graph.shapes import Symbols, show
 from trt_minimize.graph.shelf import Shelf
 from trt_minimize.settings import Settings
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Inputs = Mapping[str, Tensor]
 
 
@@ -39,18 +40,22 @@ def exactly() -> Iterator[None]:
 
 def record(model: Capture, samples: Iterable[tuple[str, Inputs]], settings: Settings, folder: Path) -> Program:
     device = torch.device(settings.device or "cpu")
-    recorder = _Recorder(model, DTYPES.get(settings.precision or ""), device, folder)
+    precision = _DTYPES.get(settings.precision or "")
+    recorder = _Recorder(model, precision, device, folder)
     symbols = Symbols(model, settings.profile)
     names = []
     for index, (name, inputs) in enumerate(samples):
+        inputs = {**inputs, **model.state}
         symbols.admit(name, {key: tuple(tensor.shape) for key, tensor in inputs.items()})
         recorder.run(name, inputs, sample_shelf(index))
         if settings.cuda_graphs:
             recorder.run_twin(name, inputs, sample_shelf(index, twin=True))
         names.append(name)
+    lost = recorder.holding.lost() if recorder.holding else set()
     values = {
         name: replace(
             value,
+            holdable=name not in lost,
             dynamic=symbols.bounds(model.examples[name]),
             data_dependent=symbols.depends_on_data(model.examples[name]),
         )
@@ -58,7 +63,7 @@ def record(model: Capture, samples: Iterable[tuple[str, Inputs]], settings: Sett
     }
     nodes = tuple(replace(n, op=RESHAPE) if n.name in recorder.reshapes else n for n in model.graph.nodes)
     graph = replace(model.graph, nodes=nodes)
-    return Program(graph, values, model.origins, tuple(names), folder, device, recorder.precision)
+    return Program(graph, values, model.origins, tuple(names), folder, device, precision)
 
 
 def inspect_reference(program: Program) -> list[str]:
@@ -89,7 +94,7 @@ def _flaw(output: Tensor) -> str | None:
 
 class _Recorder:
     def __init__(self, model: Capture, precision: torch.dtype | None, device: torch.device, folder: Path) -> None:
-        self.precision = precision
+        self.holding = Holding(precision) if precision else None
         self.values: dict[str, Value] = {}
         self.reshapes: set[str] = set()  # views that the strides on the device of export allowed, and ours do not
         self._model, self._device, self._folder = model, device, folder
@@ -120,20 +125,24 @@ class _Recorder:
 
     def run_twin(self, sample: str, inputs: Inputs, shelf_name: str) -> None:
         """Record other inputs of the same shapes, for a CUDA graph to be captured on. They are never judged."""
-        values = dict(self.values)
+        holding, self.holding = self.holding, None
         scaled = {name: x * 0.75 if x.is_floating_point() else x for name, x in inputs.items()}
         try:
             self.run(sample, {name: x.roll(1) if x.dim() else x for name, x in scaled.items()}, shelf_name)
         except InputError:  # the order of the elements matters to this model
             self.run(sample, scaled, shelf_name)
-        self.values = values
+        self.holding = holding
 
     def _note(self, name: str, value: Any) -> None:
         tensor = boxed(value)
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise InputError(f"{name} is a sparse, nested or quantized tensor. Only dense tensors can be recorded.")
         dense = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        seen = self.values.setdefault(name, Value(tensor.dtype, tuple(tensor.shape), dense, tensor is not value))
-        if self.precision and tensor is value and not holds(self.precision, tensor):
-            self.values[name] = replace(seen, holdable=False)
+        self.values.setdefault(
+            name, Value(tensor.dtype, tuple(tensor.shape), tensor.is_contiguous(), dense, tensor is not value)
+        )
+        if self.holding and tensor is value:
+            self.holding.see_value(name, tensor)
 
     def _call(self, sample: str, node: Node, read: Callable[[str], Any]) -> Any:
         origin = self._model.origins[node.name]
@@ -155,10 +164,12 @@ class _Recorder:
         if again is not value and not _same(self._used(node, value), self._used(node, again)):
             raise Inconclusive(
                 f"The reference is random: {where} gives PyTorch itself a different result on each run. "
-                "Export the model in eval mode, or pass the random values in as inputs."
+                "Export or trace the model in eval mode, or pass the random values in as inputs."
             )
         if node.is_view and not _shares_memory(value, read(node.operands[0])):
             self.reshapes.add(node.name)
+        if self.holding:
+            self.holding.see_call(node, read, value)
         return value
 
     def _used(self, node: Node, value: Any) -> list[Any]:
@@ -170,27 +181,16 @@ class _Recorder:
         )
 
 
-def holds(dtype: torch.dtype, tensor: Tensor) -> bool:
-    """Whether casting to `dtype` only rounds the tensor: nothing overflows, and what vanishes does not matter."""
-    if not tensor.is_floating_point():
-        return True
-    return compare(tensor, tensor.to(dtype).to(tensor.dtype), Rule(dtype, one_node=True)).ok
-
-
 def _may_be_random(node: Node) -> bool:
     if ":" in node.op:
         return False
     known = node.op.startswith(("aten.", "prims."))
-    return not known or torch.Tag.nondeterministic_seeded in resolve(node.op).tags
+    return not known or node.has_tag(torch.Tag.nondeterministic_seeded)
 
 
 def _same(first: list[Any], second: list[Any]) -> bool:
     pairs = zip(first, second, strict=True)
-    return all(
-        compare(a, b, Rule(a.dtype if a.is_floating_point() else torch.float32, one_node=True)).ok
-        for a, b in pairs
-        if isinstance(a, Tensor)
-    )
+    return all(compare(a, b, Rule(lowest(a.dtype), one_node=True)).ok for a, b in pairs if isinstance(a, Tensor))
 
 
 def _shares_memory(first: Tensor, second: Tensor) -> bool:

@@ -10,6 +10,7 @@ GIB = 2**30
 MAX_INPUT_BYTES = 32 * GIB
 MAX_MODEL_BYTES = 1024 * GIB
 MAX_EXPANSION = 100  # how many times its own size an archive may unpack to, once it passes 1 GiB
+_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens the format that came before zip
 EXPORT_ADVICE = 'torch.export.save(torch.export.export(model, inputs), "model.pt2")'
 
 
@@ -40,6 +41,8 @@ def recognise(path: Path, limit: int) -> Format:
     if head[8:9] == b"{" and head[5:8] == bytes(3):
         return Format.SAFETENSORS
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        if _TORCH_MAGIC not in head[:32]:
+            raise InputError(f"{path} was written by pickle, or is damaged.\nSave it with torch.save.")
         return Format.PICKLE
     if head.startswith((b"ftrt", b"ptrt", b"trt")):
         raise already_compiled(f"{path} is a TensorRT engine")

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from trt_minimize.errors import InputError, summarize, unknown
+
+_added: set[Path] = set()  # the folders that we have put on `sys.path`
 
 
 def import_module(spec: str) -> ModuleType:
@@ -34,21 +37,26 @@ def find_function(spec: str) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+def function_source(spec: str) -> str | None:
+    """The module or file of `module:function`; None if `spec` is a path or a plain name."""
+    return spec.rpartition(":")[0] if ":" in spec and not os.path.exists(spec) else None  # noqa: PTH110
+
+
 def _import_name(name: str) -> ModuleType:
-    extend_path(Path.cwd())
+    use_working_folder()
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"cannot import {path}: there is no such file.")
+    _extend_path(path.parent)
     # Pickles name a class by its file's stem. Another module may have that name already, and must keep it.
     for name in (path.stem, f"{path.stem}@{path.parent}"):
         if name not in sys.modules:
             break
         if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == path:
             return sys.modules[name]
-    extend_path(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -60,7 +68,25 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def extend_path(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def use_working_folder() -> None:
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    importlib.invalidate_caches()
+
+
+def _extend_path(folder: Path) -> None:
+    """Let modules in `folder` be found: after the installed ones, and before those of an earlier folder of ours.
+
+    Two hunts of a suite may each have a `model.py`. The later one must not be given the earlier one's.
+    """
+    for name, module in list(sys.modules.items()) if _added - {folder} else ():
+        top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        is_ours = isinstance(file, str) and any(file.startswith(str(other / top)) for other in _added - {folder})
+        if is_ours and ((folder / f"{top}.py").exists() or (folder / top / "__init__.py").exists()):
+            del sys.modules[name]
+    if folder in _added or str(folder) not in sys.path:
+        _added.add(folder)
+        sys.path[:] = [entry for entry in sys.path if entry != str(folder)]
+        at = next((at for at, entry in enumerate(sys.path) if Path(entry) in _added), len(sys.path))
+        sys.path.insert(at, str(folder))
     importlib.invalidate_caches()

@@ -1,10 +1,11 @@
 """MODEL -> an `nn.Module` or an `ExportedProgram`."""
 
 import pickle
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.export import ExportedProgram
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.loading import formats
 from trt_minimize.loading.formats import EXPORT_ADVICE, Format
-from trt_minimize.loading.imports import extend_path, find_function, import_module
+from trt_minimize.loading.imports import find_function, function_source, import_module, use_working_folder
 from trt_minimize.loading.pt2 import gpu_to, load_pt2
 
 Model = nn.Module | ExportedProgram
@@ -24,7 +25,7 @@ _SWAPPED = "The model comes first and its inputs second: are the two swapped?"
 def load_model(spec: str, imports: Sequence[str], device: torch.device) -> tuple[Model, Any]:
     """The model in a file or from `file.py:function`, and the inputs that came with it, or None."""
     path = Path(spec)
-    if ":" in spec and not path.exists():
+    if function_source(spec):
         return _build(spec)
     if path.suffix == ".py" and path.is_file():
         raise InputError(f"{path} is Python source.\nName the function that returns the model: {path}:FUNCTION")
@@ -44,6 +45,8 @@ def check_model(model: Any, name: str) -> Model:
         raise formats.torchscript(name)
     if isinstance(model, nn.Module):
         for part in model.modules():
+            if isinstance(part, torch.jit.ScriptModule):
+                raise formats.torchscript(f"a submodule of {name}")
             if type(part).__module__.startswith("torch_tensorrt") or hasattr(part, "_orig_mod"):
                 raise formats.already_compiled(f"{name} is already compiled (it holds a {type(part).__name__})")
     if isinstance(model, Model):
@@ -81,24 +84,33 @@ def _unpickle(path: Path, imports: Sequence[str], device: torch.device) -> Any:
         def find_class(self, module: str, name: str) -> Any:
             if module.startswith("torch_tensorrt"):
                 raise formats.already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
-            # A class from the script that saved the model is filed under `__main__`.
-            for candidate in [import_module(spec).__name__ for spec in imports if module == "__main__"] + [module]:
-                with suppress(ImportError, AttributeError):
-                    return super().find_class(candidate, name)
+            with suppress(ImportError, AttributeError):
+                return super().find_class(module, name)
             raise InputError(
                 f"{path} needs {module}.{name}, which cannot be found.\n"
                 "Name the module or .py file that defines it with --import."
             )
 
-    extend_path(Path.cwd())
+    use_working_folder()
+    # What the script that saved the model defined is filed under `__main__`. The modules of --import stand in for it.
+    main = ModuleType("__main__")
+    for module in (sys.modules["__main__"], *map(import_module, imports)):
+        vars(main).update({name: value for name, value in vars(module).items() if not name.startswith("__")})
     reader = SimpleNamespace(
         __name__="pickle", Unpickler=Unpickler, load=lambda file, **kw: Unpickler(file, **kw).load()
     )
+    real_main, sys.modules["__main__"] = sys.modules["__main__"], main
     try:
         return torch.load(path, map_location=gpu_to(device), pickle_module=reader, weights_only=False)
     except InputError:
         raise
     except Exception as error:
         missing = isinstance(error, ImportError | AttributeError | NameError)
-        advice = "Name the code that it needs with --import." if missing else "It may be truncated or damaged."
+        advice = (
+            "Name the code that it needs with --import."
+            if missing
+            else f"It may be damaged, or from another torch. The portable form is {EXPORT_ADVICE}"
+        )
         raise InputError(f"{path} cannot be loaded: {summarize(error)}\n{advice}") from error
+    finally:
+        sys.modules["__main__"] = real_main

@@ -1,6 +1,7 @@
 """A model and its inputs, as objects or as files -> what a hunt works on."""
 
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 
 from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.loading.binding import Binder
-from trt_minimize.loading.imports import import_module
+from trt_minimize.loading.imports import function_source, import_module
 from trt_minimize.loading.inputs import Sample, find_samples
 from trt_minimize.loading.models import check_model, load_model
 from trt_minimize.loading.tracing import trace
@@ -25,6 +26,7 @@ class Subject:
     graph: fx.Graph  # the user's own, whose names a report uses
     samples: list[Sample]
     notes: list[str]
+    code: list[str]  # the user's modules and files that loading it imported unasked
 
     def bound_samples(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         binder = Binder(self.exported)
@@ -35,8 +37,9 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
     """`model` is a module, an exported program or a path. `inputs` is one sample, one or more paths, or None."""
     for spec in settings.imports:
         import_module(spec)
-    embedded = None
+    embedded, code = None, []
     if isinstance(model, str | os.PathLike):
+        code = [source] if (source := function_source(os.fspath(model))) else []
         model, embedded = load_model(os.fspath(model), settings.imports, device)
     else:
         check_model(model, "the model")
@@ -55,11 +58,16 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         )
 
     if isinstance(model, ExportedProgram):
-        return Subject(model, model.graph, samples, [])
+        return Subject(model, model.graph, samples, [], code)
     exported = trace(model, samples, settings.profile)
     in_training = any(part.training and not isinstance(part, fx.GraphModule) for part in model.modules())
     notes = ["The model was in training mode. It was hunted in eval mode."] if in_training else []
-    return Subject(exported, model.graph if isinstance(model, fx.GraphModule) else exported.graph, samples, notes)
+    if not code:
+        names = {type(part).__module__ for part in model.modules()}
+        code = sorted(
+            name for name in names if name != "__main__" and not name.startswith("torch.") and name in sys.modules
+        )
+    return Subject(exported, model.graph if isinstance(model, fx.GraphModule) else exported.graph, samples, notes, code)
 
 
 def input_paths(inputs: Any) -> list[Path]:

@@ -107,9 +107,14 @@ def _explain(module: nn.Module, call: Call, sample: str, error: Exception) -> In
             f"{sample}: PyTorch itself cannot run the model on these inputs: {summarize(eager_error)}\n"
             f"given {given}{_line(eager_error)}"
         )
+    advice = "Change that code until torch.export.export takes the model."
+    if "data-dependent" in str(error):
+        advice = "For a branch on a tensor's value, use torch.cond or torch.where."
+    elif "Cache" in summarize(error):
+        advice = "For a transformers model, set config.use_cache = False."
     return _Untraceable(
         f"the model cannot be exported, so Torch-TensorRT cannot compile it: {summarize(error, 300)}{_line(error)}\n"
-        "Make that code traceable; for a branch on a tensor's value, use torch.cond or torch.where."
+        f"{advice}"
     )
 
 

@@ -12,18 +12,16 @@ _STRUCTURAL = ("type", "shape", "dtype", "non_finite")
 _NARROWING = ("start", "end", "skip", "verdict_only")
 
 
-def compare(old: Report | Suite, new: Report | Suite) -> list[str]:
-    """Mark `new` in place. Returns a line for each version or setting that differs."""
+def compare(old: Report | Suite, new: Report | Suite) -> None:
+    """Mark `new` in place."""
     if isinstance(old, Suite) != isinstance(new, Suite):
         raise InputError("one report is of a suite and the other of a single hunt, so they cannot be compared.")
     before = {entry.name: entry.report for entry in entries(old)}
-    changes: dict[str, None] = {}
     for entry in entries(new):
         earlier = before.get(entry.name) if isinstance(old, Suite) else old
         if entry.report:
             _mark(earlier or Report(), entry.report)
-            changes |= dict.fromkeys(_changes(earlier, entry.report) if earlier else ())
-    return list(changes)
+            entry.report.changed = list(_changes(earlier, entry.report)) if earlier else []
 
 
 def _mark(old: Report, new: Report) -> None:
@@ -38,6 +36,7 @@ def _mark(old: Report, new: Report) -> None:
 
     # Only a complete search shows that a fault is gone, and one that is still wrong in some way is not.
     searched = new.complete and not any(new.settings.get(name) for name in _NARROWING)
+    searched &= all(old.settings.get(name) == new.settings.get(name) for name in ("rtol", "atol"))
     still = {place for culprit in new.culprits + new.latent for place in _places(culprit)}
     new.fixed = [replace(each, status="fixed") for each in unmatched if searched and still.isdisjoint(_places(each))]
 

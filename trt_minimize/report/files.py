@@ -92,18 +92,14 @@ def _required(kind: Any) -> list[str]:
 
 def check_writable(path: Path, *, folder: bool = False) -> None:
     """Refuse a path before the hunt, so that no result is lost after it."""
-    parent = path.parent
-    if folder:
-        parent = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
-    elif path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder.")
-    elif _is_device(path):
-        return
-    if not parent.is_dir():
-        raise InputError(f"cannot write {path}: {parent} is not an existing folder.")
     try:
-        with tempfile.TemporaryFile(dir=parent):
-            pass
+        target = Path(os.path.realpath(path))
+        parent = next(each for each in (target, *target.parents) if each.exists()) if folder else target.parent
+        if not folder and target.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder.")
+        if folder or not _is_device(path):
+            with tempfile.TemporaryFile(dir=parent):
+                pass
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from error
 
@@ -111,7 +107,7 @@ def check_writable(path: Path, *, folder: bool = False) -> None:
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     data = text.encode(errors="backslashreplace")
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     draft = target.with_name(f".trt-minimize-{os.getpid()}.tmp")
     try:
         if _is_device(path):

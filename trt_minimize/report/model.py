@@ -141,6 +141,7 @@ class Report:
     latent: list[Culprit] = field(default_factory=list)
     unscanned: list[Unscanned] = field(default_factory=list)
     fixed: list[Culprit] | None = None  # a list when the report was compared with a baseline
+    changed: list[str] = field(default_factory=list)  # the versions and settings that differ from the baseline's
     error: Error | None = None  # of the whole model
     message: str = ""  # why the hunt is inconclusive, or how the whole model broke
     notes: list[str] = field(default_factory=list)

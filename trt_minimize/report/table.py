@@ -64,7 +64,7 @@ def _show_report(report: Report, console: Console) -> None:
         console.print()
         for line in wording.describe_fix(report.fix):
             _say(console, line)
-        _say(console, f"\n{report.fix.code}", "cyan")
+        console.print(_text(f"\n{report.fix.code}", "cyan"), soft_wrap=True)
     _say(console, wording.setup(report), "dim")
     offers = {
         "explain": "--explain for the cause",
@@ -81,4 +81,5 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _say(console: Console, text: str, style: str = "") -> None:
-    console.print(_text(text, style), soft_wrap=True)
+    """Later lines are indented: at the margin, a CI system could take a message for a command."""
+    console.print(_text(text.replace("\n", "\n  "), style), soft_wrap=True)

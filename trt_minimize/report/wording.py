@@ -92,7 +92,12 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
     if error.detail:
         return error.detail
     value = "unbounded" if error.value is None else f"{error.value:.2g}"
-    label = {"element": " in one element", "tolerance": " times the tolerance", "compare_fn": " from compare_fn"}
+    label = {
+        "element": " in one element",
+        "bulk": " without outliers",
+        "tolerance": " times the tolerance",
+        "compare_fn": " from compare_fn",
+    }
     shown = value + label.get(error.metric, "")
     return (
         shown
@@ -160,6 +165,7 @@ def summary(report: Report) -> list[str]:
         new, worse = sum(c.status == "new" for c in report.culprits), sum(c.worse for c in report.culprits)
         known = f"{len(report.culprits) - new} known" + (f" ({worse} now ten times worse)" if worse else "")
         lines.append(f"Against the baseline: {new} new, {known}, {len(report.fixed)} fixed.")
+    lines += (f"Changed: {change}" for change in report.changed)
     if (coverage := report.coverage).nodes:
         left = ", ".join(coverage.in_pytorch[:5]) + ", ..." * (len(coverage.in_pytorch) > 5)
         lines.append(

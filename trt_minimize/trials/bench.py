@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from trt_minimize.backends.base import Backend, InvalidCut
+from trt_minimize.errors import InputError
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import Graph, Node
+from trt_minimize.graph.ir import Graph, Node, preferring, resolve
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader
 from trt_minimize.outcome import Gap, Outcome, Status
@@ -66,7 +67,15 @@ class Bench:
 
     @cached_property
     def backend(self) -> Backend:
-        return backend_for(self.settings, self.hooks)
+        backend = backend_for(self.settings, self.hooks)
+        for op in self.program.graph.ops():
+            try:
+                resolve(op)
+            except AttributeError:
+                raise InputError(
+                    f"the workers do not know the op {op}.\nName the module that defines it with --import."
+                ) from None
+        return backend
 
     @cached_property
     def plan(self) -> Plan:
@@ -128,10 +137,10 @@ class Bench:
         if self.program.device.type == "cuda":
             torch.cuda.synchronize(self.program.device)
 
-    def _alone(self, name: str, sample: int) -> Values:
+    def _alone(self, name: str, sample: int, read: Reader) -> Values:
         unit = next(unit for unit in self.program.units if name in unit)
         with suppress(Failed):
-            return self.runs(self.engine(self.cut(unit), keep_as=unit), sample, self.program.reader(sample), 1)[0][0]
+            return self.runs(self.engine(self.cut(unit), keep_as=unit), sample, read, 1)[0][0]
         return {}
 
     def reader(self, sample: int, carry: str) -> Reader:
@@ -147,10 +156,6 @@ class Bench:
 @lru_cache(maxsize=2)
 def _load(path: Path) -> Bench:
     return Bench(*pickle.loads(path.read_bytes()))
-
-
-def preferring(preferred: Any, otherwise: Reader) -> Reader:
-    return lambda name: preferred[name] if name in preferred else otherwise(name)
 
 
 def _identical(first: Any, second: Any) -> bool:

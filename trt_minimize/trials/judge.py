@@ -14,22 +14,24 @@ from trt_minimize.backends.base import InvalidCut
 from trt_minimize.compare import Rule, compare, lowest, rms, worst
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import Node, Ref, call, execute, to_module
+from trt_minimize.graph.ir import Node, call, execute, preferring, to_module
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader, boxed
-from trt_minimize.graph.record import exactly, holds
+from trt_minimize.graph.record import exactly
 from trt_minimize.outcome import Gap
 from trt_minimize.settings import Settings
 from trt_minimize.trials import ties
 from trt_minimize.trials.hooks import Hooks
+from trt_minimize.trials.parts import concatenated_parts
 
 Values = Mapping[str, Any]
-Alone = Callable[[str, int], Values]  # (a node, a sample) -> what the backend gives for that node by itself
+Alone = Callable[
+    [str, int, Reader], Values
+]  # (a node, a sample, its inputs) -> what the backend gives for that node by itself
 
 CONTRACTIONS = ("aten.linear.", "aten.matmul.", "aten.mm.", "aten.bmm.", "aten.addmm.", "aten.baddbmm.", "aten.einsum.",
                 "aten.conv", "aten.scaled_dot_product_attention.")  # fmt: skip
 _CANCELLATION_ULPS = 16  # fp32 noise is believed up to this many last places of the inputs' norm
-_SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
 
 
 class Judge:
@@ -48,16 +50,16 @@ class Judge:
         if self._hooks.compare:
             return dict.fromkeys(names, self._ask_caller(cut, expected, got))
         rules = self.rules(cut)
-        gaps = {name: self._compare(name, sample, expected[name], got[name], rules[name]) for name in names}
+        gaps = {name: self._compare(cut, name, sample, expected[name], got[name], rules[name]) for name in names}
         missed = [name for name in names if not gaps[name].ok]
-        if missed and (orders := self._tie_orders(cut, sample, got)):
-            expected = self.run(cut, read, orders)
-            gaps |= {name: self._compare(name, sample, expected[name], got[name], rules[name]) for name in missed}
+        if missed and any(ties.free_indices(self._program, node) for node in cut.graph.nodes):
+            expected = self.run(cut, read, partial(self._adopting_ties, sample, got))
+            gaps |= {name: self._compare(cut, name, sample, expected[name], got[name], rules[name]) for name in missed}
         noise = cache(partial(self._noise, cut, read, expected))
         for name in missed:
-            if gaps[name].metric in ("relative_l2", "element") and not gaps[name].ok:
+            if gaps[name].metric in ("relative_l2", "element", "bulk") and not gaps[name].ok:
                 rule = replace(rules[name], noise=noise(name, gaps[name].max_abs or math.inf))
-                if rule.noise and (second := self._compare(name, sample, expected[name], got[name], rule)).ok:
+                if rule.noise and (second := self._compare(cut, name, sample, expected[name], got[name], rule)).ok:
                     gaps[name] = second
         return gaps
 
@@ -77,17 +79,12 @@ class Judge:
         def rounded(name: str) -> Tensor:
             tensor, dtype = recorded(name), self._plan.dtype(name)
             assert dtype is not None
-            return tensor.to(dtype).to(tensor.dtype) if dtype != tensor.dtype and holds(dtype, tensor) else tensor
+            return tensor.to(dtype).to(tensor.dtype) if self._program.values[name].holdable else tensor
 
         return rounded
 
-    def run(self, cut: Cut, read: Reader, orders: Values | None = None) -> dict[str, Tensor]:
-        """The cut's outputs in PyTorch. `orders` proposes indices for nodes that break ties."""
-
-        def run_node(node: Node, operands: Callable[[str], Any]) -> Any:
-            adopt = orders is not None and node.name in orders
-            return ties.call_adopting(node, operands, orders[node.name]) if orders and adopt else call(node, operands)
-
+    def run(self, cut: Cut, read: Reader, run_node: Callable[..., Any] = call) -> dict[str, Tensor]:
+        """The cut's outputs in PyTorch."""
         wanted = set(cut.graph.outputs)
         with exactly():
             values = execute(cut.graph.nodes, self._program.unboxed(read), run_node)
@@ -112,30 +109,23 @@ class Judge:
         except Exception as error:
             raise InvalidCut(f"PyTorch cannot run it on rounded inputs: {summarize(error)}") from error
 
-    def _compare(self, name: str, sample: int, expected: Tensor, got: Any, rule: Rule) -> Gap:
-        """A concatenation may join values of unlike scales, such as boxes and scores. Each part has its own."""
-        gaps = [compare(expected, got, rule)]
-        node = self._program.nodes.get(name)
-        if gaps[0].ok and node and node.op == "aten.cat.default" and not rule.overridden:
-            dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", 0)
-            parts = [self._program.reader(sample)(ref.name) for ref in node.args[0] if isinstance(ref, Ref)]
-            sizes = [part.shape[dim] for part in parts if part.dim() == expected.dim()]
-            if sum(sizes) == expected.shape[dim]:
-                pairs = zip(expected.split(sizes, dim), got.split(sizes, dim), strict=True)
-                gaps += (compare(a, b, rule) for a, b in pairs if a.numel() >= _SMALLEST_PART and a.any())
-        return gaps[0] if all(gap.ok for gap in gaps) else worst(gaps)
+    def _compare(self, cut: Cut, name: str, sample: int, expected: Tensor, got: Any, rule: Rule) -> Gap:
+        gap, node = compare(expected, got, rule), self._program.nodes.get(name)
+        if node and node.is_uninitialised and gap.metric not in ("type", "shape", "dtype"):
+            return Gap(True, "exact", 0.0, 0.0)
+        if gap.ok and gap.max_abs and not rule.overridden:
+            parts = concatenated_parts(cut.graph, name, self._program.unboxed(self._program.reader(sample)))
+            gaps = [compare(expected[at], got.to(expected.device)[at], rule) for at in parts if expected[at].any()]
+            return worst([each for each in gaps if not each.ok] or [gap])
+        return gap
 
-    def _tie_orders(self, cut: Cut, sample: int, got: Values) -> Values:
-        """How the backend orders ties: read off the outputs where they show it, else asked of the node alone."""
-        orders = {}
-        for node in cut.graph.nodes:
-            if (indices := ties.free_indices(self._program, node)) is None:
-                continue
-            if indices in got:
-                orders[node.name] = got[indices]
-            elif ties.has_ties(node, self._program.reader(sample)(node.operands[0])):
-                orders[node.name] = self._alone(node.name, sample).get(indices)
-        return orders
+    def _adopting_ties(self, sample: int, got: Values, node: Node, read: Callable[[str], Any]) -> Any:
+        """Run a node, breaking ties as the backend does: as its outputs show, or else as the node does alone."""
+        if (indices := ties.free_indices(self._program, node)) is None:
+            return call(node, read)
+        if indices not in got and ties.has_ties(node, keys := read(node.operands[0])):
+            got = self._alone(node.name, sample, preferring({node.operands[0]: keys}, self._program.reader(sample)))
+        return ties.call_adopting(node, read, got.get(indices))
 
     def _noise(self, cut: Cut, read: Reader, expected: Values, name: str, error: float) -> float:
         """The RMS error that honest rounding causes where terms cancel, which the result's own size understates."""

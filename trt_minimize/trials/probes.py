@@ -7,9 +7,10 @@ from trt_minimize.backends.base import InvalidCut
 from trt_minimize.compare import compare, worst
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.ir import preferring
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trials.bench import Bench, Failed, preferring
+from trt_minimize.trials.bench import Bench, Failed
 from trt_minimize.trials.engine import Engine
 from trt_minimize.trials.health import tally
 from trt_minimize.trials.judge import Values

@@ -113,7 +113,8 @@ class Worker:
             code = self.stop()
             if code == -signal.SIGKILL and _oom_kills() > oom_kills:
                 return Reply(None, OutOfMemory("the kernel killed a worker for memory"), 1, spoiled=True)
-            how = f"died of {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
+            names = {-number: number.name for number in signal.Signals}
+            how = f"died of {names[code]}" if code in names else f"exited with code {code}"
             said = last_line(self._log) if self._log else ""
             return Outcome(Status.CRASH, message=f"the process {how}" + (f": {said}" if said else ""))
         if reply.spoiled or isinstance(reply.error, OutOfMemory):
