@@ -9,13 +9,12 @@ from pathlib import Path
 
 from benchmarks.measure import measure
 
-OWN_FAULT_ONLY = {"attn_bias_is_causal": False}
 CASES = {  # the compile options of each
     "bert_padded": {},
     "resnet50_uneven_pool": {},
     "resnet50": {},
-    "bert_wide_multiply": OWN_FAULT_ONLY,
-    "llama_1b_fp16": OWN_FAULT_ONLY,
+    "bert_wide_multiply": {"attn_bias_is_causal": False},
+    "llama_1b_fp16": {},
 }
 PEERS = ("sequential", "binary", "block", "polygraphy")
 PYTHON = (sys.executable, "-m")
@@ -97,18 +96,19 @@ def main():
             )
         list(threads.map(measure, set_up))
 
-        # Each peer keeps one core busy for minutes, so the slowest runs beside everything, and the rest side by side.
-        slowest = [threads.submit(fx_minimizer, folder, "sequential")] if "sequential" in arguments.peers else []
-        for case in arguments.cases:
-            against_floor(folder, case)
-        others = [
-            threads.submit(fx_minimizer, folder, method) for method in ("binary", "block") if method in arguments.peers
+        # Each peer keeps one core busy for minutes, so they run beside everything else.
+        jobs = [
+            threads.submit(polygraphy, folder)
+            if method == "polygraphy"
+            else threads.submit(fx_minimizer, folder, method)
+            for method in arguments.peers
         ]
         if "polygraphy" in arguments.peers:
-            others.append(threads.submit(polygraphy, folder))
             run = ours(folder, "nan_node", "--backend", "benchmarks.nan_node:backend")
             print(f"nan_node, trt-minimize: {run.seconds:.1f} s; {run.out}", flush=True)
-        for job in slowest + others:
+        for case in arguments.cases:
+            against_floor(folder, case)
+        for job in jobs:
             job.result()
 
 
