@@ -16,6 +16,7 @@ class Run:
     seconds: float = 0.0
     code: int = 0
     out: str = ""
+    screen: bytes = b""
     first_suspect: float | None = None  # when one was first on the terminal
     host_bytes: int = 0  # proportional set size of all its processes, so that shared pages count once
     gpu_bytes: int = 0
@@ -25,7 +26,6 @@ def measure(command, *, memory=False, timeout=900, **details):
     """Its stderr is a terminal, as a user's is. Sampling memory costs time, so it is off unless asked for."""
     run, (screen, terminal) = Run(), pty.openpty()
     environment = {key: value for key, value in os.environ.items() if key != "CI"} | {"TERM": "xterm"}
-    idle = _gpu_bytes() if memory else 0
     started = time.monotonic()
     process = subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=terminal, env=environment, text=True, **details
@@ -35,6 +35,7 @@ def measure(command, *, memory=False, timeout=900, **details):
     def watch_screen():
         with suppress(OSError):
             while text := os.read(screen, 65536):
+                run.screen += text
                 if b"suspect:" in text and run.first_suspect is None:
                     run.first_suspect = time.monotonic() - started
         os.close(screen)
@@ -44,8 +45,8 @@ def measure(command, *, memory=False, timeout=900, **details):
             with suppress(psutil.Error):
                 family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
                 run.host_bytes = max(run.host_bytes, sum(each.memory_full_info().pss for each in family))
-            run.gpu_bytes = max(run.gpu_bytes, _gpu_bytes() - idle)
-            time.sleep(0.25)
+                run.gpu_bytes = max(run.gpu_bytes, _gpu_bytes({each.pid for each in family}))
+            time.sleep(0.5)
 
     for watcher in (watch_screen, watch_memory)[: 1 + memory]:
         threading.Thread(target=watcher, daemon=True).start()
@@ -57,8 +58,9 @@ def measure(command, *, memory=False, timeout=900, **details):
     return run
 
 
-def _gpu_bytes():
+def _gpu_bytes(pids):
     with suppress(OSError, ValueError, IndexError):
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        return int(subprocess.run(query, capture_output=True, text=True).stdout.split()[0]) * 2**20
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        rows = [line.split(",") for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines()]
+        return sum(int(mebibytes) for pid, mebibytes in rows if int(pid) in pids) * 2**20
     return 0

@@ -42,7 +42,7 @@ def ours(folder, case, *flags, memory=False):
 def against_floor(folder, case):
     floor, run = peer(folder, "floor", case), ours(folder, case, memory=case.startswith("llama"))
     facts = [f"{run.seconds:.1f} s, {run.seconds / floor.seconds:.2f} times the floor's {floor.seconds:.1f} s"]
-    facts += [f"floor: {floor.out.strip() or 'FAILED'}", run.out]
+    facts += [f"floor: {floor.out.strip() or floor.screen[-300:]}", run.out]
     if run.first_suspect:
         facts.append(f"first suspect at {run.first_suspect:.1f} s")
     if run.host_bytes:

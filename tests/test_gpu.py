@@ -13,6 +13,7 @@ from torch import nn
 import custom_ops
 from fixtures import models
 from support import COMMAND, ENVIRONMENT, Net, process, read, run_script, save
+from trt_minimize import assert_matches
 from trt_minimize.backends.cuda_graphs import Replayed
 
 JOBS = ("--jobs", 2)
@@ -133,6 +134,16 @@ def test_data_dependent_shape_cannot_be_captured():
     files = save(lambda x: (x.sin() > 0).nonzero().sum() + x.cos())
     result = process(*files, *JOBS, "--backend", "eager", "--cuda-graphs", "full").found("nonzero", kind="build_error")
     assert result.field("stage") == ["cuda_graph"]
+
+
+@pytest.mark.gpu
+def test_callers_tf32_setting_is_left_alone():
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_matches(nn.Sequential(nn.Conv1d(8, 8, 1), nn.Linear(64, 64)), torch.randn(4, 8, 64), backend="eager")
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.gpu
