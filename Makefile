@@ -5,11 +5,14 @@ TORCH ?= 2.13.0
 EXTRA ?= tensorrt
 BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+# The demo uses the Torch-TensorRT that is already there, if any.
+READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
+	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.cli.minimizer' >/dev/null 2>&1 && echo yes))
 
 .PHONY: demo test lint install-check bench schema
 
-demo: .venv/base $(if $(GPU),.venv/$(EXTRA))
-	$(BIN)/python -m fixtures.demo
+demo: $(if $(READY),,.venv/base $(if $(GPU),.venv/$(EXTRA)))
+	$(if $(READY),$(PYTHON),$(BIN)/python) -m fixtures.demo
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4

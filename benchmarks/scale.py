@@ -53,5 +53,5 @@ if __name__ == "__main__":
                 hunt(Path(name), nodes, pair=pair)
         for jobs in (1, 4):
             hunt(Path(name), 48, width=4096, jobs=jobs)
-        for samples in (1, 16):
+        for samples in (4, 32):
             hunt(Path(name), 48, rows=16384, samples=samples)

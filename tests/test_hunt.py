@@ -160,6 +160,16 @@ def test_rounding_that_only_adds_up_is_drift():
     assert {node["op"] for node in result.field("nodes")[0]} == {"aten.abs.default"}
 
 
+@pytest.mark.parametrize(("depth", "verdict"), [(20, "fail"), (100, "pass")])
+def test_deep_fp16_model_is_allowed_more_rounding(depth, verdict):
+    """Eleven layers of planted rounding add up to about 1e-2 at either depth."""
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(depth)))
+    for layer in model:
+        nn.init.eye_(layer.weight)
+    faults = ({"at": f"linear_{at}", "by": 1.001} for at in range(1, 12))
+    assert hunt(model, *planted(*faults), "--precision", "fp16", "--verdict-only").report["verdict"] == verdict
+
+
 def test_near_tie_is_drift_and_not_the_argmax():
     x = torch.tensor([[1.0001, 0.5, 1.0]])
     fault = {"at": "mul", "how": "noise", "by": 4e-4}

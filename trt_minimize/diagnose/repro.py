@@ -19,7 +19,6 @@ import torch
 
 from trt_minimize.backends.base import Snippet
 from trt_minimize.backends.generic import import_lines
-from trt_minimize.compare import Rule, lowest
 from trt_minimize.diagnose.case import Case, Fault
 from trt_minimize.diagnose.script import Script, Specimen
 from trt_minimize.graph.ir import Graph, execute
@@ -102,17 +101,11 @@ def _specimen(case: Case, fault: Fault, nodes: NodeSet | None) -> tuple[Script, 
 
     snippet: Snippet = case.trials.submit(_snippet, bool(dynamic)).result()
     imports = [line for spec in case.settings.imports for line in import_lines(spec)]
-    rules = bench.plan.rounding(cut)
-    rounding = lowest(case.traits.rounding, *(rules[name] for name in graph.outputs))
+    rules = bench.plan.rules(cut, case.settings, case.traits.rounding)
     script = Script(
         snippet=replace(snippet, imports=(*imports, *snippet.imports)),
         device=program.device,
-        rule=Rule(
-            rounding,
-            len(program.listed(node.name for node in graph.nodes)) == 1 and not cut.whole,
-            case.settings.rtol,
-            case.settings.atol,
-        ),
+        rule=max(rules.values(), key=lambda rule: rule.allowance),
         status=fault.first.outcome.status,
         timeout=case.settings.timeout,
         runs=_FLAKY_RUNS if culprit.flaky else 1,

@@ -12,6 +12,10 @@ from torch import Tensor, fx
 GETITEM = "_operator:getitem"
 VIEW, RESHAPE = "aten.view.default", "aten.reshape.default"
 _VIEWS = (VIEW, "aten._unsafe_view.default")
+_CONTRACTIONS = tuple(
+    f"aten.{name}"
+    for name in ("linear.", "matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "einsum.", "conv", "scaled_dot_")
+)
 TAG = "trt_minimize"  # the key in `node.meta["custom"]`, which survives export and decomposition
 
 
@@ -44,6 +48,11 @@ class Node:
     def is_view(self) -> bool:
         """Whether this is a reshape that some strides forbid."""
         return self.op in _VIEWS
+
+    @property
+    def is_contraction(self) -> bool:
+        """Whether this sums products, as a matrix product, a convolution and attention do."""
+        return self.op.startswith(_CONTRACTIONS)
 
     @property
     def is_uninitialised(self) -> bool:

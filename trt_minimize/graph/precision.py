@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from trt_minimize.compare import lowest
+from trt_minimize.compare import Rule, lowest
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, leaves
 from trt_minimize.graph.program import Program
+from trt_minimize.settings import Settings
 
 _CAST = "aten._to_copy.default"
 
@@ -42,12 +43,19 @@ class Plan:
         value = self._program.values.get(name)
         return self._dtype.get(name, value.dtype if value else None)
 
-    def rounding(self, cut: Cut) -> dict[str, torch.dtype]:
-        """For each value in the cut, the lowest precision that it has been through there."""
-        found = {name: lowest(self.dtype(cut.source(name))) for name in (*cut.graph.inputs, *cut.graph.constants)}
-        for node in cut.graph.nodes:
-            found[node.name] = lowest(self.dtype(cut.source(node.name)), *(found[name] for name in node.operands))
-        return found
+    def rules(self, cut: Cut, settings: Settings, floor: torch.dtype | None) -> dict[str, Rule]:
+        """What each output is allowed, by what it has been through in the cut. The backend lowers floats to `floor`."""
+        graph = cut.graph
+        rounding = {name: lowest(floor, self.dtype(cut.source(name))) for name in (*graph.inputs, *graph.constants)}
+        depth = dict.fromkeys(rounding, 0)
+        for node in graph.nodes:
+            upstream = (rounding[name] for name in node.operands)
+            rounding[node.name] = lowest(floor, self.dtype(cut.source(node.name)), *upstream)
+            depth[node.name] = max((depth[name] for name in node.operands), default=0) + node.is_contraction
+        one_node = not cut.whole and len(self._program.listed(node.name for node in graph.nodes)) == 1
+        return {
+            name: Rule(rounding[name], one_node, depth[name], settings.rtol, settings.atol) for name in graph.outputs
+        }
 
     def apply(self, cut: Cut) -> Typed:
         graph = cut.graph

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trt_minimize.backends.base import InvalidCut
-from trt_minimize.compare import Rule, compare, lowest, rms, worst
+from trt_minimize.compare import Rule, compare, rms, worst
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Node, call, execute, preferring, to_module
@@ -29,8 +29,6 @@ Alone = Callable[
     [str, int, Reader], Values
 ]  # (a node, a sample, its inputs) -> what the backend gives for that node by itself
 
-CONTRACTIONS = ("aten.linear.", "aten.matmul.", "aten.mm.", "aten.bmm.", "aten.addmm.", "aten.baddbmm.", "aten.einsum.",
-                "aten.conv", "aten.scaled_dot_product_attention.")  # fmt: skip
 _CANCELLATION_ULPS = 16  # fp32 noise is believed up to this many last places of the inputs' norm
 
 
@@ -64,10 +62,7 @@ class Judge:
         return gaps
 
     def rules(self, cut: Cut) -> dict[str, Rule]:
-        rounding = self._plan.rounding(cut)
-        one_node = not cut.whole and len(self._program.listed(node.name for node in cut.graph.nodes)) == 1
-        rule = Rule(one_node=one_node, rtol=self._settings.rtol, atol=self._settings.atol)
-        return {name: replace(rule, rounding=lowest(rounding[name], self._floor)) for name in cut.graph.outputs}
+        return self._plan.rules(cut, self._settings, self._floor)
 
     def reader(self, cut: Cut, sample: int) -> Reader:
         """The reference's inputs. A part of the model gets them rounded as the lowered side does, so that it is
@@ -135,7 +130,7 @@ class Judge:
         noise = 0.0
         if error < 100 * limit and (precise := self.in_double(cut, read).get(name)) is not None:
             noise = min(_distance(expected[name], precise), limit)
-        contraction = len(cut.graph.nodes) == 1 and cut.graph.nodes[0].op.startswith(CONTRACTIONS)
+        contraction = len(cut.graph.nodes) == 1 and cut.graph.nodes[0].is_contraction
         if contraction and not cut.whole and self._program.device.type == "cuda":
             noise = max(noise, _distance(expected[name], self.run(cut, lambda n: _as_tf32(read(n)))[name]))
         return noise

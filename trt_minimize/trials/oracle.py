@@ -13,7 +13,6 @@ from trt_minimize.search.problem import NodeSet, Topology
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trials import probes, stages
 from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.judge import CONTRACTIONS
 from trt_minimize.trials.pool import Pool
 
 _CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
@@ -35,11 +34,11 @@ class Trials:
         producers, costs, families = [], [], []
         for index, unit in enumerate(program.units):
             operands = {operand for name in unit for operand in program.nodes[name].operands}
-            op = program.nodes[unit[0]].op
+            first = program.nodes[unit[0]]
             producers.append(frozenset(unit_of[name] for name in operands if name in unit_of) - {index})
             size = program.nbytes((*unit, *operands)) / _BYTES_PER_COST
-            costs.append((_CONTRACTION_COST if op.startswith(CONTRACTIONS) else 1.0) + size)
-            families.append("" if unit[-1] in program.constants else op)
+            costs.append((_CONTRACTION_COST if first.is_contraction else 1.0) + size)
+            families.append("" if unit[-1] in program.constants else first.op)
         return Topology(tuple(producers), tuple(costs), tuple(families))
 
     def names(self, nodes: NodeSet) -> frozenset[str]:
