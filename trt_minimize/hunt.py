@@ -64,6 +64,7 @@ class Hunt:
                 report.message = str(reason) + " There is no verdict yet." * isinstance(reason, Stopped)
             else:
                 report.notes.append(str(reason))
+                report.complete = False
         report.notes += self._pool.notes
         self._pool.notes.clear()
         seconds = round(time.monotonic() - self._started, 2)

@@ -108,7 +108,6 @@ class Search:
         if found.whole is None:
             return
         for finding in list(found.culprits):
-            found.unscanned = [each for each in found.unscanned if not each.nodes <= finding.nodes]
             if finding.outcome.status.broke and not found.whole.status.broke:
                 found.culprits.remove(finding)
                 found.unscanned.append(finding)  # it builds inside the model
@@ -160,7 +159,7 @@ class Search:
         answers = [(finding, self._oracle.verify(held - finding.nodes)) for finding in unproven]
         for finding, answer in answers:
             unproven.remove(finding)
-            if not answer.result().status.broke:
+            if (status := answer.result().status).right or status is Status.MISMATCH:
                 self.found.culprits.remove(finding)
                 self.found.unscanned.append(finding)
                 return True
@@ -176,8 +175,8 @@ class Search:
         first = self._failing(failure.status, tries=1)
         region = narrow(nodes, first)
         if len(region) == len(nodes):  # nothing has shown yet that the failure repeats
-            tries = [self._oracle.verify(held, attempt) for attempt in range(_REPEATS - 1)]
-            if (repeated := merge_tries([failure, *(each.result() for each in tries[1:])])).rate:
+            self._oracle.probe(frozenset(nodes))  # asked for below, and as large a build as the repeat
+            if (repeated := merge_tries([failure, self._oracle.verify(held, attempt=1).result()])).rate:
                 return self._dig_flaky(nodes, repeated)
             if first([frozenset(nodes)]) is None:
                 return self._drift(nodes, held, failure)
