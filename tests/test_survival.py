@@ -61,6 +61,32 @@ def test_crashing_reproducer_exits_1():
     assert result.field("repro")[0]["verified"]
 
 
+SOMETIMES = """
+import os, pathlib, torch
+
+def backend(gm, inputs):
+    if any(node.name == "tanh" for node in gm.graph.nodes):
+        with pathlib.Path("count").open("a") as file:
+            count = file.tell()
+            file.write(".")
+        if {when}:
+            {what}
+    return gm
+"""
+
+
+def test_crash_that_comes_and_goes_is_flaky():
+    Path("unsteady.py").write_text(SOMETIMES.format(when="count % 2 == 0", what="os.abort()"))
+    result = hunt(chain, "--backend", "unsteady.py:backend", "--jobs", 1).found("tanh", kind="crash")
+    assert result.field("flaky") == [True]
+
+
+@pytest.mark.parametrize(("what", "notes"), [("os.abort()", 1), ("raise torch.OutOfMemoryError('planted')", 0)])
+def test_one_mishap_is_tried_again(what, notes):
+    Path("once.py").write_text(SOMETIMES.format(when="count == 0", what=what))
+    assert len(hunt(chain, "--backend", "once.py:backend", "--jobs", 1).passed().report["notes"]) == notes
+
+
 CROWDED = """
 import os, psutil, torch, planted
 

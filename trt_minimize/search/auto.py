@@ -67,7 +67,8 @@ class Search:
             self._oracle.verify(nodes_of(found.culprits))  # the likely next question need not wait for the verdict
         self._progress.step("compiling the whole model")
         found.whole = self._whole.result()
-        if found.whole.status is Status.MATCH and any(each.outcome.spoils for each in found.culprits):
+        alarming = any(each.outcome.spoils or each.outcome.status is Status.CRASH for each in found.culprits)
+        if found.whole.status is Status.MATCH and alarming:  # the match may have been luck
             tries = [self._oracle.whole(attempt) for attempt in range(_REPEATS)]
             found.whole = merge_tries([each.result() for each in tries])
         self.reconcile()

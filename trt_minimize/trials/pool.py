@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from trt_minimize.outcome import Outcome, Status
 from trt_minimize.trials import workspace
 from trt_minimize.trials.health import OutOfMemory, Reply, run_task
 from trt_minimize.trials.processes import ForkServer, Worker
+from trt_minimize.trials.task import Task, out_of_memory
 
 T = TypeVar("T")
 
@@ -108,32 +108,21 @@ class InlinePool(Pool):
         if reply.spoiled:
             raise Inconclusive("A trial broke this process's CUDA context. Give the hunt worker processes (--jobs).")
         if isinstance(reply.error, OutOfMemory):
-            return _out_of_memory(reply.error)
+            return out_of_memory(reply.error)
         if reply.error:
             raise reply.error
         return reply.value
 
 
-@dataclass(eq=False)
-class _Task:
-    payload: bytes
-    timeout: float
-    home: Hashable
-    future: Future[Any]
-    era: int  # `abandon` starts a new one
-    crash: Outcome | None = None  # how its first try ended, if that cost a worker
-    alone: bool = False  # it started when no other worker was allowed
-
-
 class ProcessPool(Pool):
-    """One thread here tends each worker. A crash is believed only when it repeats on a new worker."""
+    """One thread here tends each worker."""
 
     def __init__(self, size: int, verbose: bool) -> None:
         super().__init__(size)
         self._server = ForkServer(self.folder, verbose)
         self._verbose = verbose
         self._changed = threading.Condition()  # guards everything below
-        self._queue: list[_Task] = []
+        self._queue: list[Task] = []
         self._homes: dict[Hashable, int] = {}
         self._set_up: bytes | None = None
         self._isolation: Hashable = None
@@ -145,7 +134,7 @@ class ProcessPool(Pool):
             threading.Thread(target=self._tend, args=(slot,), daemon=True).start()
 
     def submit(self, task: Callable[[], T], timeout: float, home: Hashable = None) -> Future[T | Outcome]:
-        entry = _Task(cloudpickle.dumps(task), timeout, home, Future(), self._era)
+        entry = Task(cloudpickle.dumps(task), timeout, home, Future(), self._era)
         with self._changed:
             if self._closed:
                 entry.future.cancel()
@@ -234,7 +223,7 @@ class ProcessPool(Pool):
                 if task and not task.future.done():
                     task.future.set_exception(error)
 
-    def _take(self, slot: int) -> _Task | None:
+    def _take(self, slot: int) -> Task | None:
         """The first task that this slot may run."""
         if slot >= self._limit or any(other >= self._limit for other in self._living):
             return None  # workers over the limit must give their memory back first
@@ -251,7 +240,7 @@ class ProcessPool(Pool):
                 return task
         return None
 
-    def _run(self, task: _Task, worker: Worker, set_up_reply: Any) -> None:
+    def _run(self, task: Task, worker: Worker, set_up_reply: Any) -> None:
         reply: Reply | Outcome = set_up_reply
         if worker.alive:
             reply = worker.call(task.payload, task.timeout, lambda: task.era == self._era)
@@ -260,28 +249,13 @@ class ProcessPool(Pool):
                 task.future.set_result(_ABANDONED)
                 return
             self.builds += reply.builds if isinstance(reply, Reply) else 1
-            if isinstance(reply, Outcome):
-                if reply.status is Status.CRASH and task.crash is None:
-                    task.crash = reply
-                    self._queue.insert(0, task)
-                else:
-                    task.future.set_result(reply)
-            elif isinstance(reply.error, OutOfMemory) and not task.alone:
-                self._limit = max(1, self._limit // 2)
+            if task.take(reply):
                 self._queue.insert(0, task)
-            elif isinstance(reply.error, OutOfMemory):
-                task.future.set_result(_out_of_memory(reply.error))
-            elif reply.error:
-                task.future.set_exception(reply.error)
-            else:
-                if task.crash and not any(name in task.crash.message for name in ("SIGKILL", "SIGTERM", "code None")):
-                    self.notes.append(f"A crash did not repeat when its trial was tried again: {task.crash.message}")
-                task.future.set_result(reply.value)
+                if isinstance(reply, Reply) and isinstance(reply.error, OutOfMemory):
+                    self._limit = max(1, self._limit // 2)
+            elif task.doubt and isinstance(reply, Reply):
+                self.notes.append(f"A crash did not repeat when its trial was tried again: {task.doubt}")
             self._changed.notify_all()
 
 
 _ABANDONED = Outcome(Status.INVALID, message="the hunt had ended")
-
-
-def _out_of_memory(error: Exception) -> Outcome:
-    return Outcome(Status.INVALID, message=f"out of memory, even with one trial at a time: {error}")
