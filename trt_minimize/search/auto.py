@@ -20,6 +20,7 @@ from trt_minimize.search.scan import scan
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 
 _REPEATS = 3  # builds of a result that is in doubt
+_PROOF = 6  # builds that must all fail before several nodes are blamed: a flaky one alone can look like that
 _FLAKY_TRIES = 8  # builds before a flaky fault is taken to be absent
 
 
@@ -183,10 +184,11 @@ class Search:
                 return self._drift(nodes, held, failure)
 
         region = region[: shortest_prefix(region, first)]
-        if failure.status is Status.MISMATCH and len(region) > 1 and self._only_rounds(region):
+        producers = frozenset(region[:-1])
+        if failure.status is Status.MISMATCH and producers and self._oracle.only_rounds(producers, region[-1]):
             return self._drift(nodes, held, failure)
         culprit = shrink(region, first, self._topology)
-        outcome = self._tried(culprit, _REPEATS)
+        outcome = self._tried(culprit, _PROOF)
         return self._dig_flaky(region, outcome) if outcome.rate else self._blame(culprit, outcome)
 
     def _blame(self, witness: NodeSet, outcome: Outcome) -> Finding:
@@ -198,12 +200,6 @@ class Search:
         elif untried := witness & nodes_of(self.found.unscanned):  # the others are known to be right alone
             nodes = untried
         return Finding(nodes, outcome, support=witness - nodes)
-
-    def _only_rounds(self, region: Sequence[int]) -> bool:
-        """A build that happens to be right would pass for rounding too, so the region must fail again."""
-        again = self._oracle.probe(frozenset(region), 1)
-        rounds = self._oracle.only_rounds(frozenset(region[:-1]), region[-1])
-        return rounds and not merge_tries([self._oracle.probe(frozenset(region)).result(), again.result()]).rate
 
     def _dig_flaky(self, nodes: Sequence[int], failure: Outcome) -> Finding | None:
         """A pass proves little now, so each question is asked many times."""
@@ -227,6 +223,9 @@ class Search:
     def _drift(self, nodes: Sequence[int], held: NodeSet, failure: Outcome) -> Finding | None:
         """Rounding adds up. Name the shortest run of nodes, from either end, that PyTorch must take for a match."""
         self._progress.step("finding where the error grows")
+        tries = [self._oracle.verify(held, attempt) for attempt in range(1, _PROOF)]
+        if (repeated := merge_tries([failure, *(each.result() for each in tries)])).rate:
+            return self._dig_flaky(nodes, repeated)
         if failure.status is not Status.MISMATCH or not self._matches(held.union(nodes)):
             return None
         matching = self._matching(held)
