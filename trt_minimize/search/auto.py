@@ -79,7 +79,7 @@ class Search:
 
         if dig:
             self._scan_in_place()
-        unproven = [each for each in found.culprits if each.outcome.status.broke]
+        unproven = [f for f in found.culprits if f.outcome.status.broke and not f.nodes <= self._topology.replaceable]
         obstacles: NodeSet = frozenset()  # nodes that break a split model although the whole one builds
         while True:
             self._progress.step("verifying")

@@ -16,6 +16,7 @@ class Topology:
     producers: Sequence[NodeSet]
     costs: Sequence[float]  # estimated build time
     families: Sequence[str]  # nodes of one family tend to fail together; "" is for those that fold to constants
+    replaceable: NodeSet = frozenset()  # a split model may hold a stand-in for these, so its building clears nobody
 
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))

@@ -39,7 +39,8 @@ class Trials:
             size = program.nbytes((*unit, *operands)) / _BYTES_PER_COST
             costs.append((_CONTRACTION_COST if first.is_contraction else 1.0) + size)
             families.append("" if unit[-1] in program.constants else first.op)
-        return Topology(tuple(producers), tuple(costs), tuple(families))
+        views = frozenset(unit_of[node.name] for node in program.graph.nodes if node.is_view)
+        return Topology(tuple(producers), tuple(costs), tuple(families), replaceable=views)
 
     def names(self, nodes: NodeSet) -> frozenset[str]:
         return frozenset(name for index in nodes for name in self.program.units[index])
