@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from trt_minimize import __version__
+from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Program
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.report import model
@@ -66,7 +67,7 @@ def nodes(program: Program, finding: Finding) -> list[model.Node]:
         origin = program.origins[name]
         node = model.Node(origin.name, program.nodes[name].op, origin.module, origin.source, name, origin.occurrence)
         if value := program.values.get(name) or program.values.get(program.users[name][0]):
-            node.shape, node.dtype = list(value.shape), str(value.dtype).removeprefix("torch.")
+            node.shape, node.dtype = list(value.shape), dtype_name(value.dtype)
         found.append(node)
     return found
 

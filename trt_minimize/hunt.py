@@ -23,6 +23,7 @@ from trt_minimize.graph.capture import capture
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.graph.program import Program
 from trt_minimize.graph.record import inspect_reference, record
+from trt_minimize.loading.pt2 import OP_PACKAGES
 from trt_minimize.loading.subject import choose_device, input_paths, load_subject
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Report, Stats
@@ -116,7 +117,7 @@ class Hunt:
         self._progress.step("running the model in PyTorch")
         model = capture(subject.exported, subject.graph, settings)
         if libraries := model.graph.op_libraries():  # the workers need whatever registered them here
-            own = (name for name in libraries if name in ("torchvision", "torchaudio"))
+            own = (name for name in libraries if name in OP_PACKAGES)
             self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *subject.code, *own))))
         try:
             return record(model, subject.bound_samples(), settings, folder)

@@ -8,10 +8,10 @@ from io import StringIO
 
 
 @contextmanager
-def hushed(level: int = logging.WARNING) -> Iterator[None]:
-    """Drop warnings and log records up to `level`, and what torch writes to `sys.stderr` when an export fails."""
+def hushed() -> Iterator[None]:
+    """Drop warnings and log records below errors, and what torch writes to `sys.stderr` when an export fails."""
     before = logging.root.manager.disable
-    logging.disable(max(before, level))
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings(), redirect_stderr(StringIO()):
             warnings.simplefilter("ignore")

@@ -31,7 +31,7 @@ class Hybrid:
             engine = bench.engine(stage.cut(program), variant) if stage.lowered else None
             self._steps.append((engine, cuts.nodes_to_run(program, stage.held)))
         if held:
-            self._steps.append((None, cuts.nodes_to_run(program, program.helpers.intersection(program.graph.outputs))))
+            self._steps.append((None, cuts.returned_sizes(program)))
         else:  # the verdict's own engine may still be there
             self._steps.append((bench.engine(bench.cut(None), variant, "whole" if variant == PLAIN else None), []))
 

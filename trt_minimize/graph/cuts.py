@@ -39,8 +39,8 @@ def cut(program: Program, names: Collection[str], also: Collection[str] = (), in
     The nodes `inline` are computed inside, and give no outputs.
     """
     own = frozenset(names)
-    inside = _with_helpers(program, own.union(inline))
-    nodes = [program.nodes[name] for name in sorted(inside, key=program.position.__getitem__)]
+    nodes = nodes_to_run(program, own.union(inline))
+    inside = {node.name for node in nodes}
     read = dict.fromkeys(operand for node in nodes for operand in node.operands if operand not in inside)
     returned = set(program.graph.outputs)
     needed = [
@@ -125,6 +125,11 @@ def stages(program: Program, held: Collection[str]) -> list[Stage]:
 def nodes_to_run(program: Program, names: Collection[str]) -> list[Node]:
     """The nodes `names` and the helpers that they need, in order."""
     return [program.nodes[n] for n in sorted(_with_helpers(program, names), key=program.position.__getitem__)]
+
+
+def returned_sizes(program: Program) -> list[Node]:
+    """The helpers whose values the model returns. No stage gives those, so PyTorch computes them last."""
+    return nodes_to_run(program, program.helpers.intersection(program.graph.outputs))
 
 
 def downstream(program: Program, names: Iterable[str]) -> list[Node]:

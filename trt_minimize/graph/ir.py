@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 GETITEM = "_operator:getitem"
-VIEW, RESHAPE = "aten.view.default", "aten.reshape.default"
-_VIEWS = (VIEW, "aten._unsafe_view.default")
+RESHAPE = "aten.reshape.default"
+_VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _CONTRACTIONS = tuple(
     f"aten.{name}"
     for name in ("linear.", "matmul.", "mm.", "bmm.", "addmm.", "baddbmm.", "einsum.", "conv", "scaled_dot_")
@@ -129,6 +129,10 @@ def op_name(target: Any) -> str:
     if isinstance(target, torch._ops.HigherOrderOperator):
         return f"higher_order.{target.name()}"
     return f"{target.__module__}:{target.__name__}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @cache

@@ -11,7 +11,7 @@ import torch
 
 from trt_minimize.compare import Rule, lowest
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, leaves
+from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, dtype_name, leaves
 from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
 
@@ -73,7 +73,7 @@ class Plan:
 
         def as_dtype(name: str, dtype: torch.dtype) -> str:
             if actual[name] != dtype and (name, dtype) not in casts:
-                casts[name, dtype] = f"{name}_as_{str(dtype)[6:]}"
+                casts[name, dtype] = f"{name}_as_{dtype_name(dtype)}"
                 nodes.append(Node(casts[name, dtype], _CAST, (Ref(name),), {"dtype": dtype}))
             return casts.get((name, dtype), name)
 

@@ -13,7 +13,7 @@ from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import Capture
 from trt_minimize.graph.holding import Holding
-from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, execute, leaves
+from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, dtype_name, execute, leaves
 from trt_minimize.graph.program import Program, Value, boxed, constant_values, sample_shelf
 from trt_minimize.graph.shapes import Symbols, show
 from trt_minimize.graph.shelf import Shelf
@@ -156,7 +156,7 @@ class _Recorder:
             raise Inconclusive(f"PyTorch itself ran out of memory at {where}.") from error
         except Exception as error:
             operands = [read(leaf.name) for leaf in leaves(node.args) if isinstance(leaf, Ref)]
-            given = ", ".join(f"{str(x.dtype)[6:]}{show(x.shape)}" for x in operands if isinstance(x, Tensor))
+            given = ", ".join(f"{dtype_name(x.dtype)}{show(x.shape)}" for x in operands if isinstance(x, Tensor))
             raise InputError(
                 f"{sample}: PyTorch itself cannot run the model on these inputs.\n"
                 f"{where} was given {given or 'no tensor'} and raised {summarize(error)}"

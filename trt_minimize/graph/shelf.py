@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from trt_minimize.graph.ir import dtype_name
+
 _TRAILER = 512  # bytes of JSON after the data: dtype, shape, and whether the tensor belongs on the CPU
 
 
@@ -35,14 +37,14 @@ class Shelf:
         with self._path(name).open("wb") as file:
             if flat.numel():
                 file.write(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
-            file.write(json.dumps([str(tensor.dtype)[6:], tensor.shape, on_cpu]).encode().ljust(_TRAILER))
+            file.write(json.dumps([dtype_name(tensor.dtype), tensor.shape, on_cpu]).encode().ljust(_TRAILER))
 
     def __getitem__(self, name: str) -> Tensor:
         path = self._path(name)
         with path.open("rb") as file:
             file.seek(-_TRAILER, os.SEEK_END)
-            dtype_name, shape, on_cpu = json.loads(file.read())
-        dtype, count = getattr(torch, dtype_name), math.prod(shape)
+            stored_dtype, shape, on_cpu = json.loads(file.read())
+        dtype, count = getattr(torch, stored_dtype), math.prod(shape)
         flat = (
             torch.from_file(str(path), shared=False, size=count, dtype=dtype) if count else torch.empty(0, dtype=dtype)
         )

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from trt_minimize.errors import InputError, unknown
+from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.shapes import show, sizes
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -85,7 +86,7 @@ class Binder:
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"{str(value.dtype)[6:]}{show(sizes(value))}"
+        return f"{dtype_name(value.dtype)}{show(sizes(value))}"
     if isinstance(value, Mapping):
         return f"a dict with keys {', '.join(map(str, value))}"
     return f"a {type(value).__name__} of {len(value)}" if isinstance(value, tuple | list) else repr(value)[:60]

@@ -11,6 +11,7 @@ MAX_INPUT_BYTES = 32 * GIB
 MAX_MODEL_BYTES = 1024 * GIB
 MAX_EXPANSION = 100  # how many times its own size an archive may unpack to, once it passes 1 GiB
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens the format that came before zip
+SWAPPED = "The model comes first and its inputs second: are the two swapped?"
 EXPORT_ADVICE = 'torch.export.save(torch.export.export(model, inputs), "model.pt2")'
 
 

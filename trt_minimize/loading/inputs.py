@@ -76,9 +76,7 @@ def load_inputs(path: Path, trusted: bool) -> Any:
 
 
 def _is_a_model(path: Path) -> InputError:
-    return InputError(
-        f"{path} holds a model, not inputs.\nThe model comes first and its inputs second: are the two swapped?"
-    )
+    return InputError(f"{path} holds a model, not inputs.\n{formats.SWAPPED}")
 
 
 class _Batch(UserDict[str, Any]):

@@ -14,12 +14,11 @@ from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.loading import formats
-from trt_minimize.loading.formats import EXPORT_ADVICE, Format
+from trt_minimize.loading.formats import EXPORT_ADVICE, SWAPPED, Format
 from trt_minimize.loading.imports import find_function, function_source, import_module, use_working_folder
 from trt_minimize.loading.pt2 import gpu_to, load_pt2
 
 Model = nn.Module | ExportedProgram
-_SWAPPED = "The model comes first and its inputs second: are the two swapped?"
 
 
 def load_model(spec: str, imports: Sequence[str], device: torch.device) -> tuple[Model, Any]:
@@ -34,7 +33,7 @@ def load_model(spec: str, imports: Sequence[str], device: torch.device) -> tuple
         return load_pt2(path, device), None
     if found is not Format.PICKLE:
         raise InputError(
-            f"{path} is {found.value}: tensors, with no graph.\n{_SWAPPED}\n"
+            f"{path} is {found.value}: tensors, with no graph.\n{SWAPPED}\n"
             f"If these are weights, load them into the model and save that: {EXPORT_ADVICE}"
         )
     return check_model(_unpickle(path, imports, device), str(path)), None
@@ -54,7 +53,7 @@ def check_model(model: Any, name: str) -> Model:
     if isinstance(model, Mapping) and (what := _describe_weights(model)):
         raise InputError(f"{name} holds {what}, which has no graph.\nSave the model itself: {EXPORT_ADVICE}")
     if isinstance(model, Tensor | tuple | list | Mapping):
-        raise InputError(f"{name} holds a {type(model).__name__}, which looks like inputs and not a model.\n{_SWAPPED}")
+        raise InputError(f"{name} holds a {type(model).__name__}, which looks like inputs and not a model.\n{SWAPPED}")
     raise InputError(f"{name} holds a {type(model).__name__}, not an nn.Module or an exported program.")
 
 

@@ -18,6 +18,7 @@ from trt_minimize.graph.ir import resolve
 from trt_minimize.loading.formats import already_compiled
 from trt_minimize.loading.imports import import_module
 
+OP_PACKAGES = ("torchvision", "torchaudio")  # importing each registers the ops under its own name
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')
 _CONTAINER = re.compile(r'\\"type\\": \\"([\w.]+)\.(\w+)\\"')  # in a pytree spec, which is JSON inside JSON
 
@@ -49,7 +50,7 @@ def _check_ops(path: Path, text: str) -> None:
         library = op.partition(".")[0]
         if op.startswith("tensorrt.") and "engine" in op:
             raise already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
-        if library in ("torchvision", "torchaudio"):
+        if library in OP_PACKAGES:
             with suppress(InputError):
                 import_module(library)
         try:

@@ -122,6 +122,9 @@ class Bench:
                     seen.append(({k: v.clone() if isinstance(v, Tensor) else v for k, v in got.items()}, 1))
         return seen
 
+    def run_once(self, engine: Engine, sample: int, read: Reader) -> Values:
+        return self.runs(engine, sample, read, times=1)[0][0]
+
     def carry_on(self, nodes: Sequence[Node], outputs: Sequence[str], read: Reader) -> Values:
         """Run nodes in PyTorch on values that the backend gave. If they raise, those values were wrong."""
         try:
@@ -140,7 +143,7 @@ class Bench:
     def _alone(self, name: str, sample: int, read: Reader) -> Values:
         unit = next(unit for unit in self.program.units if name in unit)
         with suppress(Failed):
-            return self.runs(self.engine(self.cut(unit), keep_as=unit), sample, read, 1)[0][0]
+            return self.run_once(self.engine(self.cut(unit), keep_as=unit), sample, read)
         return {}
 
     def reader(self, sample: int, carry: str) -> Reader:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,9 +25,8 @@ from trt_minimize.trials.hooks import Hooks
 from trt_minimize.trials.parts import concatenated_parts
 
 Values = Mapping[str, Any]
-Alone = Callable[
-    [str, int, Reader], Values
-]  # (a node, a sample, its inputs) -> what the backend gives for that node by itself
+# (a node, a sample, its inputs) -> what the backend gives for that node by itself
+Alone = Callable[[str, int, Reader], Values]
 
 _CANCELLATION_ULPS = 16  # fp32 noise is believed up to this many last places of the inputs' norm
 
@@ -53,10 +52,11 @@ class Judge:
         if missed and any(ties.free_indices(self._program, node) for node in cut.graph.nodes):
             expected = self.run(cut, read, partial(self._adopting_ties, sample, got))
             gaps |= {name: self._compare(cut, name, sample, expected[name], got[name], rules[name]) for name in missed}
-        noise = cache(partial(self._noise, cut, read, expected))
         for name in missed:
             if gaps[name].metric in ("relative_l2", "element", "bulk") and not gaps[name].ok:
-                rule = replace(rules[name], noise=noise(name, gaps[name].max_abs or math.inf))
+                rule = replace(
+                    rules[name], noise=self._noise(cut, read, expected, name, gaps[name].max_abs or math.inf)
+                )
                 if rule.noise and (second := self._compare(cut, name, sample, expected[name], got[name], rule)).ok:
                     gaps[name] = second
         return gaps

@@ -68,7 +68,8 @@ def _observe(
             break
     if broken:
         return replace(broken[0], samples=tuple(each.samples[0] for each in broken), static=engine.static)
-    return [_outcome(bench, engine, part, score) for part, score in zip(parts, scores, strict=True)]
+    left = engine.left()
+    return [_outcome(bench, engine, left, part, score) for part, score in zip(parts, scores, strict=True)]
 
 
 def _score(bench: Bench, part: Cut, sample: int, runs: list[tuple[Values, int]], score: _Score, follow: bool) -> None:
@@ -86,9 +87,9 @@ def _score(bench: Bench, part: Cut, sample: int, runs: list[tuple[Values, int]],
             score.rate = failures, tries
 
 
-def _outcome(bench: Bench, engine: Engine, part: Cut, score: _Score) -> Outcome:
+def _outcome(bench: Bench, engine: Engine, all_left: set[str], part: Cut, score: _Score) -> Outcome:
     names = frozenset(node.name for node in part.graph.nodes)
-    left = names & engine.left()
+    left = names & all_left
     # An op counts as left if any piece of it is, so for the whole model ask whether the backend took anything.
     lowered = bool(names) and engine.compiled if part.whole else not left.issuperset(bench.program.listed(names))
     status = Status.MISMATCH if score.samples else Status.MATCH if lowered else Status.NOT_LOWERED
@@ -102,7 +103,7 @@ def _spoils(bench: Bench, sample: int, wrong: Values) -> bool:
     reached = {*wrong, *(node.name for node in nodes)}
     outputs = [name for name in bench.program.graph.outputs if name in reached]
     try:
-        got = bench.carry_on(nodes, outputs, lambda name: wrong[name] if name in wrong else recorded(name))
+        got = bench.carry_on(nodes, outputs, preferring(wrong, recorded))
     except Failed:
         return True
     return not all(gap.ok for gap in bench.judge.gaps(bench.cut(None), sample, got).values())
@@ -120,7 +121,7 @@ def only_rounds(bench: Bench, producers: Collection[str], consumer: Collection[s
     try:
         for sample in range(len(bench.program.samples)):
             recorded, read = bench.program.reader(sample), bench.judge.reader(both, sample)
-            got, fed = (bench.runs(engine, sample, recorded, 1)[0][0] for engine in (together, before))
+            got, fed = (bench.run_once(engine, sample, recorded) for engine in (together, before))
             carried = bench.carry_on(last.graph.nodes, last.graph.outputs, preferring(fed, read))
 
             def matches(expected: Values, got: Values = got) -> bool:

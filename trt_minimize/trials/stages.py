@@ -34,7 +34,7 @@ def run_stage(bench: Bench, stage: Stage, attempt: int, carry: str) -> Outcome:
         read = bench.reader(sample, carry)
         try:
             if stage.lowered:
-                got = bench.runs(_stage_engine(bench, stage, attempt), sample, read, 1)[0][0]
+                got = bench.run_once(_stage_engine(bench, stage, attempt), sample, read)
                 for name, value in got.items():
                     if not isinstance(value, Tensor) or value.dtype != bench.program.values[name].dtype:
                         return Outcome(Status.MISMATCH, samples=(sample_name,))
@@ -48,7 +48,7 @@ def run_stage(bench: Bench, stage: Stage, attempt: int, carry: str) -> Outcome:
 def judge_carried(bench: Bench, carry: str) -> Outcome:
     """Compare the model's outputs, as the last stage left them, with the reference."""
     outputs = bench.program.graph.outputs
-    sizes = cuts.nodes_to_run(bench.program, bench.program.helpers.intersection(outputs))
+    sizes = cuts.returned_sizes(bench.program)
     return judge_outputs(bench, lambda sample: bench.carry_on(sizes, outputs, bench.reader(sample, carry)))
 
 
