@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,13 +18,14 @@ from trt_minimize.outcome import Outcome, Status
 from trt_minimize.trials import workspace
 from trt_minimize.trials.health import OutOfMemory, Reply, run_task
 from trt_minimize.trials.processes import ForkServer, Worker
+from trt_minimize.trials.slot import SetUp, Slot
 from trt_minimize.trials.task import Task, out_of_memory
 
 T = TypeVar("T")
 
 _MAX_DEFAULT_JOBS = 8
 _BYTES_PER_WORKER = 3 * 2**30  # torch, TensorRT and a CUDA context
-_SET_UP_SECONDS = 300.0
+_ABANDONED = Outcome(Status.INVALID, message="the hunt had ended")
 
 
 class Pool(ABC):
@@ -115,22 +117,22 @@ class InlinePool(Pool):
 
 
 class ProcessPool(Pool):
-    """One thread here tends each worker."""
+    """One thread here tends each slot."""
 
     def __init__(self, size: int, verbose: bool) -> None:
         super().__init__(size)
         self._server = ForkServer(self.folder, verbose)
-        self._verbose = verbose
         self._changed = threading.Condition()  # guards everything below
         self._queue: list[Task] = []
         self._homes: dict[Hashable, int] = {}
-        self._set_up: bytes | None = None
-        self._isolation: Hashable = None
+        self._set_up = SetUp()
         self._limit = size  # slots from here on stand empty
-        self._living: set[int] = set()
         self._era = 0
         self._closed = False
-        for slot in range(size):
+        logs = [None if verbose else self.folder / f"worker-{number}.log" for number in range(size)]
+        start = partial(Worker, self._server, threads=max(1, cores() // size))
+        self._slots = [Slot(number, partial(start, log), self._set_up) for number, log in enumerate(logs)]
+        for slot in self._slots:
             threading.Thread(target=self._tend, args=(slot,), daemon=True).start()
 
     def submit(self, task: Callable[[], T], timeout: float, home: Hashable = None) -> Future[T | Outcome]:
@@ -157,7 +159,7 @@ class ProcessPool(Pool):
 
     def set_up(self, task: Callable[[], object], isolation: Hashable) -> None:
         with self._changed:
-            self._set_up, self._isolation, self._limit = cloudpickle.dumps(task), isolation, self.size
+            self._set_up, self._limit = SetUp(cloudpickle.dumps(task), isolation), self.size
             self._changed.notify_all()
 
     def fit(self, workers: int) -> None:
@@ -182,68 +184,58 @@ class ProcessPool(Pool):
         self._server.close()
         super().close()
 
-    def _tend(self, slot: int) -> None:
-        worker: Worker | None = None
-        isolation: Hashable = None  # what `worker` was started for
-        done: bytes | None = None  # the last set-up that this slot saw through
+    def _tend(self, slot: Slot) -> None:
+        while chore := self._wait_for_chore(slot):
+            chore()
 
-        def unwanted() -> bool:
-            return worker is not None and (not worker.alive or slot >= self._limit or isolation != self._isolation)
-
-        while True:
-            with self._changed:
-                task = None
-                while not (self._closed or unwanted() or (slot < self._limit and done is not self._set_up)):
-                    if task := self._take(slot):
-                        break
-                    self._changed.wait()
-                if self._closed:
-                    return
-                set_up, retire = self._set_up, unwanted()
-                if worker is None:
-                    isolation = self._isolation
-                    self._living.add(slot)
-            try:
-                if worker and retire:
-                    if worker.alive:
-                        worker.stop()
-                    worker = None
-                    with self._changed:
-                        self._living.discard(slot)
-                        self._changed.notify_all()
-                    continue
-                if worker is None or done is not set_up:
-                    done = set_up
-                    log = None if self._verbose else self.folder / f"worker-{slot}.log"
-                    worker = worker or Worker(self._server, log, max(1, cores() // self.size))
-                    lost = set_up and worker.call(set_up, _SET_UP_SECONDS, lambda: not self._closed)
-                if task:
-                    self._run(task, worker, lost)
-            except Exception as error:
-                if task and not task.future.done():
-                    task.future.set_exception(error)
-
-    def _take(self, slot: int) -> Task | None:
-        """The first task that this slot may run."""
-        if slot >= self._limit or any(other >= self._limit for other in self._living):
-            return None  # workers over the limit must give their memory back first
-        self._queue = [task for task in self._queue if not task.future.cancelled()]
-        for task in self._queue:
-            home = self._homes.get(task.home, slot)
-            if home == slot or home >= self._limit:
-                self._queue.remove(task)
-                if not (task.future.running() or task.future.set_running_or_notify_cancel()):
-                    return self._take(slot)
-                if task.home is not None:
-                    self._homes[task.home] = slot
-                task.alone = self._limit == 1
-                return task
+    def _wait_for_chore(self, slot: Slot) -> Callable[[], None] | None:
+        """What `slot` should do next, outside the lock. None once the pool is closed."""
+        with self._changed:
+            while not self._closed:
+                allowed, set_up = slot.number < self._limit, self._set_up
+                if slot.is_stale(set_up) or (slot.occupied and not allowed):
+                    return partial(self._vacate, slot)
+                if allowed and slot.set_up is not set_up:
+                    slot.occupied = True
+                    return partial(self._prepare, slot, set_up)
+                if allowed and (task := self._take(slot.number)):
+                    slot.occupied = True
+                    return partial(self._run, slot, set_up, task)
+                self._changed.wait()
         return None
 
-    def _run(self, task: Task, worker: Worker, set_up_reply: Any) -> None:
-        reply: Reply | Outcome = set_up_reply
-        if worker.alive:
-            reply = worker.call(task.payload, task.timeout, lambda: task.era == self._era)
+    def _take(self, number: int) -> Task | None:
+        """The first task that the slot `number` may run."""
+        if any(slot.occupied for slot in self._slots[self._limit :]):
+            return None  # workers over the limit must give their memory back first
+        self._queue = [task for task in self._queue if not task.future.cancelled()]
+        for task in list(self._queue):
+            home = self._homes.get(task.home, number)
+            if home == number or home >= self._limit:
+                self._queue.remove(task)
+                if task.future.running() or task.future.set_running_or_notify_cancel():
+                    if task.home is not None:
+                        self._homes[task.home] = number
+                    task.alone = self._limit == 1
+                    return task
+        return None
+
+    def _vacate(self, slot: Slot) -> None:
+        slot.vacate()
+        with self._changed:
+            slot.occupied = False
+            self._changed.notify_all()
+
+    def _prepare(self, slot: Slot, set_up: SetUp) -> None:
+        with suppress(Exception):  # the slot's first task meets the same trouble, and reports it
+            slot.prepare(set_up)
+
+    def _run(self, slot: Slot, set_up: SetUp, task: Task) -> None:
+        try:
+            reply = slot.call(set_up, task.payload, task.timeout, lambda: task.era == self._era)
+        except Exception as error:
+            task.future.set_exception(error)
+            return
         with self._changed:
             if task.era != self._era:
                 task.future.set_result(_ABANDONED)
@@ -256,6 +248,3 @@ class ProcessPool(Pool):
             elif task.doubt and isinstance(reply, Reply):
                 self.notes.append(f"A crash did not repeat when its trial was tried again: {task.doubt}")
             self._changed.notify_all()
-
-
-_ABANDONED = Outcome(Status.INVALID, message="the hunt had ended")

@@ -1,0 +1,54 @@
+"""The place of one worker in a pool, which outlives the workers that fill it. Imports no torch."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from trt_minimize.outcome import Outcome
+from trt_minimize.trials.health import Reply
+from trt_minimize.trials.processes import Worker
+
+_SET_UP_SECONDS = 300.0
+
+
+@dataclass(frozen=True, eq=False)
+class SetUp:
+    """What a worker runs before any task."""
+
+    task: bytes | None = None
+    isolation: Hashable = None  # a worker that was started under another key is not used again
+
+
+class Slot:
+    """Only the thread that tends a slot calls its methods."""
+
+    def __init__(self, number: int, start_worker: Callable[[], Worker], set_up: SetUp) -> None:
+        self.number = number
+        self.set_up = set_up  # the last one that was begun here
+        self.occupied = False  # it has a worker, or is about to; the pool's lock guards this
+        self._start_worker = start_worker
+        self._worker: Worker | None = None
+
+    def is_stale(self, set_up: SetUp) -> bool:
+        """Whether it is occupied, but not by a worker that could be brought to `set_up`."""
+        usable = self._worker is not None and self._worker.alive and self.set_up.isolation == set_up.isolation
+        return self.occupied and not usable
+
+    def prepare(self, set_up: SetUp) -> Reply | Outcome | None:
+        """Have a worker ready that has run `set_up`. Returns how it was lost, if it was."""
+        if self._worker and self.set_up is set_up:
+            return None
+        self.set_up = set_up
+        self._worker = worker = self._worker or self._start_worker()
+        reply = worker.call(set_up.task, _SET_UP_SECONDS, lambda: True) if set_up.task else None
+        return None if worker.alive else reply
+
+    def call(self, set_up: SetUp, task: bytes, timeout: float, wanted: Callable[[], bool]) -> Reply | Outcome:
+        if lost := self.prepare(set_up):
+            return lost
+        assert self._worker
+        return self._worker.call(task, timeout, wanted)
+
+    def vacate(self) -> None:
+        if self._worker and self._worker.alive:
+            self._worker.stop()
+        self._worker = None
