@@ -61,6 +61,10 @@ class Rewrite:
     apply: Callable[[], fx.GraphModule]  # gives the graph after this step; call the steps in order, once each
 
 
+# What a reproducer captures a CUDA graph on: the twin of its inputs, as `graph.record` makes one of a sample.
+TWIN_CODE = "[(x * 0.75 if x.is_floating_point() else x).roll(1) for x in inputs]"
+
+
 @dataclass(frozen=True)
 class Snippet:
     """Code for a reproducer. `body` sets `lowered` from the `ExportedProgram` `program` and the tuple `inputs`."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
+from trt_minimize.backends.base import TWIN_CODE, Backend, Lowered, Rewrite, Snippet, Source, Traits
 from trt_minimize.backends.cuda_graphs import Replayed
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.loading.imports import find_function
@@ -129,7 +129,7 @@ def _mark_dynamic(source: Source) -> None:
 
 
 _CAPTURE = (
-    "static = [x.roll(1) * 0.75 if x.is_floating_point() else x.roll(1) for x in inputs]",
+    f"static = {TWIN_CODE}",
     "lowered(*static)  # warm up",
     "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):",
     "    results = lowered(*static)",

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch.torch_version import TorchVersion
 
-from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
+from trt_minimize.backends.base import TWIN_CODE, Backend, Lowered, Rewrite, Snippet, Source, Traits
 from trt_minimize.errors import Inconclusive, InputError, summarize, unknown
 from trt_minimize.graph.ir import tag_of
 from trt_minimize.settings import Settings
@@ -155,9 +155,7 @@ class TensorRT(Backend):
         elif cuda_graphs:
             body.append("torch_tensorrt.runtime.set_cudagraphs_mode(True)")
         if cuda_graphs:
-            body.append(
-                "lowered(*(x.roll(1) * 0.75 if x.is_floating_point() else x.roll(1) for x in inputs))  # capture"
-            )
+            body.append(f"lowered(*{TWIN_CODE})  # capture")
         return Snippet(("import torch_tensorrt",), tuple(body))
 
 

@@ -128,7 +128,7 @@ class _Recorder:
         holding, self.holding = self.holding, None
         scaled = {name: x * 0.75 if x.is_floating_point() else x for name, x in inputs.items()}
         try:
-            self.run(sample, {name: x.roll(1) if x.dim() else x for name, x in scaled.items()}, shelf_name)
+            self.run(sample, {name: x.roll(1) for name, x in scaled.items()}, shelf_name)
         except InputError:  # the order of the elements matters to this model
             self.run(sample, scaled, shelf_name)
         self.holding = holding
