@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -87,7 +87,11 @@ class Hunt:
             raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
         canary = Canary(settings, self._hooks, self._pool)  # the workers start while the model loads
         folder = Path(tempfile.mkdtemp(dir=self._pool.folder))
-        try:
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.callback(self._pool.abandon)
+            if device.type == "cuda":  # as it is in a worker, since trials may run here
+                stack.enter_context(torch.cuda.device(device))
             self._report.environment = describe.environment(device)
             program = self._load(device, folder)
             trials = Trials(Bench(program, self._settings, self._hooks), self._pool)
@@ -101,9 +105,6 @@ class Hunt:
             self._report.environment |= self._traits.environment
             self._report.notes += inspect_reference(program)
             yield trials
-        finally:
-            self._pool.abandon()
-            shutil.rmtree(folder, ignore_errors=True)
 
     def _load(self, device: torch.device, folder: Path) -> Program:
         """When this returns, nothing in this process holds the weights of a model that came from a file."""
