@@ -4,6 +4,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("support")
+torch.set_num_threads(1)  # tests run side by side, and threads that spin for one core make small ops crawl
 
 
 def pytest_runtest_setup(item):
