@@ -97,6 +97,20 @@ def always_raises(gm, example_inputs):
     raise RuntimeError("planted: this install is broken")
 
 
+def sums_in_fp16(gm, example_inputs):
+    """Right, but each `linear` rounds its running total to fp16 after every 16 products."""
+
+    def linear(x, weight, bias=0):
+        total = x.new_zeros(())
+        for part, weights in zip(x.float().split(16, -1), weight.float().split(16, -1), strict=True):
+            total = (total + part @ weights.T).half()
+        return total + bias
+
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
+        node.target = linear
+    return torch.fx.Interpreter(gm).run
+
+
 def reversed_ties(gm, example_inputs):
     """Right, but breaks ties in `topk` the other way round."""
 

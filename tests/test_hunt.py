@@ -1,5 +1,6 @@
 """What a hunt finds. Every fault here is planted, or is PyTorch's own in half precision."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -160,14 +161,65 @@ def test_rounding_that_only_adds_up_is_drift():
     assert {node["op"] for node in result.field("nodes")[0]} == {"aten.abs.default"}
 
 
-@pytest.mark.parametrize(("depth", "verdict"), [(20, "fail"), (100, "pass")])
-def test_deep_fp16_model_is_allowed_more_rounding(depth, verdict):
-    """Eleven layers of planted rounding add up to about 1e-2 at either depth."""
-    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(depth)))
-    for layer in model:
-        nn.init.eye_(layer.weight)
-    faults = ({"at": f"linear_{at}", "by": 1.001} for at in range(1, 12))
-    assert hunt(model, *planted(*faults), "--precision", "fp16", "--verdict-only").report["verdict"] == verdict
+def test_long_fp16_sum_is_not_a_fault():
+    model, x = nn.Linear(16384, 64).half(), torch.randn(8, 16384).half()
+    result = hunt(model, "--backend", "planted:sums_in_fp16", inputs=[x]).passed()
+    assert result.report["graph"][0]["error"] > 4e-3  # what a short one is allowed
+    hunt(model, *planted({"at": "linear", "by": 1.02}), inputs=[x]).found("linear")
+
+
+def test_fp16_sums_add_up_over_the_layers():
+    layers = [nn.Linear(*sizes, bias=False) for sizes in [(64, 4096), (4096, 64)] * 16]
+    for layer in layers:
+        nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+    flags = ("--backend", "planted:sums_in_fp16", "--precision", "fp16", "--verdict-only")
+    result = hunt(nn.Sequential(*layers), *flags, inputs=[torch.randn(8, 64)]).passed()
+    assert result.report["error"]["value"] > 8e-3  # what a small graph is allowed
+
+
+def test_fp16_sums_excuse_only_what_reaches_the_outputs():
+    """The branches are as long as above, but add little to the result."""
+    branch = nn.Sequential(nn.Linear(64, 4096), nn.Linear(4096, 64))
+
+    def model(m, x):
+        for _ in range(16):
+            x = x + m.branch(x) * 0.1
+        return x.neg()
+
+    flags = (*planted({"at": "neg", "by": 1.01}), "--precision", "fp16")
+    hunt(Net(model, branch=branch), *flags, inputs=[torch.randn(8, 64)]).found("neg")
+
+
+def test_magnified_fp16_sums_are_drift():
+    model = Net(lambda m, x: (m.layer(x) * 16).sin(), layer=nn.Linear(1024, 64))
+    flags = ("--backend", "planted:sums_in_fp16", "--precision", "fp16")
+    result = hunt(model, *flags, inputs=[torch.randn(8, 1024)])
+    assert (result.field("kind"), result.report["complete"]) == (["drift"], True)
+    assert result.report["error"]["value"] < 4e-2  # so it is not the cap that fails it
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "shapes"),
+    [
+        ("matmul", torch.matmul, [(32, 9216), (9216, 32)]),
+        ("addmm", torch.addmm, [(32,), (32, 9216), (9216, 32)]),
+        ("einsum", lambda a, b: torch.einsum("...ij, ijk -> ...k", a, b), [(4, 8, 96, 96), (96, 96, 32)]),
+        ("einsum", lambda a, b: torch.einsum("ij,kj", a, b), [(32, 9216), (32, 9216)]),
+        ("conv2d", torch.conv2d, [(1, 1024, 10, 10), (16, 1024, 3, 3)]),
+        ("conv2d", torch.conv2d, [(1, 3, 31, 31), (16, 3, 24, 24)]),
+        ("conv_transpose2d", torch.conv_transpose2d, [(1, 1024, 8, 8), (1024, 16, 3, 3)]),
+        (
+            "scaled_dot_product_attention",
+            nn.functional.scaled_dot_product_attention,
+            [(1, 64, 16), *[(1, 9200, 16)] * 2],
+        ),
+    ],
+)
+def test_allowance_follows_the_length_of_an_fp16_sum(op, function, shapes):
+    """Each of these sums takes 576 steps of up to 16 products, which explains an error of 3.6e-3."""
+    flags = (*planted({"at": op, "by": 1.005}), "--precision", "fp16")
+    result = hunt(function, *flags, inputs=[torch.randn(shape) for shape in shapes]).passed()
+    assert result.report["graph"][0]["allowed"] == pytest.approx(math.hypot(4e-3, 1.5 * 3.56e-3), rel=0.05)
 
 
 def test_near_tie_is_drift_and_not_the_argmax():

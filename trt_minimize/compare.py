@@ -13,12 +13,12 @@ from trt_minimize.outcome import Gap
 _GRAPH_ALLOWANCE = {torch.float64: 1e-6, torch.float32: 5e-3, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 _NARROWER_ALLOWANCE = 0.25  # 8-bit floats
 _NODE_SHARE = 0.5  # one node on exact inputs gets this share of a graph's allowance
-# TensorRT sums fp16 products in fp16, and those errors add in quadrature: past this depth the allowance grows too.
-_FP16_DEPTH, _MOST_GROWTH = 25, 2.5
 _ELEMENT_FACTOR = 10.0  # one element may be this much further off than the tensor as a whole
 _BULK_FACTOR = 50.0  # and this much, what is left when outliers are set aside
 _LEAST_BULK, _BULK_FLOOR = 16, 1e-3  # the elements, and the share of the scale, that make the rest worth judging
 _NOISE_FACTOR = 4.0  # headroom over rounding noise that was measured
+_SUMMING_FACTOR = 1.5  # and over the error of fp16 sums, which varies little
+MOST_GROWTH = 5.0  # of an allowance for those sums: from that of fp16 to that of bf16
 _MASK_SIZE, _MASK_GAP = 9e3, 100.0  # what sets mask values such as -1e4 and -1e9 apart from data
 
 
@@ -28,16 +28,15 @@ class Rule:
 
     rounding: torch.dtype = torch.float32  # the lowest precision that the result went through
     one_node: bool = False
-    depth: int = 0  # the most matrix products on any path to the result
     rtol: float | None = None
     atol: float | None = None
     noise: float = 0.0  # the RMS error that honest rounding was measured to cause here
+    summing: float = 0.0  # the relative L2 error that keeping sums in fp16 was measured to cause here
 
     @property
     def allowance(self) -> float:
-        allowed = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE) * (_NODE_SHARE if self.one_node else 1)
-        growth = math.sqrt(self.depth / _FP16_DEPTH) if self.rounding is torch.float16 else 1
-        return allowed * min(max(growth, 1), _MOST_GROWTH)
+        own = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE) * (_NODE_SHARE if self.one_node else 1)
+        return min(math.hypot(own, _SUMMING_FACTOR * self.summing), MOST_GROWTH * own)
 
     @property
     def overridden(self) -> bool:

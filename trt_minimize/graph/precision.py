@@ -47,15 +47,11 @@ class Plan:
         """What each output is allowed, by what it has been through in the cut. The backend lowers floats to `floor`."""
         graph = cut.graph
         rounding = {name: lowest(floor, self.dtype(cut.source(name))) for name in (*graph.inputs, *graph.constants)}
-        depth = dict.fromkeys(rounding, 0)
         for node in graph.nodes:
             upstream = (rounding[name] for name in node.operands)
             rounding[node.name] = lowest(floor, self.dtype(cut.source(node.name)), *upstream)
-            depth[node.name] = max((depth[name] for name in node.operands), default=0) + node.is_contraction
         one_node = not cut.whole and len(self._program.listed(node.name for node in graph.nodes)) == 1
-        return {
-            name: Rule(rounding[name], one_node, depth[name], settings.rtol, settings.atol) for name in graph.outputs
-        }
+        return {name: Rule(rounding[name], one_node, settings.rtol, settings.atol) for name in graph.outputs}
 
     def apply(self, cut: Cut) -> Typed:
         graph = cut.graph

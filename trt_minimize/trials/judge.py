@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from trt_minimize.backends.base import InvalidCut
-from trt_minimize.compare import Rule, compare, rms, worst
+from trt_minimize.compare import MOST_GROWTH, Rule, compare, lowest, rms, worst
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Node, call, execute, preferring, to_module
@@ -23,11 +22,13 @@ from trt_minimize.settings import Settings
 from trt_minimize.trials import ties
 from trt_minimize.trials.hooks import Hooks
 from trt_minimize.trials.parts import concatenated_parts
+from trt_minimize.trials.sums import HalfSums
 
 Values = Mapping[str, Any]
 # (a node, a sample, its inputs) -> what the backend gives for that node by itself
 Alone = Callable[[str, int, Reader], Values]
 
+_BY_ALLOWANCE = ("relative_l2", "element", "bulk")
 _CANCELLATION_ULPS = 16  # fp32 noise is believed up to this many last places of the inputs' norm
 
 
@@ -52,17 +53,29 @@ class Judge:
         if missed and any(ties.free_indices(self._program, node) for node in cut.graph.nodes):
             expected = self.run(cut, read, partial(self._adopting_ties, sample, got))
             gaps |= {name: self._compare(cut, name, sample, expected[name], got[name], rules[name]) for name in missed}
+        missed = [name for name in missed if gaps[name].metric in _BY_ALLOWANCE and not gaps[name].ok]
+        if any(gaps[name].severity[1] <= MOST_GROWTH for name in missed):
+            rules = self.allowing_for_sums(cut, read, expected)
         for name in missed:
-            if gaps[name].metric in ("relative_l2", "element", "bulk") and not gaps[name].ok:
-                rule = replace(
-                    rules[name], noise=self._noise(cut, read, expected, name, gaps[name].max_abs or math.inf)
-                )
-                if rule.noise and (second := self._compare(cut, name, sample, expected[name], got[name], rule)).ok:
-                    gaps[name] = second
+            rule = replace(rules[name], noise=self._noise(cut, read, expected, name, gaps[name].max_abs or math.inf))
+            if rule.noise or rule.summing:
+                second = self._compare(cut, name, sample, expected[name], got[name], rule)
+                gaps[name] = second if second.ok or not rule.noise else gaps[name]
         return gaps
 
     def rules(self, cut: Cut) -> dict[str, Rule]:
         return self._plan.rules(cut, self._settings, self._floor)
+
+    def allowing_for_sums(self, cut: Cut, read: Reader, expected: Values) -> dict[str, Rule]:
+        """The rules, widened by how far the noise of fp16 sums moves each output. It costs a run in PyTorch."""
+        rules = self.rules(cut)
+        halves = (n for n in cut.graph.nodes if lowest(self._floor, self._plan.dtype(n.name)) is torch.float16)
+        sums = HalfSums(self._program, (node for node in halves if node.is_contraction))
+        noisy = self._run_changed(cut, read, sums) if sums.unamplified else {}
+        for name in noisy.keys() & expected.keys():
+            if moved := compare(expected[name], noisy[name], rules[name]).relative_l2:
+                rules[name] = replace(rules[name], summing=min(moved, sums.unamplified))
+        return rules
 
     def reader(self, cut: Cut, sample: int) -> Reader:
         """The reference's inputs. A part of the model gets them rounded as the lowered side does, so that it is
@@ -88,9 +101,16 @@ class Judge:
 
     def in_double(self, cut: Cut, read: Reader) -> dict[str, Tensor]:
         """The cut's outputs with float64 arithmetic, or nothing if its ops refuse that."""
-        with suppress(RuntimeError, NotImplementedError):
-            return self.run(cut, lambda name: x.double() if (x := read(name)).is_floating_point() else x)
-        return {}
+        return self._run_changed(cut, lambda name: x.double() if (x := read(name)).is_floating_point() else x)
+
+    def _run_changed(self, cut: Cut, read: Reader, run_node: Callable[..., Any] = call) -> dict[str, Tensor]:
+        """As `run`, on values that the model may refuse. Then it gives nothing."""
+        try:
+            return self.run(cut, read, run_node)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return {}
 
     def _expected(self, cut: Cut, sample: int, read: Reader, names: Any) -> Values:
         if self._hooks.reference:

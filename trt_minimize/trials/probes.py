@@ -8,6 +8,7 @@ from trt_minimize.compare import compare, worst
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import preferring
+from trt_minimize.graph.program import Reader
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trials.bench import Bench, Failed
@@ -117,18 +118,19 @@ def only_rounds(bench: Bench, producers: Collection[str], consumer: Collection[s
     """
     both, last = bench.cut({*producers, *consumer}), bench.cut(consumer)
     together, before = bench.engine(both), bench.engine(bench.cut(producers))
-    rules = bench.judge.rules(both)
+    outputs = set(both.graph.outputs)
+
+    def matches(expected: Values, got: Values, read: Reader) -> bool:
+        same = {name: expected[name].to(bench.program.values[name].dtype) for name in outputs & expected.keys()}
+        rules = bench.judge.allowing_for_sums(both, read, same)
+        return same.keys() == outputs and all(compare(same[name], got[name], rules[name]).ok for name in same)
+
     try:
         for sample in range(len(bench.program.samples)):
             recorded, read = bench.program.reader(sample), bench.judge.reader(both, sample)
             got, fed = (bench.run_once(engine, sample, recorded) for engine in (together, before))
             carried = bench.carry_on(last.graph.nodes, last.graph.outputs, preferring(fed, read))
-
-            def matches(expected: Values, got: Values = got) -> bool:
-                same = {name: expected[name].to(bench.program.values[name].dtype) for name in rules if name in expected}
-                return len(same) == len(rules) and all(compare(same[n], got[n], rules[n]).ok for n in same)
-
-            if not matches({**fed, **carried}) and not matches(bench.judge.in_double(both, read)):
+            if not matches({**fed, **carried}, got, read) and not matches(bench.judge.in_double(both, read), got, read):
                 return False
     except Failed:
         return False
