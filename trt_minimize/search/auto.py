@@ -1,27 +1,14 @@
-"""The default strategy: scan, verify, and look for interactions and drift until the model matches."""
+"""The default strategy: scan, verify, and dig for more until the model matches."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from dataclasses import replace
 
-from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.problem import (
-    Finding,
-    Findings,
-    NodeSet,
-    Oracle,
-    Progress,
-    Topology,
-    first_where,
-    merge_tries,
-    nodes_of,
-)
+from trt_minimize.outcome import Status
+from trt_minimize.search.dig import Digger, matching
+from trt_minimize.search.problem import Finding, Findings, NodeSet, Oracle, Progress, Topology, merge_tries, nodes_of
 from trt_minimize.search.scan import scan
-from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
+from trt_minimize.search.shrink import shortest_prefix, shrink
 
 _REPEATS = 3  # builds of a result that is in doubt
-_PROOF = 6  # builds that must all fail before several nodes are blamed: a flaky one alone can look like that
-_FLAKY_TRIES = 8  # builds before a flaky fault is taken to be absent
 
 
 class Search:
@@ -38,6 +25,7 @@ class Search:
         self.found = Findings()
         self._topology, self._oracle, self._scope = topology, oracle, scope
         self._progress, self._on_suspect = progress, on_suspect
+        self._digger = Digger(topology, oracle, progress, self.found)
         self._whole = oracle.whole()
 
     def auto(self) -> None:
@@ -90,7 +78,7 @@ class Search:
                 found.complete = not obstacles
                 return
             self._progress.step("looking for nodes that fail together")
-            finding = self._dig(held | nodes_of(found.latent)) if dig else None
+            finding = self._digger.dig(self._scope, held | nodes_of(found.latent)) if dig else None
             if finding is None:
                 return
             found.unscanned = [each for each in found.unscanned if not each.nodes <= finding.nodes]
@@ -135,20 +123,15 @@ class Search:
         assert self.found.whole
         return (self._oracle.verify(held).result() if held else self.found.whole).status.right
 
-    def _matching(self, held: NodeSet) -> First:
-        """Finds the first set of nodes that makes the model match when it joins `held`."""
-        return lambda sets: first_where(sets, lambda more: [self._oracle.verify(held | more)], lambda o: o.status.right)
-
     def _promote_latent(self, held: NodeSet) -> bool:
         """Faults that are harmless one by one may not be together. Blame as few of them as make the model match."""
         latent = self.found.latent
         if not latent or not self._matches(held | nodes_of(latent)):
             return False
         ranked = sorted(latent, key=lambda f: f.outcome.gap.severity if f.outcome.gap else (True, 0.0), reverse=True)
-        matching = self._matching(held)
 
         def first(sets: Sequence[NodeSet]) -> int | None:
-            return matching([nodes_of(ranked[at] for at in chosen) for chosen in sets])
+            return matching(self._oracle, held)([nodes_of(ranked[at] for at in chosen) for chosen in sets])
 
         for at in shrink(range(shortest_prefix(range(len(ranked)), first)), first):
             latent.remove(ranked[at])
@@ -166,80 +149,3 @@ class Search:
                 self.found.unscanned.append(finding)
                 return True
         return False
-
-    def _dig(self, held: NodeSet) -> Finding | None:
-        """One more reason why the model fails with `held` in PyTorch, or None if there is none to be had in scope."""
-        assert self.found.whole
-        failure = self._oracle.verify(held).result() if held else self.found.whole
-        nodes = [node for node in self._scope if node not in held]
-        if not nodes or not failure.status.failed:
-            return None
-        first = self._failing(failure.status, tries=1)
-        region = narrow(nodes, first)
-        if len(region) == len(nodes):  # nothing has shown yet that the failure repeats
-            self._oracle.probe(frozenset(nodes))  # asked for below, and as large a build as the repeat
-            if (repeated := merge_tries([failure, self._oracle.verify(held, attempt=1).result()])).rate:
-                return self._dig_flaky(nodes, repeated)
-            if first([frozenset(nodes)]) is None:
-                return self._drift(nodes, held, failure)
-
-        region = region[: shortest_prefix(region, first)]
-        producers = frozenset(region[:-1])
-        if failure.status is Status.MISMATCH and producers and self._oracle.only_rounds(producers, region[-1]):
-            return self._drift(nodes, held, failure)
-        culprit = shrink(region, first, self._topology)
-        outcome = self._tried(culprit, _PROOF)
-        return self._dig_flaky(region, outcome) if outcome.rate else self._blame(culprit, outcome)
-
-    def _blame(self, witness: NodeSet, outcome: Outcome) -> Finding:
-        """Every node of `witness` is needed for this outcome, but some may only set the stage for the fault."""
-        nodes = witness
-        if outcome.status.broke:  # without such a node, the same fault may give a wrong result instead
-            first = self._failing(Status.MISMATCH, tries=1)
-            nodes = drop_each(witness, first)
-        elif untried := witness & nodes_of(self.found.unscanned):  # the others are known to be right alone
-            nodes = untried
-        return Finding(nodes, outcome, support=witness - nodes)
-
-    def _dig_flaky(self, nodes: Sequence[int], failure: Outcome) -> Finding | None:
-        """A pass proves little now, so each question is asked many times."""
-        first = self._failing(failure.status, _FLAKY_TRIES)
-        region = narrow(nodes, first)
-        if len(region) < len(nodes) or self._fails_again(frozenset(nodes), failure.status):
-            culprit = shrink(region[: shortest_prefix(region, first)], first, self._topology)
-            if self._fails_again(culprit, failure.status):
-                return Finding(culprit, self._tried(culprit, _FLAKY_TRIES))
-        self.found.notes.append("The failure is flaky, and too rare to be traced to any node.")
-        if self.found.whole and not self.found.culprits:
-            self.found.whole = replace(self.found.whole, rate=self.found.whole.rate or failure.rate)
-        return None
-
-    def _fails_again(self, nodes: NodeSet, status: Status) -> bool:
-        attempts = range(1, _FLAKY_TRIES)
-        return (
-            first_where(attempts, lambda at: [self._oracle.probe(nodes, at)], lambda o: o.status is status) is not None
-        )
-
-    def _drift(self, nodes: Sequence[int], held: NodeSet, failure: Outcome) -> Finding | None:
-        """Rounding adds up. Name the shortest run of nodes, from either end, that PyTorch must take for a match."""
-        self._progress.step("finding where the error grows")
-        tries = [self._oracle.verify(held, attempt) for attempt in range(1, _PROOF)]
-        if (repeated := merge_tries([failure, *(each.result() for each in tries)])).rate:
-            return self._dig_flaky(nodes, repeated)
-        if failure.status is not Status.MISMATCH or not self._matches(held.union(nodes)):
-            return None
-        matching = self._matching(held)
-        backwards = nodes[: shortest_prefix(nodes, matching)][::-1]
-        return Finding(frozenset(backwards[: shortest_prefix(backwards, matching)]), failure, drift=True)
-
-    def _failing(self, status: Status, tries: int) -> First:
-        """Finds the first set of nodes that fails in this way. A wrong value counts only if it reaches the outputs."""
-
-        def ask(nodes: NodeSet) -> list[Future[Outcome]]:
-            return [self._oracle.probe(nodes, attempt) for attempt in range(tries)]
-
-        return lambda sets: first_where(sets, ask, lambda o: o.status is status and (status.broke or o.spoils))
-
-    def _tried(self, nodes: NodeSet, times: int) -> Outcome:
-        tries = [self._oracle.probe(nodes, attempt) for attempt in range(times)]
-        return merge_tries([each.result() for each in tries])
