@@ -5,6 +5,7 @@
 - `at`: the name of the node, or of the op, that goes wrong;
 - `how`: a key of RUN or BUILD; "scale" if left out;
 - `with`: names of nodes or ops that must be in the same graph;
+- `at_edge`: it goes wrong only if the graph returns its result;
 - `above`: it goes wrong only if its result has an element above this;
 - `dynamic`: it goes wrong only in a graph with symbolic sizes;
 - `builds`: it goes wrong only in every so-manyth graph that holds the node, counted in this process.
@@ -69,8 +70,12 @@ def backend(gm, example_inputs, options=None):
     examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
     dynamic = any(isinstance(size, torch.SymInt) for x in examples if x is not None for size in x.shape)
 
+    returned = set().union(*map(_labels, gm.graph.output_node().all_input_nodes))
+
     active = []
     for fault in options.get("faults", ()):
+        if fault.get("at_edge") and fault["at"] not in returned:
+            continue
         if {fault["at"], *fault.get("with", ())} <= present and (dynamic or not fault.get("dynamic")):
             _builds[fault["at"]] += 1
             if _builds[fault["at"]] % fault.get("builds", 1) == 1 % fault.get("builds", 1):

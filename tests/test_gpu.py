@@ -175,6 +175,25 @@ def test_bert_is_explained_fixed_and_reproduced():
 
 
 @pytest.mark.tensorrt
+def test_long_fp16_sums_are_healthy():
+    model = nn.Sequential(nn.Linear(512, 28672), nn.GELU(), nn.Linear(28672, 4096)).half()
+    process(*save(model, torch.randn(256, 512).half()), *JOBS).passed()
+
+
+@pytest.mark.tensorrt
+def test_node_that_is_right_in_place_is_not_blamed():
+    """Cut out, this `fill` loses its shape on Torch-TensorRT 2.11."""
+
+    def model(x):
+        mask = x.new_zeros(14, 14)
+        mask[2:7, 2:7] = 3
+        return nn.functional.adaptive_avg_pool2d(x + mask, 10)
+
+    result = process(*save(model, torch.randn(2, 3, 14, 14)), *JOBS).found("adaptive_avg_pool2d")
+    assert result.names("latent") == [["fill_"]] or series() != (2, 11)
+
+
+@pytest.mark.tensorrt
 def test_pasted_fix_runs():
     result = process(*models.save("uneven_pool", Path()), *JOBS, "--explain", "--fix").found("adaptive_avg_pool2d")
     assert result.field("stage") == ["engine"]

@@ -155,6 +155,12 @@ def test_faults_that_matter_only_in_sum():
     assert result.report["complete"] and len(result.names()) == len(result.names("latent")) == 1
 
 
+@pytest.mark.parametrize("jobs", [0, 2])
+def test_node_that_is_right_in_place_is_not_blamed_beside_a_real_fault(jobs):
+    result = hunt(chain, *planted("sin", {"at": "add", "at_edge": True}), "--jobs", jobs).found("sin")
+    assert result.names("latent") == [["add"]]
+
+
 def test_rounding_that_only_adds_up_is_drift():
     result = hunt(lambda x: long_chain(x.sin()).neg(), *planted({"at": "abs", "by": 1.0008}))
     assert (result.code, result.field("kind"), result.report["complete"]) == (1, ["drift"], True)

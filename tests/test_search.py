@@ -55,10 +55,10 @@ def any_of(faults):
     return bug
 
 
-def search(size, bug, producers=None):
+def search(size, bug, producers=None, families=None):
     producers = producers or [frozenset([node - 1] if node else []) for node in range(size)]
     oracle = Formula(size, bug)
-    hunt = Search(Topology(producers, [1.0] * size, ["op"] * size), oracle, range(size), Progress())
+    hunt = Search(Topology(producers, [1.0] * size, families or ["op"] * size), oracle, range(size), Progress())
     hunt.auto()
     return hunt.found, len(oracle.builds)
 
@@ -80,7 +80,7 @@ def graphs_with_faults(draw):
 @given(graphs_with_faults())
 def test_finds_exactly_the_planted_faults(case):
     size, producers, faults = case
-    found, _ = search(size, any_of(faults), producers)
+    found, _ = search(size, any_of(faults), producers, families=[f"op{node % 3}" for node in range(size)])
     assert {finding.nodes: finding.outcome for finding in found.culprits} == faults
     assert found.complete and not found.latent and not found.unscanned
 
@@ -110,6 +110,17 @@ def test_node_that_fails_only_when_cut_out_is_not_blamed():
         found, _ = search(9, lambda nodes, other=other: other if 1 in nodes else BROKEN if nodes == {6} else RIGHT)
         assert [[each.nodes for each in group] for group in (found.culprits, found.unscanned)] == [[{1}], [{6}]]
         assert found.complete
+
+
+def test_nodes_that_are_wrong_only_when_cut_out_are_latent():
+    """They are of the real culprit's family, and stand elsewhere."""
+
+    def bug(nodes):
+        return WRONG if 1 in nodes or nodes in ({4}, {7}) else RIGHT
+
+    found, _ = search(9, bug, families="abcabcaba")
+    assert [[each.nodes for each in group] for group in (found.culprits, found.latent)] == [[{1}], [{4}, {7}]]
+    assert found.complete
 
 
 def test_neighbours_that_a_cut_needs_are_not_blamed():

@@ -1,5 +1,6 @@
 """The default strategy: scan, verify, and dig for more until the model matches."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from trt_minimize.outcome import Status
@@ -47,13 +48,15 @@ class Search:
     def settle(self, dig: bool) -> None:
         """Get the verdict and prove the list complete. With `dig`, search on for as long as it is not.
 
-        Each turn of the loop holds more nodes in PyTorch, or drops for good a suspect that only fails when cut out.
+        Each turn of the loop holds more nodes in PyTorch, or drops for good suspects that only fail when cut out.
         """
         found = self.found
         for findings in (found.culprits, found.latent, found.unscanned):
             findings.sort(key=lambda finding: min(finding.nodes))
         if not self._whole.done() and not any(each.outcome.status.broke for each in found.culprits):
-            self._oracle.verify(nodes_of(found.culprits))  # the likely next question need not wait for the verdict
+            held = nodes_of(found.culprits)  # the likely next questions need not wait for the verdict
+            for lowered in ([], *self._wrong_in_groups()):
+                self._oracle.verify(held - nodes_of(lowered))
         self._progress.step("compiling the whole model")
         found.whole = self._whole.result()
         alarming = any(each.outcome.spoils or each.outcome.status is Status.CRASH for each in found.culprits)
@@ -68,12 +71,13 @@ class Search:
         if dig:
             self._scan_in_place()
         unproven = [f for f in found.culprits if f.outcome.status.broke and not f.nodes <= self._topology.replaceable]
+        groups = self._wrong_in_groups()
         obstacles: NodeSet = frozenset()  # nodes that break a split model although the whole one builds
         while True:
             self._progress.step("verifying")
             held = nodes_of(found.culprits) | obstacles
             if self._matches(held) or self._promote_latent(held):
-                if self._drop_invalid_cuts(unproven, obstacles):
+                if self._drop_invalid_cuts(unproven, obstacles) or self._drop_harmless(groups, obstacles):
                     continue
                 found.complete = not obstacles
                 return
@@ -148,4 +152,29 @@ class Search:
                 self.found.culprits.remove(finding)
                 self.found.unscanned.append(finding)
                 return True
+        return False
+
+    def _wrong_in_groups(self) -> list[list[Finding]]:
+        """The culprits that give a wrong value on every run, with like ones in like places together."""
+        groups = defaultdict(list)
+        for finding in self.found.culprits:
+            if finding.outcome.status is Status.MISMATCH and not finding.outcome.rate:
+                groups[self._topology.setting(finding.nodes)].append(finding)
+        return list(groups.values())
+
+    def _drop_harmless(self, groups: list[list[Finding]], obstacles: NodeSet) -> bool:
+        """Nodes that are wrong when cut out may be right in place. Returns whether a group of them went.
+
+        One verification for each group, and none if there is only one: the verdict is its proof.
+        """
+        held = nodes_of(self.found.culprits) | obstacles
+        answers = [(group, self._oracle.verify(held - nodes_of(group))) for group in groups]
+        for group, answer in answers:
+            groups.remove(group)
+            if (rest := held - nodes_of(group)) and answer.result().status.right:
+                tries = [self._oracle.verify(rest, attempt) for attempt in range(1, _REPEATS)]
+                if all(each.result().status.right for each in tries):
+                    self.found.culprits = [each for each in self.found.culprits if each not in group]
+                    self.found.latent += group
+                    return True
         return False

@@ -1,6 +1,6 @@
 """What a search is given, what it may ask, and what it finds. Nodes are numbered in execution order."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
@@ -21,6 +21,12 @@ class Topology:
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))
         return frozenset(consumers).union(*(self.producers[node] for node in nodes)) - nodes
+
+    def setting(self, nodes: NodeSet) -> Hashable:
+        """The families at 0, 1 and 2 steps from `nodes`. One node of a repeated layer has the same in each."""
+        near = self.neighbours(nodes)
+        rings = nodes, near, self.neighbours(nodes | near)
+        return tuple(frozenset(self.families[node] for node in ring) for ring in rings)
 
 
 class Oracle(Protocol):
