@@ -292,16 +292,31 @@ def test_fp16_overflow_inside_a_norm_is_one_culprit():
     hunt(model, "--precision", "fp16", inputs=inputs).found(["pow_1", "mean", "add", "rsqrt"])
 
 
+@pytest.mark.parametrize("move", [lambda x: x.to(x.device), lambda x: x.cpu(), lambda x: x.to("cpu", copy=True)])
 @pytest.mark.parametrize("mutates", [False, True])
-def test_explicit_casts_are_kept(mutates):
+def test_move_to_a_device_is_not_a_cast(move, mutates):
+    def model(x):
+        hidden = move(x.sin() * 900)
+        if mutates:
+            hidden[0].add_(1)
+        return hidden.pow(2).sqrt()
+
+    result = hunt(model, "--precision", "fp16").found(["pow_1", "sqrt"])
+    assert not result.report["notes"]
+
+
+@pytest.mark.parametrize("cast", [lambda x: x.float(), lambda x: x.to(x.device, torch.float32)])
+@pytest.mark.parametrize("mutates", [False, True])
+def test_explicit_casts_are_kept(cast, mutates):
     def model(m, x):
         hidden = m.first(x)
         if mutates:  # this sends the graph through torch's functionalisation
             hidden[0] += 1
-        return m.last(m.norm(hidden.float()).to(x.dtype))
+        return m.last(m.norm(cast(hidden)).to(x.dtype))
 
     net = Net(model, first=nn.Linear(8, 8), norm=models.RMSNorm(), last=nn.Linear(8, 8))
-    hunt(net, "--precision", "fp16", inputs=[torch.randn(4, 8) * 500]).passed()
+    result = hunt(net, "--precision", "fp16", inputs=[torch.randn(4, 8) * 500]).passed()
+    assert "not cast" in result.report["notes"][0]
 
 
 def test_epsilon_that_vanishes_in_fp16_is_one_culprit():
@@ -347,6 +362,7 @@ def test_registered_backend():
 
 def test_verdict_only_stops_at_the_verdict():
     result = hunt(chain, *planted("tanh"), "--verdict-only")
+    assert "No culprit was looked for" in result.out
     assert (result.code, result.names(), result.report["stats"]["builds"]) == (1, [], 2)
 
 

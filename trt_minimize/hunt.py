@@ -103,7 +103,7 @@ class Hunt:
             self._progress.step("checking the backend")
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
-            self._report.notes += inspect_reference(program)
+            self._report.notes += inspect_reference(program) + trials.bench.plan.notes()
             yield trials
 
     def _load(self, device: torch.device, folder: Path) -> Program:

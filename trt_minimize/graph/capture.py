@@ -19,6 +19,7 @@ from trt_minimize.settings import Settings
 
 ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.default")  # they bound symbolic sizes
 _METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a device, which a hunt may change
+_MOVES = ("aten.to.dtype_layout", "aten._to_copy.default")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|^<")
 
@@ -78,6 +79,8 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings)
 
     nodes, returned = _convert(program.graph_module, twins)
     nodes = [node.substituted(literals).mapped(moved) for node in nodes]
+    if settings.precision:
+        nodes = [_without_implied_dtype(node, examples) for node in nodes]
     returned = [literals.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf for leaf in returned]
     placeholders = {spec.target: spec.arg.name for spec in signature.input_specs if spec.target}
     results, mutations = [], {}
@@ -129,6 +132,13 @@ def _convert(module: fx.GraphModule, twins: Mapping[fx.Node, str]) -> tuple[list
         Node(node.name, op, node.args, dict(node.kwargs)).mapped(argument) for node, op in calls if op != _METADATA
     ]
     return nodes, leaves(map_leaves(module.graph.output_node().args[0], argument))
+
+
+def _without_implied_dtype(node: Node, examples: Mapping[str, Any]) -> Node:
+    """Export writes the operand's dtype into `x.to(device)`, which would make a cast of it in another precision."""
+    if node.op in _MOVES and "layout" in node.kwargs and node.kwargs.get("dtype") == examples[node.operands[0]].dtype:
+        return replace(node, kwargs={key: value for key, value in node.kwargs.items() if key != "dtype"})
+    return node
 
 
 def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[str, Origin]:

@@ -21,6 +21,7 @@ _TWINNED = frozenset(
 _ALLOCATING_COMPOSITES = frozenset(
     "conv1d conv2d conv3d conv_transpose2d linear matmul batch_norm layer_norm group_norm relu6".split()  # noqa: SIM905
 )
+_CASTS: dict[Any, int] = {torch.ops.aten.to.dtype: 2, torch.ops.aten.to.device: 3}  # their arguments up to the dtype
 _MODE_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
 
@@ -111,9 +112,9 @@ def _casts_copying(program: ExportedProgram) -> Iterator[None]:
         for node in reversed(nodes):
             if node.op == "call_function" and _has_effects(node) and node.all_input_nodes:
                 written.add(_base(node.all_input_nodes[0]))
-            elif node.target is torch.ops.aten.to.dtype and _base(node) not in written:
+            elif node.target in _CASTS and _base(node) not in written:
                 before[node] = node.args, node.kwargs
-                node.args, node.kwargs = node.args[:2], {"copy": True}
+                node.args, node.kwargs = node.args[: _CASTS[node.target]], {"copy": True}
     try:
         yield
     finally:

@@ -43,6 +43,18 @@ class Plan:
         value = self._program.values.get(name)
         return self._dtype.get(name, value.dtype if value else None)
 
+    def notes(self) -> list[str]:
+        """What `--precision` leaves untested."""
+        low, program = self._program.precision, self._program
+        floats = (name for name in program.listed(program.nodes) if name in self._dtype)
+        kept = [program.origins[name].name for name in floats if low and self._dtype[name].itemsize > low.itemsize]
+        if not kept:
+            return []
+        return [
+            f"Values that were not cast, because the graph gives them a wider dtype: {len(kept)}, from {kept[0]} on. "
+            "Export writes `.to(x.dtype)` as such a dtype too."
+        ]
+
     def rules(self, cut: Cut, settings: Settings, floor: torch.dtype | None) -> dict[str, Rule]:
         """What each output is allowed, by what it has been through in the cut. The backend lowers floats to `floor`."""
         graph = cut.graph
