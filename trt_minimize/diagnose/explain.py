@@ -74,7 +74,7 @@ def _find_cause(case: Case, fault: Fault) -> _Cause:
         return _Cause("runtime", f"Only the {case.traits.environment['runtime']} runtime gets it wrong.")
     if finding.outcome.status.broke:
         return _Cause("engine", f"The backend cannot build or run it: {finding.outcome.message}")
-    return _Cause("engine", "The graph is still right when it reaches the converter; what is built from it is not.")
+    return _Cause("engine", "The graph is still right when code generation starts; what is built from it is not.")
 
 
 def _precision(case: Case, names: Collection[str], sample: int) -> _Cause:

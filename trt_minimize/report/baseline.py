@@ -21,7 +21,7 @@ def compare(old: Report | Suite, new: Report | Suite) -> None:
         earlier = before.get(entry.name) if isinstance(old, Suite) else old
         if entry.report:
             _mark(earlier or Report(), entry.report)
-            entry.report.changed = list(_changes(earlier, entry.report)) if earlier else []
+            entry.report.changed = list(dict.fromkeys(_changes(earlier, entry.report))) if earlier else []
 
 
 def _mark(old: Report, new: Report) -> None:

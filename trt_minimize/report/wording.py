@@ -157,6 +157,8 @@ def summary(report: Report) -> list[str]:
     if report.verdict == "fail":
         if report.complete:
             lines.append(f"{count}, verified complete: with these in PyTorch and the rest lowered, the model matches.")
+        elif report.settings.get("verdict_only"):
+            lines.append("No culprit was looked for: --verdict-only stops here.")
         else:
             lines.append(f"{count}, NOT verified complete: there may be more.")
         if report.message and all(report.message != culprit.message for culprit in report.culprits):
