@@ -121,9 +121,11 @@ def only_rounds(bench: Bench, producers: Collection[str], consumer: Collection[s
     outputs = set(both.graph.outputs)
 
     def matches(expected: Values, got: Values, read: Reader) -> bool:
-        same = {name: expected[name].to(bench.program.values[name].dtype) for name in outputs & expected.keys()}
+        if not outputs <= expected.keys():
+            return False
+        same = {name: expected[name].to(bench.program.values[name].dtype) for name in outputs}
         rules = bench.judge.allowing_for_sums(both, read, same)
-        return same.keys() == outputs and all(compare(same[name], got[name], rules[name]).ok for name in same)
+        return all(compare(same[name], got[name], rules[name]).ok for name in same)
 
     try:
         for sample in range(len(bench.program.samples)):
