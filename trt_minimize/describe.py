@@ -11,7 +11,7 @@ from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Program
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.report import model
-from trt_minimize.search.problem import Finding, Findings
+from trt_minimize.search.problem import Finding, Findings, in_order
 from trt_minimize.settings import Settings
 
 _NOT_STORED = ("timeout", "trust_inputs")  # they change no result
@@ -19,12 +19,10 @@ _NOT_STORED = ("timeout", "trust_inputs")  # they change no result
 
 def fill(report: model.Report, program: Program, found: Findings) -> None:
     report.culprits, report.latent = (
-        [culprit(program, finding) for finding in sorted(findings, key=lambda each: sorted(each.nodes))]
-        for findings in (found.culprits, found.latent)
+        [culprit(program, finding) for finding in in_order(findings)] for findings in (found.culprits, found.latent)
     )
     report.unscanned = [
-        model.Unscanned(nodes(program, finding), finding.outcome.message)
-        for finding in sorted(found.unscanned, key=lambda each: sorted(each.nodes))
+        model.Unscanned(nodes(program, finding), finding.outcome.message) for finding in in_order(found.unscanned)
     ]
     report.complete = found.complete
     report.notes += found.notes

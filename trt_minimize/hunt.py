@@ -30,7 +30,7 @@ from trt_minimize.report.model import Report, Stats
 from trt_minimize.scope import Scope, between, find_scope
 from trt_minimize.search.auto import Search
 from trt_minimize.search.classic import traverse
-from trt_minimize.search.problem import Finding, Progress
+from trt_minimize.search.problem import Finding, Progress, in_order
 from trt_minimize.settings import PLAIN, Settings
 from trt_minimize.trials import probes
 from trt_minimize.trials.bench import Bench
@@ -150,7 +150,7 @@ class Hunt:
                 report.notes.append(f"It was hunted at the ATen level: {reason}")
             search = self._search(trials, verdict=False)
         if report.verdict == "fail" and report.culprits:
-            findings = sorted(search.found.culprits, key=lambda each: sorted(each.nodes))
+            findings = in_order(search.found.culprits)
             paths = [str(path) for path in input_paths(self._inputs)]
             diagnose(Case(trials, self._traits, report, findings, self._path, paths, self._progress))
 

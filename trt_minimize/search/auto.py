@@ -3,9 +3,19 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from trt_minimize.outcome import Status
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.dig import Digger, matching
-from trt_minimize.search.problem import Finding, Findings, NodeSet, Oracle, Progress, Topology, merge_tries, nodes_of
+from trt_minimize.search.problem import (
+    Finding,
+    Findings,
+    NodeSet,
+    Oracle,
+    Progress,
+    Topology,
+    in_order,
+    merge_tries,
+    nodes_of,
+)
 from trt_minimize.search.scan import scan
 from trt_minimize.search.shrink import shortest_prefix, shrink
 
@@ -52,7 +62,7 @@ class Search:
         """
         found = self.found
         for findings in (found.culprits, found.latent, found.unscanned):
-            findings.sort(key=lambda finding: min(finding.nodes))
+            findings[:] = in_order(findings)
         if not self._whole.done() and not any(each.outcome.status.broke for each in found.culprits):
             held = nodes_of(found.culprits)  # the likely next questions need not wait for the verdict
             for lowered in ([], *self._wrong_in_groups()):
@@ -76,13 +86,14 @@ class Search:
         while True:
             self._progress.step("verifying")
             held = nodes_of(found.culprits) | obstacles
-            if self._matches(held) or self._promote_latent(held):
+            if self._outcome(held).status.right or self._promote_latent(held):
                 if self._drop_invalid_cuts(unproven, obstacles) or self._drop_harmless(groups, obstacles):
                     continue
                 found.complete = not obstacles
                 return
             self._progress.step("looking for nodes that fail together")
-            finding = self._digger.dig(self._scope, held | nodes_of(found.latent)) if dig else None
+            held |= nodes_of(found.latent)
+            finding = self._digger.dig(self._scope, held, self._outcome(held)) if dig else None
             if finding is None:
                 return
             found.unscanned = [each for each in found.unscanned if not each.nodes <= finding.nodes]
@@ -123,14 +134,15 @@ class Search:
                 found.unscanned.remove(finding)
                 self.add(Finding(finding.nodes, outcome, support=support))
 
-    def _matches(self, held: NodeSet) -> bool:
+    def _outcome(self, held: NodeSet) -> Outcome:
+        """How the model does with `held` in PyTorch."""
         assert self.found.whole
-        return (self._oracle.verify(held).result() if held else self.found.whole).status.right
+        return self._oracle.verify(held).result() if held else self.found.whole
 
     def _promote_latent(self, held: NodeSet) -> bool:
         """Faults that are harmless one by one may not be together. Blame as few of them as make the model match."""
         latent = self.found.latent
-        if not latent or not self._matches(held | nodes_of(latent)):
+        if not latent or not self._outcome(held | nodes_of(latent)).status.right:
             return False
         ranked = sorted(latent, key=lambda f: f.outcome.gap.severity if f.outcome.gap else (True, 0.0), reverse=True)
 

@@ -31,10 +31,8 @@ class Digger:
     def __init__(self, topology: Topology, oracle: Oracle, progress: Progress, found: Findings) -> None:
         self._topology, self._oracle, self._progress, self._found = topology, oracle, progress, found
 
-    def dig(self, scope: Sequence[int], held: NodeSet) -> Finding | None:
-        """One more reason why the model fails with `held` in PyTorch, or None if there is none to be had in scope."""
-        assert self._found.whole
-        failure = self._oracle.verify(held).result() if held else self._found.whole
+    def dig(self, scope: Sequence[int], held: NodeSet, failure: Outcome) -> Finding | None:
+        """One more reason for `failure`, the model's outcome with `held` in PyTorch, or None if none is in scope."""
         nodes = [node for node in scope if node not in held]
         if not nodes or not failure.status.failed:
             return None

@@ -91,6 +91,11 @@ def nodes_of(findings: Iterable[Finding]) -> NodeSet:
     return frozenset(node for finding in findings for node in finding.nodes)
 
 
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """As the graph has them, and as a report lists them."""
+    return sorted(findings, key=lambda finding: sorted(finding.nodes))
+
+
 def first_where(
     candidates: Sequence[T], ask: Callable[[T], Sequence[Future[Outcome]]], test: Callable[[Outcome], bool]
 ) -> int | None:
