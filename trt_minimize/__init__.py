@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from trt_minimize.errors import Inconclusive, InputError
 
 if TYPE_CHECKING:
-    from trt_minimize.diagnose.apply import apply_fix
     from trt_minimize.minimizer import (
         TensorRTMinimizer,
         TensorRTMinimizerSetting,
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
         assert_matches,
         lower_mod_default,
     )
+    from trt_minimize.runtime.apply import apply_fix
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,4 +34,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".diagnose.apply" if name == "apply_fix" else ".minimizer", __name__), name)
+    return getattr(importlib.import_module(".runtime.apply" if name == "apply_fix" else ".minimizer", __name__), name)

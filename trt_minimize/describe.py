@@ -33,7 +33,7 @@ def give_verdict(report: model.Report, program: Program, whole: Outcome) -> None
     report.error, report.message = error(whole.gap), whole.message
     if whole.status is Status.NOT_LOWERED:
         report.message = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
-    elif whole.status is Status.INVALID:
+    elif whole.status is Status.UNKNOWN:
         report.message = f"The whole model could not be tried: {whole.message}"
     else:
         report.verdict = "fail" if whole.status.failed else "pass"

@@ -16,15 +16,17 @@ import torch
 from trt_minimize import describe
 from trt_minimize.backends.base import Traits
 from trt_minimize.diagnose import diagnose
-from trt_minimize.diagnose.case import Case
+from trt_minimize.diagnose.faults import Case
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, Stopped
+from trt_minimize.executor.pool import Pool
+from trt_minimize.frontend.pt2 import OP_PACKAGES
+from trt_minimize.frontend.subject import choose_device, input_paths, load_subject
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.graph.program import Program
 from trt_minimize.graph.record import inspect_reference, record
-from trt_minimize.loading.pt2 import OP_PACKAGES
-from trt_minimize.loading.subject import choose_device, input_paths, load_subject
+from trt_minimize.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Report, Stats
 from trt_minimize.scope import Scope, between, find_scope
@@ -32,12 +34,10 @@ from trt_minimize.search.auto import Search
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.problem import Finding, Progress, in_order
 from trt_minimize.settings import PLAIN, Settings
-from trt_minimize.trials import probes
-from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.canary import Canary
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.oracle import Trials
-from trt_minimize.trials.pool import Pool
+from trt_minimize.trial import probes
+from trt_minimize.trial.canary import Canary
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.oracle import Trials
 
 _GPU_BYTES_PER_WORKER = 2**30 + 2**29  # a CUDA context and a builder, before any weights
 
@@ -94,7 +94,7 @@ class Hunt:
                 stack.enter_context(torch.cuda.device(device))
             self._report.environment = describe.environment(device)
             program = self._load(device, folder)
-            trials = Trials(Bench(program, self._settings, self._hooks), self._pool)
+            trials = Trials(Context(program, self._settings, self._hooks), self._pool)
             if device.type == "cuda":
                 torch.cuda.empty_cache()
                 self._pool.fit(torch.cuda.mem_get_info(device)[1] // _GPU_BYTES_PER_WORKER - 2)
@@ -103,7 +103,7 @@ class Hunt:
             self._progress.step("checking the backend")
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
-            self._report.notes += inspect_reference(program) + trials.bench.plan.notes()
+            self._report.notes += inspect_reference(program) + trials.context.plan.notes()
             yield trials
 
     def _load(self, device: torch.device, folder: Path) -> Program:
@@ -171,7 +171,7 @@ class Hunt:
             if verdict and search.found.whole:
                 describe.give_verdict(report, program, search.found.whole)
             describe.fill(report, program, search.found)
-        if not verdict and (search.found.whole or Outcome(Status.INVALID)).status.failed != (report.verdict == "fail"):
+        if not verdict and (search.found.whole or Outcome(Status.UNKNOWN)).status.failed != (report.verdict == "fail"):
             report.latent, report.culprits = report.latent + report.culprits, []
             report.complete = report.verdict == "pass"
             state = "right" if report.verdict == "fail" else "wrong"

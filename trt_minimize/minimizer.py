@@ -16,9 +16,11 @@ from trt_minimize import describe
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
 from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.executor.pool import open_pool
+from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.functional import calls_of
+from trt_minimize.hooks import Hooks
 from trt_minimize.hunt import Hunt
-from trt_minimize.loading.subject import choose_device, load_subject
 from trt_minimize.outcome import Status
 from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
@@ -27,8 +29,6 @@ from trt_minimize.report.model import Report
 from trt_minimize.scope import between
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.pool import open_pool
 
 
 @dataclass
@@ -147,7 +147,7 @@ class TensorRTMinimizer:
         """Lower the nodes from `start` to `end` as one graph. Returns whether it matches PyTorch."""
         with self._hunt(start, end, (), None) as hunt:
             outcome = hunt.run_range(self.settings.return_intermediate)
-        if outcome.status in (Status.INVALID, Status.NOT_LOWERED):
+        if outcome.status in (Status.UNKNOWN, Status.NOT_LOWERED):
             raise Inconclusive(f"The nodes were not lowered. {outcome.message}".strip())
         detail = wording.describe_error(describe.error(outcome.gap)) or outcome.message
         line = f"From {start or 'the first node'} to {end or 'the last'}: {outcome.status.value} ({detail})\n"

@@ -14,7 +14,7 @@ class Status(Enum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     NOT_LOWERED = "not_lowered"  # the backend left everything to PyTorch
-    INVALID = "invalid"  # the trial could not be made, which says nothing about the nodes
+    UNKNOWN = "unknown"  # the trial could not be made, which says nothing about the nodes
 
     @property
     def broke(self) -> bool:

@@ -14,7 +14,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from trt_minimize.backends.base import TWIN_CODE, Backend, Lowered, Rewrite, Snippet, Source, Traits
 from trt_minimize.backends.cuda_graphs import Replayed
 from trt_minimize.errors import InputError, unknown
-from trt_minimize.loading.imports import find_function
+from trt_minimize.frontend.imports import find_function
 from trt_minimize.settings import Settings
 
 _GRAPH = "program.module(check_guards=False)"

@@ -10,9 +10,9 @@ import click
 from trt_minimize import __version__
 from trt_minimize.cli.flags import command
 from trt_minimize.errors import Inconclusive
+from trt_minimize.executor.pool import open_pool
 from trt_minimize.report.wording import printable
 from trt_minimize.settings import Settings
-from trt_minimize.trials.pool import open_pool
 
 _FRONT_ENDS = ("torch-tensorrt", "torch-tensorrt-rtx")
 _PACKAGES = ("torch", *_FRONT_ENDS, "tensorrt", "tensorrt-cu13", "tensorrt-rtx", "tensorrt-rtx-cu13")
@@ -25,9 +25,9 @@ def doctor(backend: str) -> int:
     with open_pool(1) as pool:  # in a worker, since a mismatched install may crash on import
         import torch
 
-        from trt_minimize.loading.subject import choose_device
-        from trt_minimize.trials.canary import Canary
-        from trt_minimize.trials.hooks import Hooks
+        from trt_minimize.frontend.subject import choose_device
+        from trt_minimize.hooks import Hooks
+        from trt_minimize.trial.canary import Canary
 
         installed = {dist.name.replace("_", "-"): dist.version for dist in reversed(list(metadata.distributions()))}
         versions = {name: installed[name] for name in _PACKAGES if name in installed}

@@ -12,7 +12,7 @@ from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import open_session
 from trt_minimize.cli.suite_file import read_suite
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.loading.imports import function_source
+from trt_minimize.frontend.imports import function_source
 from trt_minimize.report import baseline
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.model import Entry, Report, Suite

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from trt_minimize.executor.pool import Pool
+from trt_minimize.hooks import Hooks
 from trt_minimize.hunt import Hunt
 from trt_minimize.minimizer import TensorRTMinimizer
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.pool import Pool
 
 
 class CommandLineMinimizer(TensorRTMinimizer):

@@ -19,11 +19,11 @@ from rich.console import Console
 from rich.text import Text
 
 from trt_minimize.errors import InputError, Stopped
+from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
-from trt_minimize.trials.pool import Pool, open_pool
 
 _REPEAT_SECONDS = 1.0
 

@@ -10,7 +10,7 @@ import click
 
 from trt_minimize.cli.flags import GROUPS, HUNT_GROUPS, settings_from
 from trt_minimize.errors import InputError, unknown
-from trt_minimize.loading.imports import function_source
+from trt_minimize.frontend.imports import function_source
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.model import Report
 from trt_minimize.settings import Settings

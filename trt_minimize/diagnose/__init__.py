@@ -1,7 +1,7 @@
 """Why a culprit fails, what fixes it, and a reproducer. Each is found by experiment, on the hunt's own pool."""
 
-from trt_minimize.diagnose.case import Case
 from trt_minimize.diagnose.explain import explain, find_conditions
+from trt_minimize.diagnose.faults import Case
 from trt_minimize.diagnose.fix import find_fix
 from trt_minimize.diagnose.repro import write_reproducers
 

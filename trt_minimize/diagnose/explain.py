@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trt_minimize.diagnose.case import Case, Fault
+from trt_minimize.diagnose.faults import Case, Fault
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive
 from trt_minimize.outcome import Outcome, Status
@@ -15,8 +15,8 @@ from trt_minimize.report.wording import short_op
 from trt_minimize.search.auto import Search
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Variant
-from trt_minimize.trials import probes
-from trt_minimize.trials.bench import Bench, Failed, lowered_side
+from trt_minimize.trial import probes
+from trt_minimize.trial.context import Context, Failed, lowered_side
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ def _precision(case: Case, names: Collection[str], sample: int) -> _Cause:
     return _Cause("precision", f"PyTorch itself fails in {precision}, although every value between nodes is in range.")
 
 
-def _first_wrong_rewrite(bench: Bench, names: Collection[str] | None, sample: int, breaks: bool) -> _Cause | None:
+def _first_wrong_rewrite(context: Context, names: Collection[str] | None, sample: int, breaks: bool) -> _Cause | None:
     """In a worker: the step after which the graph stays wrong in PyTorch. An exception counts if the fault `breaks`."""
-    engine = bench.engine(bench.cut(names))
-    inputs = engine.inputs(bench.program.reader(sample))
+    engine = context.engine(context.cut(names))
+    inputs = engine.inputs(context.program.reader(sample))
     cause = None
-    for rewrite in bench.backend.rewrites(engine.source(inputs)):
+    for rewrite in context.backend.rewrites(engine.source(inputs)):
         step = f"the lowering pass {rewrite.name}" if rewrite.name else "the backend's decompositions"
         stage: Any = rewrite.stage
         module = None
@@ -108,14 +108,14 @@ def _first_wrong_rewrite(bench: Bench, names: Collection[str] | None, sample: in
             with lowered_side():
                 module = rewrite.apply()
                 got = engine.named(module(*(tensor.clone() for tensor in engine.arguments(inputs))))
-                bench.synchronize()
+                context.synchronize()
         except Failed as failed:
             if breaks:
                 cause = cause or _Cause(stage, f"The graph breaks in {step}: {failed.outcome.message}", rewrite.name)
             if module is None:
                 break
         else:
-            right = all(gap.ok for gap in bench.judge.gaps(engine.cut, sample, got).values())
+            right = all(gap.ok for gap in context.judge.gaps(engine.cut, sample, got).values())
             text = f"After {step}, the graph is already wrong when PyTorch runs it."
             cause = None if right else cause or _Cause(stage, text, rewrite.name)
     return cause
@@ -133,7 +133,7 @@ def _descend(case: Case, fault: Fault) -> Descent:
     grain = "core ATen" if level == "core" else level
     search = Search(fine.topology(), fine, sorted(fine.everything), Progress())
     search.auto()
-    whole = search.found.whole or Outcome(Status.INVALID)
+    whole = search.found.whole or Outcome(Status.UNKNOWN)
     if whole.status is Status.MATCH:
         return Descent(level, "decomposed_form_is_right", detail=f"Decomposed to {grain}, it is right.")
     guilty = fine.program.listed(name for finding in search.found.culprits for name in fine.names(finding.nodes))

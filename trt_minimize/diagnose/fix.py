@@ -16,19 +16,19 @@ from typing import Any
 import torch
 
 from trt_minimize import describe
-from trt_minimize.diagnose.case import Case, Fault
-from trt_minimize.diagnose.hybrid import Hybrid, variant_of
+from trt_minimize.diagnose.faults import Case, Fault
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Fix
 from trt_minimize.report.wording import plural, short_op
+from trt_minimize.runtime.hybrid import Hybrid, variant_of
 from trt_minimize.search.problem import NodeSet, first_where
 from trt_minimize.search.shrink import shortest_prefix, shrink
 from trt_minimize.settings import APPLIED
-from trt_minimize.trials import probes
-from trt_minimize.trials.bench import Bench, Failed, lowered_side
-from trt_minimize.trials.stages import judge_outputs
+from trt_minimize.trial import probes
+from trt_minimize.trial.context import Context, Failed, lowered_side
+from trt_minimize.trial.stages import judge_outputs
 
 _TIMED_RUNS = 10
 _MOST_TO_SHRINK = 32  # dropping nodes one by one costs a few whole builds for each
@@ -98,7 +98,7 @@ def _remedies(case: Case, fault: Fault) -> Iterator[Changes]:
 
 
 def _is_half(case: Case, name: str) -> bool:
-    return case.trials.bench.plan.dtype(name) in (torch.float16, torch.bfloat16)
+    return case.trials.context.plan.dtype(name) in (torch.float16, torch.bfloat16)
 
 
 def _fewest_in_fp32(case: Case, fault: Fault) -> list[str]:
@@ -160,20 +160,20 @@ def _code(case: Case, changes: Changes) -> str:
     return code
 
 
-def _ops_after_rewrites(bench: Bench, names: Collection[str], sample: int) -> list[str]:
+def _ops_after_rewrites(context: Context, names: Collection[str], sample: int) -> list[str]:
     """In a worker: the ops that these nodes have become by the time the backend decides what to leave to PyTorch."""
-    engine = bench.engine(bench.cut(names))
+    engine = context.engine(context.cut(names))
     with suppress(Failed), lowered_side():
-        source = engine.source(engine.inputs(bench.program.reader(sample)))
-        module = [source.module, *(rewrite.apply() for rewrite in bench.backend.rewrites(source))][-1]
+        source = engine.source(engine.inputs(context.program.reader(sample)))
+        module = [source.module, *(rewrite.apply() for rewrite in context.backend.rewrites(source))][-1]
         ops = {op_name(node.target) for node in module.graph.nodes if node.op == "call_function"}
         return sorted(f"torch.ops.{op}" for op in ops - {GETITEM} if ":" not in op)
     return []
 
 
-def _assess(bench: Bench, changes: Changes, unfixed_runs: bool) -> _Assessment | Outcome:
+def _assess(context: Context, changes: Changes, unfixed_runs: bool) -> _Assessment | Outcome:
     """In a worker: run the fixed model on every sample and, if it matches, time it beside the unfixed one."""
-    program, fixed = bench.program, Hybrid(bench, changes)
+    program, fixed = context.program, Hybrid(context, changes)
 
     def run(model: Hybrid, sample: int, twin: bool = False) -> Callable[[], dict[str, Any]]:
         inputs = {name: program.reader(sample, twin=twin)(name) for name in program.graph.inputs}
@@ -181,20 +181,20 @@ def _assess(bench: Bench, changes: Changes, unfixed_runs: bool) -> _Assessment |
         def once() -> dict[str, Any]:
             with lowered_side():
                 outputs = model(inputs)
-                bench.synchronize()
+                context.synchronize()
             return outputs
 
         return once
 
     def outputs(sample: int) -> dict[str, Any]:
-        if bench.settings.cuda_graphs:
+        if context.settings.cuda_graphs:
             run(fixed, sample, twin=True)()
         return run(fixed, sample)()
 
-    if (outcome := judge_outputs(bench, outputs)).status is not Status.MATCH:
+    if (outcome := judge_outputs(context, outputs)).status is not Status.MATCH:
         return outcome
     try:
-        unfixed = _milliseconds(run(Hybrid(bench, Changes()), 0)) if unfixed_runs else None
+        unfixed = _milliseconds(run(Hybrid(context, Changes()), 0)) if unfixed_runs else None
         return _Assessment(outcome, fixed.in_pytorch(), _milliseconds(run(fixed, 0)), unfixed)
     except Failed as failed:
         return failed.outcome

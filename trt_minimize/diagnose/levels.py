@@ -13,15 +13,15 @@ from trt_minimize.graph.capture import capture
 from trt_minimize.graph.functional import decompose, decompositions
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.record import record
+from trt_minimize.hooks import Hooks
+from trt_minimize.judge.judge import Judge
 from trt_minimize.outcome import Status
+from trt_minimize.runtime.engine import Engine
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.search.scan import scan
 from trt_minimize.settings import LEVELS, PLAIN
-from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.engine import Engine
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.judge import Judge
-from trt_minimize.trials.oracle import Trials
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.oracle import Trials
 
 
 def refine(trials: Trials, nodes: NodeSet | None, level: str, breaks: bool) -> tuple[Trials, str]:
@@ -43,7 +43,7 @@ def refine(trials: Trials, nodes: NodeSet | None, level: str, breaks: bool) -> t
             parents[finer.program.units[at][0]]
             for at, outcome in scan(new, finer.topology(), finer)
             if finer.program.units[at][0] not in finer.program.constants
-            and (outcome.status in (Status.NOT_LOWERED, Status.INVALID) or (outcome.status.broke and not breaks))
+            and (outcome.status in (Status.NOT_LOWERED, Status.UNKNOWN) or (outcome.status.broke and not breaks))
         }
         if keep:
             finer, parents = _decomposed(trials, nodes, step, whole | keep)
@@ -66,10 +66,10 @@ def _decomposed(
     trials: Trials, nodes: NodeSet | None, level: str, keep: Collection[str]
 ) -> tuple[Trials, dict[str, str]]:
     """The new trials, and for each new piece the op that it came from. The trace is checked by running it."""
-    bench, coarse = trials.bench, replace(trials.program, precision=None)
-    cut = bench.cut(None if nodes is None else trials.names(nodes))
+    context, coarse = trials.context, replace(trials.program, precision=None)
+    cut = context.cut(None if nodes is None else trials.names(nodes))
     engine = Engine(coarse, cut, Eager(), Plan(coarse), PLAIN, None)
-    settings = replace(bench.settings, profile={})
+    settings = replace(context.settings, profile={})
     samples = range(len(coarse.samples))
     try:
         source = engine.source(engine.inputs(coarse.reader(0)))
@@ -100,4 +100,4 @@ def _decomposed(
             origins[name] = replace(origin, occurrence=origin.occurrence * len(pieces[parent]) + index)
             if fine.nodes[name].op != op:
                 parents[name] = op
-    return Trials(Bench(replace(fine, origins=origins), settings, bench.hooks), trials.pool), parents
+    return Trials(Context(replace(fine, origins=origins), settings, context.hooks), trials.pool), parents

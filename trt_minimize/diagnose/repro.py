@@ -19,8 +19,9 @@ import torch
 
 from trt_minimize.backends.base import Snippet
 from trt_minimize.backends.generic import import_lines
-from trt_minimize.diagnose.case import Case, Fault
+from trt_minimize.diagnose.faults import Case, Fault
 from trt_minimize.diagnose.script import Script, Specimen
+from trt_minimize.executor.health import failure, tally
 from trt_minimize.graph.ir import Graph, execute
 from trt_minimize.graph.shapes import resized
 from trt_minimize.outcome import Outcome, Status
@@ -28,8 +29,7 @@ from trt_minimize.report import wording
 from trt_minimize.report.markdown import escape, fenced
 from trt_minimize.report.model import Repro
 from trt_minimize.search.problem import NodeSet
-from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.health import failure, tally
+from trt_minimize.trial.context import Context
 
 _SEEDS = 3
 _MOST_ALONE = 16  # tensors that are tried one by one when they cannot all be random
@@ -91,9 +91,9 @@ def _smallest(case: Case, fault: Fault) -> tuple[Script, Specimen]:
 
 
 def _specimen(case: Case, fault: Fault, nodes: NodeSet | None) -> tuple[Script, Specimen]:
-    bench, program, culprit = case.trials.bench, case.program, fault.culprits[0]
-    cut = bench.cut(None if nodes is None else case.trials.names(nodes))
-    typed, read = bench.plan.apply(cut), program.reader(fault.sample)
+    context, program, culprit = case.trials.context, case.program, fault.culprits[0]
+    cut = context.cut(None if nodes is None else case.trials.names(nodes))
+    typed, read = context.plan.apply(cut), program.reader(fault.sample)
     numbers = {name: read(name).item() for name in cut.graph.inputs if program.values[name].number}
     graph, lowered = (each.with_literals(numbers) for each in (cut.graph, typed.graph))
     tensors = {name: read(name).cpu() for name in (*graph.inputs, *graph.constants)}
@@ -101,7 +101,7 @@ def _specimen(case: Case, fault: Fault, nodes: NodeSet | None) -> tuple[Script, 
 
     snippet: Snippet = case.trials.submit(_snippet, bool(dynamic)).result()
     imports = [line for spec in case.settings.imports for line in import_lines(spec)]
-    rules = bench.plan.rules(cut, case.settings, case.traits.rounding)
+    rules = context.plan.rules(cut, case.settings, case.traits.rounding)
     script = Script(
         snippet=replace(snippet, imports=(*imports, *snippet.imports)),
         device=program.device,
@@ -182,11 +182,11 @@ def _runs(specimen: Specimen) -> bool:
     return True
 
 
-def _snippet(bench: Bench, dynamic: bool) -> Snippet | None:
-    return bench.backend.snippet(bench.settings.cuda_graphs, dynamic)
+def _snippet(context: Context, dynamic: bool) -> Snippet | None:
+    return context.backend.snippet(context.settings.cuda_graphs, dynamic)
 
 
-def _run_script(_: Bench, path: Path) -> str | None:
+def _run_script(_: Context, path: Path) -> str | None:
     """In a worker: what the script finds, less the numbers, which change as it shrinks."""
     tally.builds += 1
     try:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trt_minimize.graph.capture import ASSERTS, Origin
 from trt_minimize.graph.ir import GETITEM, Graph, Node
-from trt_minimize.graph.shelf import Shelf
+from trt_minimize.store.tensors import TensorStore
 
 Bounds = tuple[int, int, int]  # the min, opt and max of one dynamic dimension
 Reader = Callable[[str], Tensor]
@@ -124,8 +124,8 @@ class Program:
         values = (self.values[name] for name in names if name in self.values)
         return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
 
-    def shelf(self, name: str) -> Shelf:
-        return Shelf(self.folder / name, self.device)
+    def shelf(self, name: str) -> TensorStore:
+        return TensorStore(self.folder / name, self.device)
 
     def reader(self, sample: int, *, twin: bool = False) -> Reader:
         """Reads recorded values, a fresh copy each time. A twin is a second sample of the same shapes."""

@@ -12,12 +12,12 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import Capture
-from trt_minimize.graph.holding import Holding
 from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, dtype_name, execute, leaves
 from trt_minimize.graph.program import Program, Value, boxed, constant_values, sample_shelf
+from trt_minimize.graph.ranges import RangeCheck
 from trt_minimize.graph.shapes import Symbols, show
-from trt_minimize.graph.shelf import Shelf
 from trt_minimize.settings import Settings
+from trt_minimize.store.tensors import TensorStore
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Inputs = Mapping[str, Tensor]
@@ -94,18 +94,18 @@ def _flaw(output: Tensor) -> str | None:
 
 class _Recorder:
     def __init__(self, model: Capture, precision: torch.dtype | None, device: torch.device, folder: Path) -> None:
-        self.holding = Holding(precision) if precision else None
+        self.holding = RangeCheck(precision) if precision else None
         self.values: dict[str, Value] = {}
         self.reshapes: set[str] = set()  # views that the strides on the device of export allowed, and ours do not
         self._model, self._device, self._folder = model, device, folder
         self._constants = constant_values(model.graph)
-        self._constant_shelf = Shelf(folder / "constants", device)
+        self._constant_shelf = TensorStore(folder / "constants", device)
         for name, weight in model.weights.items():
             self._note(name, weight.contiguous())
             self._constant_shelf.put(name, weight, on_cpu=name in model.on_cpu)
 
     def run(self, sample: str, inputs: Inputs, shelf_name: str) -> None:
-        shelf = Shelf(self._folder / shelf_name, self._device)
+        shelf = TensorStore(self._folder / shelf_name, self._device)
         for name, tensor in inputs.items():
             number = not isinstance(self._model.examples[name], Tensor)
             self._note(name, tensor.item() if number else tensor.contiguous())

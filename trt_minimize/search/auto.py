@@ -49,7 +49,7 @@ class Search:
     def add(self, finding: Finding) -> None:
         """File a set of nodes by the outcome that it has alone."""
         status = finding.outcome.status
-        if status is Status.INVALID:
+        if status is Status.UNKNOWN:
             self.found.unscanned.append(finding)
         elif status.failed:
             self._on_suspect(finding)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trt_minimize.backends.base import Backend, InvalidCut, Lowered, Source
 from trt_minimize.backends.generic import Eager
+from trt_minimize.executor.health import tally
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import to_module
@@ -16,7 +17,6 @@ from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.settings import Variant
-from trt_minimize.trials.health import tally
 
 
 class Engine:

@@ -15,10 +15,10 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from trt_minimize.errors import InputError, summarize, unknown
+from trt_minimize.frontend.binding import Binder, Call, describe, fitted, readings
+from trt_minimize.frontend.inputs import Sample
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.shapes import resized
-from trt_minimize.loading.binding import Binder, Call, describe, fitted, readings
-from trt_minimize.loading.inputs import Sample
 from trt_minimize.settings import Profile
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.loading import formats
-from trt_minimize.loading.formats import Format
+from trt_minimize.frontend import formats
+from trt_minimize.frontend.formats import Format
 
 MAX_DEPTH = 64
 MAX_ITEMS = 100_000

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.loading import formats
-from trt_minimize.loading.formats import EXPORT_ADVICE, SWAPPED, Format
-from trt_minimize.loading.imports import find_function, function_source, import_module, use_working_folder
-from trt_minimize.loading.pt2 import gpu_to, load_pt2
+from trt_minimize.frontend import formats
+from trt_minimize.frontend.formats import EXPORT_ADVICE, SWAPPED, Format
+from trt_minimize.frontend.imports import find_function, function_source, import_module, use_working_folder
+from trt_minimize.frontend.pt2 import gpu_to, load_pt2
 
 Model = nn.Module | ExportedProgram
 

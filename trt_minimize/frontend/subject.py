@@ -12,11 +12,11 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import Inconclusive, InputError
-from trt_minimize.loading.binding import Binder
-from trt_minimize.loading.imports import function_source, import_module
-from trt_minimize.loading.inputs import Sample, find_samples
-from trt_minimize.loading.models import check_model, load_model
-from trt_minimize.loading.tracing import trace
+from trt_minimize.frontend.binding import Binder
+from trt_minimize.frontend.imports import function_source, import_module
+from trt_minimize.frontend.inputs import Sample, find_samples
+from trt_minimize.frontend.models import check_model, load_model
+from trt_minimize.frontend.tracing import trace
 from trt_minimize.settings import Settings
 
 

@@ -17,12 +17,12 @@ from trt_minimize.graph.ir import Node, call, execute, preferring, to_module
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.record import exactly
+from trt_minimize.hooks import Hooks
+from trt_minimize.judge import ties
+from trt_minimize.judge.parts import concatenated_parts
+from trt_minimize.judge.sums import HalfSums
 from trt_minimize.outcome import Gap
 from trt_minimize.settings import Settings
-from trt_minimize.trials import ties
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.parts import concatenated_parts
-from trt_minimize.trials.sums import HalfSums
 
 Values = Mapping[str, Any]
 # (a node, a sample, its inputs) -> what the backend gives for that node by itself

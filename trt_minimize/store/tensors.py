@@ -20,7 +20,7 @@ _TRAILER = 512  # bytes of JSON after the data: dtype, shape, and whether the te
 
 
 @dataclass(frozen=True)
-class Shelf:
+class TensorStore:
     folder: Path
     device: torch.device
 

@@ -10,9 +10,9 @@ from trt_minimize.graph import cuts
 from trt_minimize.graph.ir import Node, execute, preferring
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.report.model import Changes
+from trt_minimize.runtime.engine import Engine
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.engine import Engine
+from trt_minimize.trial.context import Context
 
 
 def variant_of(program: Program, changes: Changes) -> Variant:
@@ -21,19 +21,19 @@ def variant_of(program: Program, changes: Changes) -> Variant:
 
 
 class Hybrid:
-    def __init__(self, bench: Bench, changes: Changes) -> None:
-        self._program = program = bench.program
+    def __init__(self, context: Context, changes: Changes) -> None:
+        self._program = program = context.program
         self._constants: Reader = cache(program.reader(0))
         variant, held = variant_of(program, changes), _with_elements(program, changes.pytorch_nodes)
         self._held = held
         self._steps: list[tuple[Engine | None, list[Node]]] = []
         for stage in cuts.stages(program, held) if held else ():
-            engine = bench.engine(stage.cut(program), variant) if stage.lowered else None
+            engine = context.engine(stage.cut(program), variant) if stage.lowered else None
             self._steps.append((engine, cuts.nodes_to_run(program, stage.held)))
         if held:
             self._steps.append((None, cuts.returned_sizes(program)))
         else:  # the verdict's own engine may still be there
-            self._steps.append((bench.engine(bench.cut(None), variant, "whole" if variant == PLAIN else None), []))
+            self._steps.append((context.engine(context.cut(None), variant, "whole" if variant == PLAIN else None), []))
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
         program, values = self._program, dict(inputs)

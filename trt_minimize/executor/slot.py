@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from trt_minimize.executor.health import Reply
+from trt_minimize.executor.processes import Worker
 from trt_minimize.outcome import Outcome
-from trt_minimize.trials.health import Reply
-from trt_minimize.trials.processes import Worker
 
 _SET_UP_SECONDS = 300.0
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from trt_minimize.backends.base import InvalidCut
 from trt_minimize.compare import compare, worst
+from trt_minimize.executor.health import tally
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import preferring
 from trt_minimize.graph.program import Reader
+from trt_minimize.judge.judge import Values
 from trt_minimize.outcome import Gap, Outcome, Status
+from trt_minimize.runtime.engine import Engine
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trials.bench import Bench, Failed
-from trt_minimize.trials.engine import Engine
-from trt_minimize.trials.health import tally
-from trt_minimize.trials.judge import Values
+from trt_minimize.trial.context import Context, Failed
 
 
 @dataclass
@@ -28,111 +28,119 @@ class _Score:
 
 
 def probe(
-    bench: Bench, names: Collection[str] | None, variant: Variant = PLAIN, also: Collection[str] = (), carry: str = ""
+    context: Context,
+    names: Collection[str] | None,
+    variant: Variant = PLAIN,
+    also: Collection[str] = (),
+    carry: str = "",
 ) -> Outcome:
     """Lower `names`, or with None the whole model, as one graph on recorded inputs, and compare all its outputs.
 
     `carry` names a shelf of lowered values, which take the place of recorded inputs and gain these outputs.
     """
-    cut = bench.cut(names, also)
+    cut = context.cut(names, also)
     if not cut.graph.outputs:
         return Outcome(Status.MATCH)
-    engine = bench.engine(cut, variant, "whole" if cut.whole and bench.settings.fix and variant == PLAIN else None)
-    result = _observe(bench, engine, [cut], follow=not cut.whole, carry=carry)
+    engine = context.engine(cut, variant, "whole" if cut.whole and context.settings.fix and variant == PLAIN else None)
+    result = _observe(context, engine, [cut], follow=not cut.whole, carry=carry)
     result = result if isinstance(result, Outcome) else result[0]
     return replace(result, spoils=True) if cut.whole and result.status.failed else result
 
 
-def scan(bench: Bench, units: Sequence[Collection[str]]) -> list[Outcome] | Outcome:
+def scan(context: Context, units: Sequence[Collection[str]]) -> list[Outcome] | Outcome:
     """Lower many islands in one graph. Gives an outcome for each, or the one reason why there are none."""
-    islands = [bench.cut(unit) for unit in units]
-    return _observe(bench, bench.engine(cuts.pack(islands, bench.program)), islands, follow=False)
+    islands = [context.cut(unit) for unit in units]
+    return _observe(context, context.engine(cuts.pack(islands, context.program)), islands, follow=False)
 
 
 def _observe(
-    bench: Bench, engine: Engine, parts: Sequence[Cut], follow: bool, carry: str = ""
+    context: Context, engine: Engine, parts: Sequence[Cut], follow: bool, carry: str = ""
 ) -> list[Outcome] | Outcome:
     scores = [_Score() for _ in parts]
     broken: list[Outcome] = []
-    for sample, name in enumerate(bench.program.samples):
+    for sample, name in enumerate(context.program.samples):
         try:
-            runs = bench.runs(engine, sample, bench.reader(sample, carry))
+            runs = context.runs(engine, sample, context.reader(sample, carry))
             for part, score in zip(parts, scores, strict=True):
-                _score(bench, part, sample, runs, score, follow)
+                _score(context, part, sample, runs, score, follow)
         except Failed as failed:
             broken.append(replace(failed.outcome, samples=(name,)))
         except InvalidCut as error:
-            return Outcome(Status.INVALID, message=str(error))
+            return Outcome(Status.UNKNOWN, message=str(error))
         else:
-            bench.shelve(carry, sample, runs[0][0])
+            context.shelve(carry, sample, runs[0][0])
         if tally.spoiled:
             break
     if broken:
         return replace(broken[0], samples=tuple(each.samples[0] for each in broken), static=engine.static)
     left = engine.left()
-    return [_outcome(bench, engine, left, part, score) for part, score in zip(parts, scores, strict=True)]
+    return [_outcome(context, engine, left, part, score) for part, score in zip(parts, scores, strict=True)]
 
 
-def _score(bench: Bench, part: Cut, sample: int, runs: list[tuple[Values, int]], score: _Score, follow: bool) -> None:
+def _score(
+    context: Context, part: Cut, sample: int, runs: list[tuple[Values, int]], score: _Score, follow: bool
+) -> None:
     failures = 0
     for got, times in runs:
-        gaps = bench.judge.gaps(part, sample, got)
+        gaps = context.judge.gaps(part, sample, got)
         score.gaps += gaps.values()
         if wrong := {name for name, gap in gaps.items() if not gap.ok}:
             failures += times
             wrong |= {copy for copy, original in part.copies.items() if original in wrong}
-            score.spoils = score.spoils or (follow and _spoils(bench, sample, {name: got[name] for name in wrong}))
+            score.spoils = score.spoils or (follow and _spoils(context, sample, {name: got[name] for name in wrong}))
     if failures:
-        score.samples.append(bench.program.samples[sample])
+        score.samples.append(context.program.samples[sample])
         if failures < (tries := sum(times for _, times in runs)):
             score.rate = failures, tries
 
 
-def _outcome(bench: Bench, engine: Engine, all_left: set[str], part: Cut, score: _Score) -> Outcome:
+def _outcome(context: Context, engine: Engine, all_left: set[str], part: Cut, score: _Score) -> Outcome:
     names = frozenset(node.name for node in part.graph.nodes)
     left = names & all_left
     # An op counts as left if any piece of it is, so for the whole model ask whether the backend took anything.
-    lowered = bool(names) and engine.compiled if part.whole else not left.issuperset(bench.program.listed(names))
+    lowered = bool(names) and engine.compiled if part.whole else not left.issuperset(context.program.listed(names))
     status = Status.MISMATCH if score.samples else Status.MATCH if lowered else Status.NOT_LOWERED
     gap = worst(score.gaps) if score.gaps else None
     return Outcome(status, gap, "", tuple(score.samples), score.spoils, score.rate, engine.static, left)
 
 
-def _spoils(bench: Bench, sample: int, wrong: Values) -> bool:
+def _spoils(context: Context, sample: int, wrong: Values) -> bool:
     """Whether PyTorch, given these values in place of its own, ends with wrong outputs. It costs no build."""
-    recorded, nodes = bench.program.reader(sample), cuts.downstream(bench.program, wrong)
+    recorded, nodes = context.program.reader(sample), cuts.downstream(context.program, wrong)
     reached = {*wrong, *(node.name for node in nodes)}
-    outputs = [name for name in bench.program.graph.outputs if name in reached]
+    outputs = [name for name in context.program.graph.outputs if name in reached]
     try:
-        got = bench.carry_on(nodes, outputs, preferring(wrong, recorded))
+        got = context.carry_on(nodes, outputs, preferring(wrong, recorded))
     except Failed:
         return True
-    return not all(gap.ok for gap in bench.judge.gaps(bench.cut(None), sample, got).values())
+    return not all(gap.ok for gap in context.judge.gaps(context.cut(None), sample, got).values())
 
 
-def only_rounds(bench: Bench, producers: Collection[str], consumer: Collection[str]) -> bool:
+def only_rounds(context: Context, producers: Collection[str], consumer: Collection[str]) -> bool:
     """Whether lowering `consumer` together with `producers` adds no error of its own.
 
     That is so if the two give what PyTorch's consumer gives on the lowered producers' outputs, or what exact
     arithmetic gives: a fused kernel skips the rounding between its ops.
     """
-    both, last = bench.cut({*producers, *consumer}), bench.cut(consumer)
-    together, before = bench.engine(both), bench.engine(bench.cut(producers))
+    both, last = context.cut({*producers, *consumer}), context.cut(consumer)
+    together, before = context.engine(both), context.engine(context.cut(producers))
     outputs = set(both.graph.outputs)
 
     def matches(expected: Values, got: Values, read: Reader) -> bool:
         if not outputs <= expected.keys():
             return False
-        same = {name: expected[name].to(bench.program.values[name].dtype) for name in outputs}
-        rules = bench.judge.allowing_for_sums(both, read, same)
+        same = {name: expected[name].to(context.program.values[name].dtype) for name in outputs}
+        rules = context.judge.allowing_for_sums(both, read, same)
         return all(compare(same[name], got[name], rules[name]).ok for name in same)
 
     try:
-        for sample in range(len(bench.program.samples)):
-            recorded, read = bench.program.reader(sample), bench.judge.reader(both, sample)
-            got, fed = (bench.run_once(engine, sample, recorded) for engine in (together, before))
-            carried = bench.carry_on(last.graph.nodes, last.graph.outputs, preferring(fed, read))
-            if not matches({**fed, **carried}, got, read) and not matches(bench.judge.in_double(both, read), got, read):
+        for sample in range(len(context.program.samples)):
+            recorded, read = context.program.reader(sample), context.judge.reader(both, sample)
+            got, fed = (context.run_once(engine, sample, recorded) for engine in (together, before))
+            carried = context.carry_on(last.graph.nodes, last.graph.outputs, preferring(fed, read))
+            if not matches({**fed, **carried}, got, read) and not matches(
+                context.judge.in_double(both, read), got, read
+            ):
                 return False
     except Failed:
         return False

@@ -14,18 +14,18 @@ from torch import Tensor
 
 from trt_minimize.backends.base import Backend, InvalidCut
 from trt_minimize.errors import InputError
+from trt_minimize.executor.health import failure
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Graph, Node, preferring, resolve
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader
+from trt_minimize.hooks import Hooks
+from trt_minimize.judge.judge import Judge, Values
 from trt_minimize.outcome import Gap, Outcome, Status
+from trt_minimize.runtime.engine import Engine
 from trt_minimize.settings import PLAIN, Settings, Variant
-from trt_minimize.trials.canary import backend_for
-from trt_minimize.trials.engine import Engine
-from trt_minimize.trials.health import failure
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.judge import Judge, Values
+from trt_minimize.trial.canary import backend_for
 
 _RUNS = 5  # of each engine on each sample, to catch a result that does not repeat
 _KEPT_BYTES = 2**28  # kept engines may hold this much in constants, or one model's worth
@@ -44,24 +44,24 @@ def lowered_side() -> Iterator[None]:
         with torch.no_grad():
             yield
     except InvalidCut as error:
-        raise Failed(Outcome(Status.INVALID, message=str(error))) from error
+        raise Failed(Outcome(Status.UNKNOWN, message=str(error))) from error
     except (Exception, SystemExit) as error:
         raise Failed(failure(error)) from error
 
 
-class Bench:
+class Context:
     """One hunt's program and backend. It pickles as a path, and each worker reads it from there once."""
 
     def __init__(self, program: Program, settings: Settings, hooks: Hooks) -> None:
         self.program, self.settings, self.hooks = program, settings, hooks
         self._kept: OrderedDict[Hashable, Engine] = OrderedDict()
 
-    def __reduce__(self) -> tuple[Callable[[Path], "Bench"], tuple[Path]]:
+    def __reduce__(self) -> tuple[Callable[[Path], "Context"], tuple[Path]]:
         return _load, (self._saved,)
 
     @cached_property
     def _saved(self) -> Path:
-        path = self.program.folder / "bench.pickle"
+        path = self.program.folder / "context.pickle"
         path.write_bytes(cloudpickle.dumps((self.program, self.settings, self.hooks)))
         return path
 
@@ -157,8 +157,8 @@ class Bench:
 
 
 @lru_cache(maxsize=2)
-def _load(path: Path) -> Bench:
-    return Bench(*pickle.loads(path.read_bytes()))
+def _load(path: Path) -> Context:
+    return Context(*pickle.loads(path.read_bytes()))
 
 
 def _identical(first: Any, second: Any) -> bool:

@@ -19,10 +19,10 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from trt_minimize.errors import Inconclusive, InputError
-from trt_minimize.trials import workspace
-from trt_minimize.trials.health import OutOfMemory, run_task
+from trt_minimize.executor import workspace
+from trt_minimize.executor.health import OutOfMemory, run_task
 
-_PRELOADED = ("trt_minimize.trials.oracle", "torch._dynamo", "torch.export._trace")
+_PRELOADED = ("trt_minimize.trial.oracle", "torch._dynamo", "torch.export._trace")
 
 
 def serve(control: Connection, folder: Path) -> None:

@@ -12,7 +12,7 @@ from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.ir import Node, call, preferring
 
 
-class Holding:
+class RangeCheck:
     """Watches a run of the model."""
 
     def __init__(self, dtype: torch.dtype) -> None:

@@ -14,18 +14,18 @@ import cloudpickle
 import psutil
 
 from trt_minimize.errors import Inconclusive
+from trt_minimize.executor import workspace
+from trt_minimize.executor.health import OutOfMemory, Reply, run_task
+from trt_minimize.executor.processes import ForkServer, Worker
+from trt_minimize.executor.slot import SetUp, Slot
+from trt_minimize.executor.task import Task, out_of_memory
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.trials import workspace
-from trt_minimize.trials.health import OutOfMemory, Reply, run_task
-from trt_minimize.trials.processes import ForkServer, Worker
-from trt_minimize.trials.slot import SetUp, Slot
-from trt_minimize.trials.task import Task, out_of_memory
 
 T = TypeVar("T")
 
 _MAX_DEFAULT_JOBS = 8
 _BYTES_PER_WORKER = 3 * 2**30  # torch, TensorRT and a CUDA context
-_ABANDONED = Outcome(Status.INVALID, message="the hunt had ended")
+_ABANDONED = Outcome(Status.UNKNOWN, message="the hunt had ended")
 
 
 class Pool(ABC):

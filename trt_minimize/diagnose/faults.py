@@ -7,7 +7,7 @@ from trt_minimize.graph.program import Program
 from trt_minimize.report.model import Culprit, Report, faults
 from trt_minimize.search.problem import Finding, NodeSet, Progress, nodes_of
 from trt_minimize.settings import Settings
-from trt_minimize.trials.oracle import Trials
+from trt_minimize.trial.oracle import Trials
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Case:
 
     @property
     def settings(self) -> Settings:
-        return self.trials.bench.settings
+        return self.trials.context.settings
 
     def faults(self) -> list[Fault]:
         finding_of = {id(culprit): each for culprit, each in zip(self.report.culprits, self.findings, strict=True)}

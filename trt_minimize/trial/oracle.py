@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, cast
 
+from trt_minimize.executor.pool import Pool
 from trt_minimize.graph import cuts
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.problem import NodeSet, Topology
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trials import probes, stages
-from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.pool import Pool
+from trt_minimize.trial import probes, stages
+from trt_minimize.trial.context import Context
 
 _CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
 _BYTES_PER_COST = 2**23
@@ -22,8 +22,8 @@ _BYTES_PER_COST = 2**23
 class Trials:
     """Implements `search.problem.Oracle`. The search's node `i` is the program's unit `i`."""
 
-    def __init__(self, bench: Bench, pool: Pool) -> None:
-        self.bench, self.program, self.pool = bench, bench.program, pool
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self.context, self.program, self.pool = context, context.program, pool
         self._futures: dict[Hashable, Future[Any]] = {}
         self._shelves = itertools.count()
         self.everything = frozenset(range(len(self.program.units)))
@@ -46,8 +46,8 @@ class Trials:
         return frozenset(name for index in nodes for name in self.program.units[index])
 
     def submit(self, task: Callable[..., Any], *args: Any, home: Hashable = None) -> Future[Any]:
-        """Run `task(bench, *args)` on the pool."""
-        return self.pool.submit(partial(task, self.bench, *args), self.bench.settings.timeout, home)
+        """Run `task(context, *args)` on the pool."""
+        return self.pool.submit(partial(task, self.context, *args), self.context.settings.timeout, home)
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
         return self._once(

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from trt_minimize.errors import Inconclusive
+from trt_minimize.executor.health import OutOfMemory, Reply
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.trials.health import OutOfMemory, Reply
 
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 3.0
@@ -35,7 +35,7 @@ class ForkServer:
 
     def _start(self) -> None:
         self._control, theirs = Pipe()
-        command = [sys.executable, "-m", "trt_minimize.trials.worker", str(theirs.fileno()), str(self._folder)]
+        command = [sys.executable, "-m", "trt_minimize.executor.worker", str(theirs.fileno()), str(self._folder)]
         # With NVML, asking whether there is a GPU does not initialise CUDA, which a fork would not survive.
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
         with theirs, (self._folder / "server.log").open("ab") as log:

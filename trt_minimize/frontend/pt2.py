@@ -14,9 +14,9 @@ import torch
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, summarize
+from trt_minimize.frontend.formats import already_compiled
+from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import resolve
-from trt_minimize.loading.formats import already_compiled
-from trt_minimize.loading.imports import import_module
 
 OP_PACKAGES = ("torchvision", "torchaudio")  # importing each registers the ops under its own name
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')

@@ -12,13 +12,13 @@ from trt_minimize.backends.base import Backend, Source, Traits
 from trt_minimize.backends.generic import Function
 from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.executor.health import failure, tally
+from trt_minimize.executor.pool import Pool
+from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import Graph, Node, Ref, to_module
-from trt_minimize.loading.imports import import_module
+from trt_minimize.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.settings import Settings
-from trt_minimize.trials.health import failure, tally
-from trt_minimize.trials.hooks import Hooks
-from trt_minimize.trials.pool import Pool
 
 # The set-up is broken only if all of these fail: a fault in one op must not pass for that.
 _OPS = ("aten.sigmoid.default", "aten.abs.default", "aten.cos.default")

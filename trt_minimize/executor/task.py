@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trt_minimize.executor.health import OutOfMemory, Reply
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.trials.health import OutOfMemory, Reply
 
 _TRIES_AFTER_A_CRASH = 5
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash that says nothing about the task
@@ -52,4 +52,4 @@ class Task:
 
 
 def out_of_memory(error: Exception) -> Outcome:
-    return Outcome(Status.INVALID, message=f"out of memory, even with one trial at a time: {error}")
+    return Outcome(Status.UNKNOWN, message=f"out of memory, even with one trial at a time: {error}")

@@ -11,20 +11,20 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from trt_minimize.diagnose.hybrid import Hybrid
 from trt_minimize.errors import InputError, unknown
+from trt_minimize.frontend.binding import Binder
+from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.ir import Ref
 from trt_minimize.graph.record import record
 from trt_minimize.graph.shapes import Symbols
-from trt_minimize.loading.binding import Binder
-from trt_minimize.loading.subject import choose_device, load_subject
+from trt_minimize.hooks import Hooks
 from trt_minimize.quiet import hushed
 from trt_minimize.report.files import parse, read_report
 from trt_minimize.report.model import Changes, Report
+from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.settings import APPLIED, Settings
-from trt_minimize.trials.bench import Bench
-from trt_minimize.trials.hooks import Hooks
+from trt_minimize.trial.context import Context
 
 
 def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str | os.PathLike[str]) -> nn.Module:
@@ -61,7 +61,7 @@ class _Fixed(nn.Module):
         self._results, self._mutations, self._on_cpu = captured.results, captured.mutations, captured.on_cpu
         self._numbers = {name for name, value in program.values.items() if value.number}
         self._layout = subject.exported.call_spec.out_spec
-        self._hybrid = Hybrid(Bench(program, settings, Hooks()), changes)
+        self._hybrid = Hybrid(Context(program, settings, Hooks()), changes)
         with torch.no_grad():  # build now, not in the first call
             self._hybrid({name: program.reader(0)(name) for name in program.graph.inputs})
 

@@ -1,0 +1,1 @@
+"""Runs tasks: in worker processes that may die, or in this one. It knows nothing of graphs or reports."""

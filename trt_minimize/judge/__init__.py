@@ -1,0 +1,1 @@
+"""Deciding whether lowered values are right: the tolerance rule, and its named exceptions."""

@@ -1,0 +1,1 @@
+"""What a hunt keeps on disk: tensors, and the log of trials."""
