@@ -7,15 +7,18 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # The demo uses the Torch-TensorRT that is already there, if any.
 READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
-	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.cli.minimizer' >/dev/null 2>&1 && echo yes))
+	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt' >/dev/null 2>&1 && echo yes))
 
-.PHONY: demo test lint install-check bench schema
+.PHONY: demo test agreement lint install-check bench schema
 
 demo: $(if $(READY),,.venv/base $(if $(GPU),.venv/$(EXTRA)))
 	$(if $(READY),$(PYTHON),$(BIN)/python) -m fixtures.demo
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+agreement: .venv/dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m '' tests/test_agreement.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -7,10 +7,12 @@
 - `with`: names of nodes or ops that must be in the same graph;
 - `at_edge`: it goes wrong only if the graph returns its result;
 - `above`: it goes wrong only if its result has an element above this;
+- `from_call`: it goes wrong only from this call of the lowered graph on, counted from 1;
 - `dynamic`: it goes wrong only in a graph with symbolic sizes;
 - `builds`: it goes wrong only in every so-manyth graph that holds the node, counted in this process.
 
 `--option log=PATH` appends a line for each build: the process id, and the nodes.
+`--option complex_edges=raise` refuses a graph that takes a complex tensor.
 """
 
 import collections
@@ -72,6 +74,9 @@ def backend(gm, example_inputs, options=None):
 
     returned = set().union(*map(_labels, gm.graph.output_node().all_input_nodes))
 
+    if "complex_edges" in options and any(x.is_complex() for x in example_inputs):
+        raise RuntimeError("planted: a complex input")
+
     active = []
     for fault in options.get("faults", ()):
         if fault.get("at_edge") and fault["at"] not in returned:
@@ -85,10 +90,16 @@ def backend(gm, example_inputs, options=None):
             BUILD[fault["how"]](fault.get("by"))
 
     class Faulty(torch.fx.Interpreter):
+        calls = 0
+
+        def run(self, *inputs):
+            self.calls += 1
+            return super().run(*inputs)
+
         def run_node(self, node):
             result = super().run_node(node)
             for fault in active:
-                if fault["at"] in _labels(node):
+                if fault["at"] in _labels(node) and self.calls >= fault.get("from_call", 1):
                     first = result[0] if isinstance(result, tuple | list) else result
                     if "above" not in fault or first.max() > fault["above"]:
                         wrong = RUN[fault.get("how", "scale")](first, fault.get("by"))
@@ -128,4 +139,43 @@ def reversed_ties(gm, example_inputs):
 
     for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default):
         node.target = topk
+    return torch.fx.Interpreter(gm).run
+
+
+def stateless(gm, example_inputs):
+    """For torch.compile. Planted: it writes to copies of its inputs and buffers, and refuses strided inputs."""
+    if not all(x.is_contiguous() for x in example_inputs if isinstance(x, torch.Tensor)):
+        raise RuntimeError("planted: unsupported memory format")
+    return lambda *inputs: gm(*(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs))
+
+
+def compiler(gm, example_inputs, options=None):
+    """For torch.compile: `backend`, on the graph as dynamo gives it."""
+    return backend(gm, example_inputs, options)
+
+
+torch._dynamo.register_backend(stateless, name="planted_stateless")
+torch._dynamo.register_backend(compiler, name="planted_compiler")
+
+
+def bakes_its_example(gm, example_inputs):
+    """Planted: a graph with a `tanh` returns the result for its example, whatever it is given."""
+    results = gm(*example_inputs)
+    return (lambda *_: results) if any("tanh" in _labels(node) for node in gm.graph.nodes) else gm
+
+
+def reuses_its_outputs(gm, example_inputs):
+    """Planted: a graph with a `neg` writes each result into the tensors that it returned before."""
+    results = [result.clone() for result in gm(*example_inputs)]
+
+    def run(*inputs):
+        return [old.copy_(new) for old, new in zip(results, gm(*inputs), strict=True)]
+
+    return run if any("neg" in _labels(node) for node in gm.graph.nodes) else gm
+
+
+def clobbers_its_input(gm, example_inputs):
+    """Planted: `sin` works in place."""
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+        node.target = torch.ops.aten.sin_.default
     return torch.fx.Interpreter(gm).run

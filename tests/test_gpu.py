@@ -1,5 +1,6 @@
 """Real TensorRT, real faults. Only `custom_ops.stale` is planted."""
 
+import importlib
 import subprocess
 import time
 from importlib import metadata
@@ -12,7 +13,7 @@ from torch import nn
 
 import custom_ops
 from fixtures import models
-from support import COMMAND, ENVIRONMENT, Net, process, read, run_script, save
+from support import COMMAND, ENVIRONMENT, Net, chain, process, read, run_script, save
 from trt_minimize import assert_matches
 from trt_minimize.backends.cuda_graphs import Replayed
 
@@ -40,7 +41,9 @@ def test_traced_resnet(flags, runtime):
         pytest.skip("this install has no C++ runtime")
     result.found("adaptive_avg_pool2d")
     assert result.report["coverage"]["lowered"] == result.report["coverage"]["nodes"]
-    assert result.report["environment"]["runtime"] == runtime or series() >= (2, 13)
+    has_cpp = importlib.import_module("torch_tensorrt").ENABLED_FEATURES.torch_tensorrt_runtime
+    automatic = "c++" if has_cpp else "python"
+    assert result.report["environment"]["runtime"] == (runtime if series() < (2, 13) else automatic)
 
 
 UPSTREAM_SCRIPT = """
@@ -106,6 +109,7 @@ def test_dynamic_batch_takes_one_whole_build():
     assert result.field("repro")[0]["verified"]
     builds = [line.split() for line in Path("compiles.log").read_text().splitlines()]
     whole = [ops for ops in builds if ops.count("aten.conv2d.default") == 20 and ops[-1] == "aten.linear.default"]
+    whole = [ops for ops in whole if ops.count("aten.adaptive_avg_pool2d.default") == 2]
     assert len(whole) == 1
 
 
@@ -190,7 +194,7 @@ def test_node_that_is_right_in_place_is_not_blamed():
         return nn.functional.adaptive_avg_pool2d(x + mask, 10)
 
     result = process(*save(model, torch.randn(2, 3, 14, 14)), *JOBS).found("adaptive_avg_pool2d")
-    assert result.names("latent") == [["fill_"]] or series() != (2, 11)
+    assert result.names("latent") == []
 
 
 @pytest.mark.tensorrt
@@ -210,6 +214,23 @@ torch.testing.assert_close(fixed(x).cpu(), torch.export.load("uneven_pool.pt2").
 @pytest.mark.tensorrt
 def test_unknown_option_is_refused():
     process(*save(torch.tanh), *JOBS, "--option", "disable_tf33=True").refused("disable_tf32")
+
+
+@pytest.mark.tensorrt
+def test_one_op_can_be_left_to_pytorch():
+    flags = ("--option", "torch_executed_ops=torch.ops.aten.tanh.default")
+    assert process(*save(chain), *JOBS, *flags).passed().report["coverage"]["in_pytorch"] == ["tanh"]
+
+
+@pytest.mark.tensorrt
+def test_autocast_leaves_out_the_modules_that_it_is_told_to():
+    """The first layer's outputs overflow fp16, and the second scales them back."""
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].weight.data *= 1e6
+    model[1].weight.data *= 1e-6
+    files, autocast = save(model), ("--option=enable_autocast=true", "--option=autocast_low_precision_type=fp16")
+    process(*files, *JOBS, *autocast, "--option=autocast_excluded_nodes=[01]$").passed()
+    assert process(*files, *JOBS, *autocast).names()[0] == ["linear"]
 
 
 @pytest.mark.tensorrt

@@ -158,7 +158,7 @@ def test_faults_that_matter_only_in_sum():
 @pytest.mark.parametrize("jobs", [0, 2])
 def test_node_that_is_right_in_place_is_not_blamed_beside_a_real_fault(jobs):
     result = hunt(chain, *planted("sin", {"at": "add", "at_edge": True}), "--jobs", jobs).found("sin")
-    assert result.names("latent") == [["add"]]
+    assert result.names("latent") == []
 
 
 def test_rounding_that_only_adds_up_is_drift():
@@ -486,7 +486,7 @@ class TestSamplesAndShapes:
         whole = [
             line
             for line in Path("log").read_text().splitlines()
-            if "sin " in line and "_of_" not in line and "add" in line
+            if "sin " in line and "_of_" not in line and "tanh" in line and "add" in line
         ]
         assert len(whole) == 1
 

@@ -4,20 +4,24 @@ import subprocess
 import sys
 from concurrent.futures import Future
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.auto import Search
+from trt_minimize.outcome import Effect, Outcome, Status
+from trt_minimize.search.driver import Search
 from trt_minimize.search.problem import Progress, Topology
 from trt_minimize.search.shrink import shrink
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-RIGHT, WRONG, BROKEN = Outcome(Status.MATCH), Outcome(Status.MISMATCH, spoils=True), Outcome(Status.ERROR)
+RIGHT, WRONG, BROKEN = Outcome(Status.MATCH), Outcome(Status.MISMATCH), Outcome(Status.ERROR)
+SLOW, NO_MEMORY = Outcome(Status.TIMEOUT, message="no answer"), Outcome(Status.UNKNOWN, message="out of memory")
 
 
 class Formula:
     """An oracle for which a graph fails as `bug(nodes)` says. It counts the distinct builds asked of it."""
+
+    faithful = True
 
     def __init__(self, size, bug):
         self.everything, self.bug, self.builds = frozenset(range(size)), bug, set()
@@ -33,6 +37,9 @@ class Formula:
 
     def whole(self, attempt=0):
         return self.probe(self.everything, attempt)
+
+    def left(self, whole):
+        return frozenset()
 
     def verify(self, held, attempt=0):
         return self.probe(self.everything - held, attempt)
@@ -55,12 +62,12 @@ def any_of(faults):
     return bug
 
 
-def search(size, bug, producers=None, families=None):
+def search(size, bug, producers=None, families=None, oracle=None):
     producers = producers or [frozenset([node - 1] if node else []) for node in range(size)]
-    oracle = Formula(size, bug)
+    oracle = oracle or Formula(size, bug)
     hunt = Search(Topology(producers, [1.0] * size, families or ["op"] * size), oracle, range(size), Progress())
     hunt.auto()
-    return hunt.found, len(oracle.builds)
+    return hunt.findings(), len(oracle.builds)
 
 
 @st.composite
@@ -112,14 +119,14 @@ def test_node_that_fails_only_when_cut_out_is_not_blamed():
         assert found.complete
 
 
-def test_nodes_that_are_wrong_only_when_cut_out_are_latent():
+def test_nodes_that_are_wrong_only_when_cut_out_are_not_listed():
     """They are of the real culprit's family, and stand elsewhere."""
 
     def bug(nodes):
         return WRONG if 1 in nodes or nodes in ({4}, {7}) else RIGHT
 
     found, _ = search(9, bug, families="abcabcaba")
-    assert [[each.nodes for each in group] for group in (found.culprits, found.latent)] == [[{1}], [{4}, {7}]]
+    assert [[each.nodes for each in group] for group in (found.culprits, found.latent)] == [[{1}], []]
     assert found.complete
 
 
@@ -141,12 +148,90 @@ def test_failure_that_never_repeats_fails_and_blames_nobody():
     oracle = Formula(9, lambda nodes: RIGHT)
     first = oracle.answer("first", WRONG)
     oracle.whole = lambda attempt=0: oracle.probe(oracle.everything, attempt) if attempt else first
-    hunt = Search(Topology([frozenset()] * 9, [1.0] * 9, ["op"] * 9), oracle, range(9), Progress())
-    hunt.auto()
-    assert hunt.found.whole.status.failed and hunt.found.whole.rate
-    assert not hunt.found.culprits and not hunt.found.complete
+    found, _ = search(9, None, oracle=oracle)
+    assert found.whole.status.failed and not found.culprits and not found.complete
+
+
+def blamed(found):
+    return [set(each.nodes) for each in found.culprits]
+
+
+def test_pair_that_fails_only_at_an_edge_is_not_blamed_beside_a_real_pair():
+    found, _ = search(40, lambda nodes: WRONG if {30, 31} <= nodes or ({8, 9} <= nodes and 10 not in nodes) else RIGHT)
+    assert blamed(found) == [{30, 31}] and found.complete
+
+
+def test_one_of_many_like_nodes_that_is_wrong_only_at_an_edge_is_not_blamed():
+    found, _ = search(40, lambda nodes: WRONG if 20 in nodes or (10 in nodes and 11 not in nodes) else RIGHT)
+    assert blamed(found) == [{20}] and found.complete
+
+
+def test_node_that_fails_only_beside_a_held_culprit_is_not_blamed():
+    def bug(nodes):
+        size = 0.5 * (5 in nodes) + 0.25 * (4 in nodes and 5 not in nodes)
+        return Outcome(Status.MISMATCH, effect=Effect(size=size)) if size else RIGHT
+
+    found, _ = search(9, bug)
+    assert (blamed(found), [each.nodes for each in found.obstacles], found.complete) == ([{5}], [{4}], False)
+
+
+@pytest.mark.parametrize("most", [150, 20, 3])
+def test_slow_is_not_hung(most):
+    found, builds = search(200, lambda nodes: SLOW if len(nodes) > most else RIGHT)
+    assert found.whole.status is Status.UNKNOWN and "--timeout is too short" in found.whole.message
+    assert not found.culprits and builds < 60
+
+
+def test_pair_that_hangs():
+    found, _ = search(200, lambda nodes: SLOW if {70, 71} <= nodes else RIGHT)
+    assert blamed(found) == [{70, 71}] and found.complete
+
+
+def test_suspects_stay_suspects_when_the_whole_model_runs_out_of_memory():
+    found, _ = search(9, lambda nodes: NO_MEMORY if len(nodes) == 9 else WRONG if 3 in nodes else RIGHT)
+    assert (found.culprits, found.latent, [each.nodes for each in found.undecided]) == ([], [], [{3}])
+
+
+def test_running_out_of_memory_is_no_try():
+    oracle = Formula(9, any_of({frozenset([2, 3]): WRONG}))
+    probe = oracle.probe
+    oracle.probe = lambda nodes, attempt=0: oracle.answer(0, NO_MEMORY) if attempt == 3 else probe(nodes, attempt)
+    found, _ = search(9, None, oracle=oracle)
+    assert [(each.nodes, each.outcome.rate) for each in found.culprits] == [({2, 3}, None)]
+
+
+def test_verification_that_runs_out_of_memory_says_so():
+    found, _ = search(9, lambda nodes: WRONG if 3 in nodes else NO_MEMORY if len(nodes) == 8 else RIGHT)
+    assert (blamed(found), found.complete) == ([{3}], False) and "out of memory" in found.notes[0]
+
+
+def test_build_error_keeps_its_signature_while_it_shrinks():
+    real, other = (Outcome(Status.ERROR, message=text) for text in ("no kernel for shape [4, 8]", "bad binding"))
+
+    def bug(nodes):
+        return real if {2, 6} <= nodes else other if {1, 2} <= nodes and 3 not in nodes else RIGHT
+
+    found, _ = search(9, bug)
+    assert [(each.nodes, each.outcome) for each in found.culprits] == [({2, 6}, real)]
+
+
+def test_build_error_of_the_whole_model_needs_a_culprit_with_its_signature():
+    """Holding the node that is wrong alone also stops the pair that it is part of."""
+    found, _ = search(9, lambda nodes: BROKEN if {2, 6} <= nodes else WRONG if 2 in nodes else RIGHT)
+    assert [(each.witness, each.outcome) for each in found.culprits] == [({2, 6}, BROKEN)] and found.complete
+
+
+def test_drift_range_is_the_shortest():
+    def bug(nodes):
+        error = sum(0.01 for node in nodes if node < 60) + 0.39 * (99 in nodes)
+        return WRONG if error > 0.605 else RIGHT
+
+    oracle = Formula(100, bug)
+    oracle.only_rounds = lambda *_: True
+    found, _ = search(100, None, oracle=oracle)
+    assert [(each.nodes, each.drift) for each in found.culprits] == [({99}, True)] and found.complete
 
 
 def test_search_imports_no_torch():
-    code = "import sys, trt_minimize.search.auto, trt_minimize.search.classic; sys.exit('torch' in sys.modules)"
+    code = "import sys, trt_minimize.search.driver, trt_minimize.search.classic; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,13 +4,17 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+from torch import nn
 
 from support import COMMAND, ENVIRONMENT, chain, cli, hunt, planted, read, run, save
+from trt_minimize.executor.pool import open_pool
 
 
 def until(condition):
@@ -28,7 +32,8 @@ def logged():
 def start(*arguments, **details):
     """Start a hunt that keeps its temporary files in ./tmp."""
     Path("tmp").mkdir(exist_ok=True)
-    environment = {key: value for key, value in ENVIRONMENT.items() if key not in ("CI", "TORCHINDUCTOR_CACHE_DIR")}
+    environment = {key: value for key, value in ENVIRONMENT.items() if key != "CI"}
+    environment["TORCHINDUCTOR_CACHE_DIR"] = str(Path("torch").resolve())  # torch makes it when it is imported
     environment |= {"TMPDIR": str(Path("tmp").resolve()), "TERM": "xterm"}
     return subprocess.Popen([*COMMAND, "--device", "cpu", *map(str, arguments)], env=environment, **details)
 
@@ -65,7 +70,7 @@ SOMETIMES = """
 import os, pathlib, torch
 
 def backend(gm, inputs):
-    if any(node.name == "tanh" for node in gm.graph.nodes):
+    if any(node.name == "tanh" and node.op == "call_function" for node in gm.graph.nodes):
         with pathlib.Path("count").open("a") as file:
             count = file.tell()
             file.write(".")
@@ -131,14 +136,16 @@ STALLS = """
 import pathlib, time, planted
 
 def backend(gm, inputs):
-    if [node.name for node in gm.graph.nodes if node.op == "call_function"] == ["add", "exp", "neg"]:
+    if [node.name for node in gm.graph.nodes if node.op == "call_function"] == ["sin", "mul", "add", "exp", "neg"]:
         pathlib.Path("log").write_text("verifying")
         time.sleep(600)
     return planted.backend(gm, inputs, {"faults": [{"at": "tanh"}]})
 """
 
 
-@pytest.mark.parametrize(("number", "jobs"), [(signal.SIGINT, 0), (signal.SIGTERM, 1), (signal.SIGKILL, 1)])
+@pytest.mark.parametrize(
+    ("number", "jobs"), [(signal.SIGINT, 0), (signal.SIGHUP, 0), (signal.SIGTERM, 1), (signal.SIGKILL, 1)]
+)
 def test_signals_keep_what_was_found_and_leave_nothing(number, jobs):
     Path("stalls.py").write_text(STALLS)
     with start(*save(chain), "--backend", "stalls.py:backend", "--jobs", jobs, "--json", "report.json") as command:
@@ -153,6 +160,80 @@ def test_signals_keep_what_was_found_and_leave_nothing(number, jobs):
         assert (command.returncode, report["verdict"], report["complete"]) == (128 + number, "fail", False)
         assert [culprit["nodes"][0]["name"] for culprit in report["culprits"]] == ["tanh"]
     assert gone(family) and list(Path("tmp").iterdir()) == []
+
+
+def test_plug_in_that_hangs_while_it_is_imported():
+    Path("hangs.py").write_text("import time; time.sleep(600)")
+    hunt(chain, "--backend", "hangs.py:backend", "--jobs", 1, "--timeout", 1).inconclusive("--timeout", "hangs")
+
+
+SLOW = """
+import time
+
+def backend(gm, inputs):
+    time.sleep(600 if len(gm.graph.nodes) == 32 else 0)
+    return gm
+"""
+
+
+def test_model_that_is_only_slow():
+    Path("slow.py").write_text(SLOW)
+    model = nn.Sequential(*(nn.Tanh() for _ in range(30)))
+    hunt(model, "--backend", "slow.py:backend", "--jobs", 2, "--timeout", 2).inconclusive("--timeout is too short")
+
+
+def test_suspects_stay_when_the_whole_model_runs_out_of_memory():
+    flags = [*save(chain), *planted("tanh", {"at": "sin", "with": ["neg"], "how": "oom"})]
+    first, second = (run(*flags, "--jobs", jobs).inconclusive("out of memory") for jobs in (0, 2))
+    assert (first.names("suspects"), first.names("latent")) == ([["tanh"]], [])
+    assert first.report | {"stats": 0} == second.report | {"stats": 0}
+
+
+def test_pool_grows_back_after_running_out_of_memory():
+    def starve_once():
+        if not Path("starved").exists():
+            Path("starved").touch()
+            raise MemoryError
+
+    def meet(name):
+        Path(name).touch()
+        until(lambda: Path("a").exists() and Path("b").exists())
+        return os.getpid()
+
+    with open_pool(2) as pool:
+        assert pool.submit(starve_once, 60).result() is None
+        assert len({each.result() for each in [pool.submit(partial(meet, name), 90) for name in "ab"]}) == 2
+
+
+WITHOUT_POSIX = """
+import os, signal, sys
+import torch._dynamo  # torch has its own ways of telling that it is on Windows
+for name in ("fork", "killpg", "getpgid", "setsid", "sched_getaffinity"):
+    delattr(os, name)
+for name in ("SIGALRM", "SIGHUP", "SIGKILL", "setitimer", "alarm", "pthread_kill"):
+    delattr(signal, name)
+from trt_minimize.cli import run
+print("the script ran", file=open("runs", "a"), flush=True)
+run()
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ([*planted({"at": "tanh", "how": "segfault"}), "--jobs", "1", "--verdict-only"], 1, "SIGSEGV"),
+        ([*planted("tanh"), "--jobs", "0"], 1, "verified complete"),
+        ([*planted({"at": "tanh", "how": "hang"}), "--jobs", "1", "--time-limit", "8"], 3, "time limit"),
+        (["doctor", "--backend", "eager"], 0, "passed"),
+    ],
+)
+def test_without_fork_or_alarms(arguments, code, words):
+    Path("script.py").write_text(WITHOUT_POSIX)
+    files = () if "doctor" in arguments else save(chain)
+    command = [sys.executable, "script.py", *files, *arguments]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=200)
+    assert (done.returncode, words in done.stdout) == (code, True), done.stdout + done.stderr
+    assert Path("runs").read_text() == "the script ran\n"
 
 
 def test_time_limit_before_a_verdict():

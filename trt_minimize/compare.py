@@ -1,7 +1,7 @@
 """Two results -> match or not, and by how much. docs/judging.md states the rule and its reasons."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ _LEAST_BULK, _BULK_FLOOR = 16, 1e-3  # the elements, and the share of the scale,
 _NOISE_FACTOR = 4.0  # headroom over rounding noise that was measured
 _SUMMING_FACTOR = 1.5  # and over the error of fp16 sums, which varies little
 MOST_GROWTH = 5.0  # of an allowance for those sums: from that of fp16 to that of bf16
+_SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
 _MASK_SIZE, _MASK_GAP = 9e3, 100.0  # what sets mask values such as -1e4 and -1e9 apart from data
 
 
@@ -30,6 +31,7 @@ class Rule:
     one_node: bool = False
     rtol: float | None = None
     atol: float | None = None
+    grid: torch.dtype | None = None  # a narrower dtype that must hold the result exactly
     noise: float = 0.0  # the RMS error that honest rounding was measured to cause here
     summing: float = 0.0  # the relative L2 error that keeping sums in fp16 was measured to cause here
 
@@ -50,7 +52,8 @@ def lowest(*dtypes: torch.dtype | None) -> torch.dtype:
 
 
 def worst(gaps: list[Gap]) -> Gap:
-    return max(gaps, key=lambda gap: gap.severity)
+    rules = sorted({rule for gap in gaps for rule in gap.rules})
+    return replace(max(gaps, key=lambda gap: gap.severity), rules=tuple(rules))
 
 
 def rms(values: Tensor) -> float:
@@ -71,6 +74,9 @@ def compare(expected: Tensor, got: Any, rule: Rule) -> Gap:
         expected, got = torch.view_as_real(expected.resolve_conj()), torch.view_as_real(got.resolve_conj())
     if not expected.is_floating_point():
         return _compare_integers(expected, got)
+    if rule.grid and (unrounded := int(((got.to(rule.grid) != got) & got.isfinite()).sum())):
+        detail = f"{unrounded} of {got.numel()} elements were not rounded to {rule.grid}".replace("torch.", "")
+        return Gap(False, "exact", unrounded / got.numel(), 0.0, detail=detail)
     # An error of one subnormal step is rounding at any scale; GPUs may flush wider types' subnormals to zero.
     info = torch.finfo(expected.dtype)
     floor = info.tiny * info.eps if expected.dtype is torch.float16 else info.tiny
@@ -83,6 +89,14 @@ def compare(expected: Tensor, got: Any, rule: Rule) -> Gap:
             return Gap(False, "non_finite", detail=f"NaN or inf differs in {wrong} of {agree.numel()} elements")
         expected, got = expected[finite], got[finite]
     return worst([_compare_floats(a, b, rule, floor) for a, b in _apart_from_masks(expected, got)])
+
+
+def compare_parts(expected: Tensor, got: Tensor, rule: Rule, labels: Tensor) -> Gap | None:
+    """The worst miss among the parts of a concatenation, each judged on its own scale. `labels` numbers the parts."""
+    masks = (labels == number for number in labels.unique())
+    parts = [at for at in masks if at.sum() >= _SMALLEST_PART and expected[at].any()]
+    gaps = (compare(expected[at], got.to(expected.device)[at], rule) for at in parts)
+    return max((gap for gap in gaps if not gap.ok), key=lambda gap: gap.severity, default=None)
 
 
 def _compare_integers(expected: Tensor, got: Tensor) -> Gap:

@@ -2,69 +2,147 @@
 
 import dataclasses
 import platform
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from trt_minimize import __version__
 from trt_minimize.graph.ir import dtype_name
-from trt_minimize.graph.program import Program
+from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.report import model
-from trt_minimize.search.problem import Finding, Findings, in_order
+from trt_minimize.search.classify import Findings
+from trt_minimize.search.evidence import Evidence, Suspect
+from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
+from trt_minimize.store.log import plain
+from trt_minimize.trial.oracles import GraphOracle
 
 _NOT_STORED = ("timeout", "trust_inputs")  # they change no result
 
 
-def fill(report: model.Report, program: Program, found: Findings) -> None:
-    report.culprits, report.latent = (
-        [culprit(program, finding) for finding in in_order(findings)] for findings in (found.culprits, found.latent)
-    )
+@dataclasses.dataclass(frozen=True)
+class Searched:
+    """One graph's search. A later one holds an earlier one's culprits in PyTorch, and so has the last word."""
+
+    oracle: GraphOracle
+    evidence: Evidence
+    findings: Findings
+
+
+def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) -> None:
+    if not searches:
+        return
+
+    def listed(select: Callable[[Findings], list[Suspect]]) -> list[model.Culprit]:
+        return [culprit(each.oracle.program, suspect) for each in searches for suspect in select(each.findings)]
+
+    first, last, classic = searches[0], searches[-1], asked.strategy != "auto"
+    if first.findings.whole and asked.level == "aten":
+        give_verdict(report, first.oracle.program, first.findings.whole)
+    report.culprits, report.latent = listed(lambda found: found.culprits), listed(lambda found: found.latent)
+    report.suspects = listed(lambda found: found.undecided + found.cleared * classic)
     report.unscanned = [
-        model.Unscanned(nodes(program, finding), finding.outcome.message) for finding in in_order(found.unscanned)
+        model.Unscanned(nodes(each.oracle.program, suspect.nodes), suspect.outcome.message or _AT_AN_EDGE)
+        for each in searches
+        for suspect in (*each.findings.unscanned, *each.findings.obstacles)
     ]
-    report.complete = found.complete
-    report.notes += found.notes
-    report.graph = _graph(program, found)
+    report.region = [] if last.evidence.finished else nodes(last.oracle.program, last.evidence.region)
+    report.complete = last.findings.complete and not first.findings.obstacles
+    report.notes += dict.fromkeys(note for each in searches for note in each.findings.notes)
+    report.graph = _graph(first.oracle.program, first.evidence)
+    gaps = (outcome.gap for outcome in first.evidence.scanned.values() if outcome.gap)
+    report.tolerance_rules = sorted({*report.tolerance_rules, *(rule for gap in gaps for rule in gap.rules)})
+
+    whole = first.findings.whole
+    if asked.level != "aten" and whole and whole.status.failed != (report.verdict == "fail"):
+        report.suspects, report.culprits = report.suspects + report.culprits, []
+        report.complete, state = report.verdict == "pass", "right" if report.verdict == "fail" else "wrong"
+        report.notes.append(f"Decomposed to {asked.level}, the model is {state}. Hunt it with --level aten.")
+    elif report.verdict == "fail" and not report.complete and last.evidence.finished:
+        report.notes += _why_incomplete(report, last.findings, asked)
 
 
-def give_verdict(report: model.Report, program: Program, whole: Outcome) -> None:
+_AT_AN_EDGE = "it is wrong only where holding a culprit in PyTorch puts it at an engine's edge"
+
+
+def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> list[str]:
+    notes = []
+    if asked.strategy != "auto":
+        did = "did not explain all of the failure" if report.culprits else "found nothing, yet the model fails"
+        notes.append(f"The {asked.strategy} traversal {did}. Try --strategy auto.")
+    if asked.start or asked.end or asked.skip:
+        notes.append("There may be a fault outside the nodes that were searched.")
+    if notes or found.notes:
+        return notes
+    if found.matched and not report.culprits:
+        return ["Only the whole build fails: the same nodes are right when they are rebuilt for the search."]
+    return ["The failure that remains could not be traced to any node. It may be too rare to repeat."]
+
+
+def unless_slow(whole: Outcome) -> Outcome:
+    """Without a search, a build that timed out cannot be told from one that is only slow."""
+    if whole.status is not Status.TIMEOUT:
+        return whole
+    return Outcome(Status.UNKNOWN, message=f"it gave {whole.message}. It hangs, or --timeout is too short.")
+
+
+def give_verdict(report: model.Report, program: Program | None, whole: Outcome) -> None:
     report.error, report.message = error(whole.gap), whole.message
+    report.tolerance_rules = list(whole.gap.rules if whole.gap else ())
     if whole.status is Status.NOT_LOWERED:
         report.message = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
     elif whole.status is Status.UNKNOWN:
         report.message = f"The whole model could not be tried: {whole.message}"
     else:
         report.verdict = "fail" if whole.status.failed else "pass"
-    if whole.rate:
-        report.notes.append(f"The whole model is flaky: it failed in {whole.rate[0]} of {whole.rate[1]} tries.")
-    listed = program.listed(program.nodes)
-    left = [name for name in listed if name in whole.left]
-    ran = whole.status in (Status.MATCH, Status.MISMATCH)
-    report.coverage = model.Coverage(len(listed), len(listed) - len(left) if ran else 0, left)
+        report.failure = whole.status.value if whole.status.failed else None  # type: ignore[assignment]
+        report.first_call = _first_call(whole)
+    if (
+        whole.rate
+        and (note := f"The whole model is flaky: it failed in {whole.rate[0]} of {whole.rate[1]} tries.")
+        not in report.notes
+    ):
+        report.notes.append(note)
+    if program:
+        listed = program.listed(program.nodes)
+        left = [name for name in listed if program.origins[name].name in whole.left]
+        added = sorted(name for name in whole.left if " " in name)
+        ran = whole.status in (Status.MATCH, Status.MISMATCH)
+        report.coverage = model.Coverage(len(listed), len(listed) - len(left) if ran else 0, left + added)
 
 
-def culprit(program: Program, finding: Finding) -> model.Culprit:
-    outcome = finding.outcome
+def culprit(program: Program, suspect: Suspect) -> model.Culprit:
+    outcome = suspect.outcome
+    exposing = [program.calls[index] for index in outcome.calls] or program.calls
     return model.Culprit(
-        kind="drift" if finding.drift else outcome.status.value,  # type: ignore[arg-type]
-        nodes=nodes(program, finding),
+        kind="drift" if suspect.drift else outcome.status.value,  # type: ignore[arg-type]
+        nodes=nodes(program, suspect.nodes),
         error=error(outcome.gap),
         message=outcome.message,
-        samples=list(outcome.samples or program.samples),
+        samples=list(dict.fromkeys(call.sample for call in exposing)),
+        first_call=_first_call(outcome),
         flaky=outcome.rate is not None,
         failure_rate=outcome.rate and outcome.rate[0] / outcome.rate[1],
         static_cut=outcome.static,
     )
 
 
-def nodes(program: Program, finding: Finding) -> list[model.Node]:
+def _first_call(outcome: Outcome) -> int | None:
+    return min(outcome.calls) + 1 if outcome.calls else None
+
+
+def calls(made: Sequence[Call]) -> list[str]:
+    return [f"{call.sample} (varied)" if call.varied else call.sample for call in made]
+
+
+def nodes(program: Program, units: NodeSet) -> list[model.Node]:
     found = []
-    for name in program.listed(name for unit in finding.nodes for name in program.units[unit]):
-        origin = program.origins[name]
-        node = model.Node(origin.name, program.nodes[name].op, origin.module, origin.source, name, origin.occurrence)
-        if value := program.values.get(name) or program.values.get(program.users[name][0]):
+    for name in program.listed(name for unit in units for name in program.units[unit]):
+        origin, op = program.origins[name], "input" if program.is_layout(name) else program.nodes[name].op
+        node = model.Node(origin.name, op, origin.module, origin.source, name, origin.occurrence)
+        if value := next((program.values[n] for n in (name, *program.users[name]) if n in program.values), None):
             node.shape, node.dtype = list(value.shape), dtype_name(value.dtype)
         found.append(node)
     return found
@@ -76,8 +154,9 @@ def error(gap: Gap | None) -> model.Error | None:
     return model.Error(gap.metric, gap.value, gap.allowed, gap.relative_l2, gap.max_abs, gap.detail)
 
 
-def _graph(program: Program, found: Findings) -> list[model.GraphNode]:
-    gaps = {name: outcome.gap for unit, outcome in found.scanned.items() for name in program.units[unit]}
+def _graph(program: Program, evidence: Evidence) -> list[model.GraphNode]:
+    alone = {unit: evidence.outcome("probe", frozenset([unit])) or seen for unit, seen in evidence.scanned.items()}
+    gaps = {name: outcome.gap for unit, outcome in alone.items() for name in program.units[unit]}
     listed = dict.fromkeys(program.listed(program.nodes))
 
     def visible(name: str) -> list[str]:
@@ -90,7 +169,8 @@ def _graph(program: Program, found: Findings) -> list[model.GraphNode]:
     graph = []
     for name in listed:
         inputs = list(dict.fromkeys(each for operand in program.nodes[name].operands for each in visible(operand)))
-        graph.append(model.GraphNode(name, program.origins[name].name, program.nodes[name].op, inputs))
+        origin = program.origins[name]
+        graph.append(model.GraphNode(name, origin.name, program.nodes[name].op, inputs))
         if gap := gaps.get(name):
             graph[-1].error = gap.relative_l2 if gap.value is None else gap.value
             graph[-1].allowed = gap.allowed
@@ -101,16 +181,7 @@ def settings(given: Settings) -> dict[str, Any]:
     """The backend, and each setting that is not at its default."""
     default = Settings(backend="")
     names = (field.name for field in dataclasses.fields(given) if field.name not in _NOT_STORED)
-    return {name: _json(getattr(given, name)) for name in names if getattr(given, name) != getattr(default, name)}
-
-
-def _json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_json(item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=str))]
-    is_plain = isinstance(value, bool | int | str | None) or (isinstance(value, float) and abs(value) < float("inf"))
-    return value if is_plain else str(value)
+    return {name: plain(getattr(given, name)) for name in names if getattr(given, name) != getattr(default, name)}
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -1,71 +1,85 @@
 """One hunt from start to finish: prepare, canary, search, diagnose, report."""
 
+import errno
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from trt_minimize import describe
+from trt_minimize.backends import preferred_form
 from trt_minimize.backends.base import Traits
+from trt_minimize.describe import Searched
 from trt_minimize.diagnose import diagnose
-from trt_minimize.diagnose.faults import Case
+from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, Stopped
 from trt_minimize.executor.pool import Pool
-from trt_minimize.frontend.pt2 import OP_PACKAGES
+from trt_minimize.frontend.prepare import Prepared, prepare
 from trt_minimize.frontend.subject import choose_device, input_paths, load_subject
-from trt_minimize.graph.capture import capture
 from trt_minimize.graph.functional import calls_of
+from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program
-from trt_minimize.graph.record import inspect_reference, record
 from trt_minimize.hooks import Hooks
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Report, Stats
-from trt_minimize.scope import Scope, between, find_scope
-from trt_minimize.search.auto import Search
+from trt_minimize.scope import between, find_scope
 from trt_minimize.search.classic import traverse
-from trt_minimize.search.problem import Finding, Progress, in_order
-from trt_minimize.settings import PLAIN, Settings
-from trt_minimize.trial import probes
+from trt_minimize.search.driver import Search
+from trt_minimize.search.evidence import Suspect
+from trt_minimize.search.problem import Progress
+from trt_minimize.settings import Settings
+from trt_minimize.store.log import TrialLog
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.oracle import Trials
+from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle
+from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.specs import Probe, Whole
 
 _GPU_BYTES_PER_WORKER = 2**30 + 2**29  # a CUDA context and a builder, before any weights
 
 
 class Hunt:
     def __init__(
-        self, model: Any, inputs: Any, settings: Settings, hooks: Hooks, pool: Pool, progress: Progress
+        self, model: Any, inputs: Any, settings: Settings, hooks: Hooks, pool: Pool, progress: Progress, log: TrialLog
     ) -> None:
         self._model, self._inputs, self._settings, self._hooks = model, inputs, settings, hooks
-        self._pool, self._progress = pool, progress
+        self._pool, self._progress, self._log = pool, progress, log
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._report = Report(model=self._path or type(model).__name__, settings=describe.settings(settings))
         self._started = time.monotonic()
         self._user_names: list[str] = []
         self._traits = Traits()
+        self._searches: list[tuple[GraphOracle, Search]] = []
 
     def run(self) -> Report:
         """Raises `InputError`. Every other end gives a report, with what was found by then."""
-        report, builds = self._report, self._pool.builds
+        builds, ended = self._pool.builds, ""
         try:
-            with self._prepared(start_whole=True) as trials:
-                self._hunt(trials)
+            with self._preparing() as (prepared, verdict):
+                self._hunt(prepared, verdict)
         except (Inconclusive, Stopped) as reason:
-            if report.verdict == "inconclusive":
-                report.message = str(reason) + " There is no verdict yet." * isinstance(reason, Stopped)
-            else:
-                report.notes.append(str(reason))
-                report.complete = False
+            undecided = isinstance(reason, Stopped) and self._report.verdict == "inconclusive"
+            ended = str(reason) + " There is no verdict yet." * undecided
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            ended = f"The hunt's files cannot be stored: {error.strerror}. Set TMPDIR to a disk with room."
+        report = self._report
+        if ended and report.verdict == "inconclusive":
+            report.message = ended
+        elif ended:
+            report.notes.append(ended)
+            report.complete = False
+        report.finished = not ended
         report.notes += self._pool.notes
         self._pool.notes.clear()
         seconds = round(time.monotonic() - self._started, 2)
@@ -74,13 +88,16 @@ class Hunt:
 
     def run_range(self, every_value: bool) -> Outcome:
         """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
-        with self._prepared(start_whole=False) as trials:
-            names = trials.names(frozenset(self._scope(trials.program).nodes))
-            outcome: Outcome = trials.submit(probes.probe, names, PLAIN, names if every_value else ()).result()
+        with self._preparing(start_whole=False) as (prepared, verdict):
+            if (oracle := self._functional_oracle(prepared, verdict)) is None:
+                raise Inconclusive(f"The nodes cannot be cut out: {prepared.problem}.")
+            names = oracle.names(frozenset(find_scope(oracle.program, self._user_names, self._settings).nodes))
+            outcome: Outcome = oracle.submit(Probe(names, also=names if every_value else frozenset())).result()
             return outcome
 
     @contextmanager
-    def _prepared(self, start_whole: bool) -> Iterator[Trials]:
+    def _preparing(self, start_whole: bool = True) -> Iterator[tuple[Prepared, Runner]]:
+        """Gives what was loaded, and the runner of the user's own build."""
         device = choose_device(self._settings)
         settings = self._settings = replace(self._settings, device=str(device))
         if settings.cuda_graphs and device.type != "cuda":
@@ -93,102 +110,154 @@ class Hunt:
             if device.type == "cuda":  # as it is in a worker, since trials may run here
                 stack.enter_context(torch.cuda.device(device))
             self._report.environment = describe.environment(device)
-            program = self._load(device, folder)
-            trials = Trials(Context(program, self._settings, self._hooks), self._pool)
+            prepared = self._load(device, folder)
+            verdict = self._verdict_runner(prepared)
             if device.type == "cuda":
                 torch.cuda.empty_cache()
-                self._pool.fit(torch.cuda.mem_get_info(device)[1] // _GPU_BYTES_PER_WORKER - 2)
+                self._pool.fit(torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_PER_WORKER - 1)
             if start_whole:  # the longest trial need not wait for the canary
-                trials.whole()
+                verdict.submit(Whole())
             self._progress.step("checking the backend")
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
-            self._report.notes += inspect_reference(program) + trials.context.plan.notes()
-            yield trials
+            yield prepared, verdict
 
-    def _load(self, device: torch.device, folder: Path) -> Program:
+    def _load(self, device: torch.device, folder: Path) -> Prepared:
         """When this returns, nothing in this process holds the weights of a model that came from a file."""
-        settings = self._settings
+        settings, report = self._settings, self._report
         self._progress.step("loading the model")
         subject = load_subject(self._model, self._inputs, settings, device)
         self._user_names = list(calls_of(subject.graph))
         between(self._user_names, settings.start, settings.end, settings.skip)
-        self._report.samples = [sample.name for sample in subject.samples]
-        self._report.notes += subject.notes
+        report.samples = [sample.name for sample in subject.samples]
+        report.notes += subject.notes
         self._progress.step("running the model in PyTorch")
-        model = capture(subject.exported, subject.graph, settings)
-        if libraries := model.graph.op_libraries():  # the workers need whatever registered them here
-            own = (name for name in libraries if name in OP_PACKAGES)
-            self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *subject.code, *own))))
-        try:
-            return record(model, subject.bound_samples(), settings, folder)
-        except OSError as error:
-            raise Inconclusive(
-                f"The recorded values cannot be stored: {error}. Set TMPDIR to a disk with room."
-            ) from error
+        form = None if self._hooks.lower else preferred_form(settings)
+        prepared = prepare(subject, settings, form, not self._hooks.builds_on_each_run, folder)
+        self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *prepared.imports))))
+        report.calls = describe.calls(prepared.case.calls)
+        report.notes += prepared.notes
+        if prepared.functional and not prepared.case.saved.cast:
+            report.notes += Plan(prepared.functional).notes()
+        return prepared
 
-    def _scope(self, program: Program) -> Scope:
-        return find_scope(program, self._user_names, self._settings)
+    def _verdict_runner(self, prepared: Prepared) -> Runner:
+        agreeing = None if prepared.problem else prepared.functional
+        context = Context(prepared.case, self._settings, self._hooks, agreeing, prepared.functional)
+        if context.builds_our_graph and self._takes_any_graph and prepared.has_effects:
+            context = context.with_program(prepared.original())
+        if context.builds_our_graph and context.searched is None:
+            raise Inconclusive(f"A plug-in takes functional graphs, and {prepared.problem}")
+        return Runner(context, self._pool, self._log)
 
-    def _hunt(self, trials: Trials) -> None:
+    @cached_property
+    def _takes_any_graph(self) -> bool:
+        return not self._hooks.lower and preferred_form(self._settings) is not None
+
+    def _functional_oracle(self, prepared: Prepared, verdict: Runner) -> FunctionalOracle | None:
+        if (program := verdict.context.functional) is None:
+            return None
+        runner = (
+            verdict
+            if verdict.context.searched is program
+            else verdict.with_context(verdict.context.with_program(program))
+        )
+        faithful = not (prepared.rewritten or prepared.has_effects or prepared.case.saved.cast)
+        return FunctionalOracle(runner, verdict, faithful)
+
+    def _hunt(self, prepared: Prepared, verdict: Runner) -> None:
         settings, report = self._settings, self._report
-        whole = trials.whole()
-        if settings.verdict_only or settings.level != "aten" or self._pool.size < 2:
+        oracle, whole = self._functional_oracle(prepared, verdict), verdict.submit(Whole())
+        if settings.verdict_only or settings.level != "aten" or oracle is None:
             self._progress.step("compiling the whole model")
-            if settings.verdict_only or not (whole.result().status.failed or whole.result().status is Status.MATCH):
-                describe.give_verdict(report, trials.program, whole.result())
-                report.complete = report.verdict == "pass"
-                return
-        if settings.level == "aten":
-            search = self._search(trials, verdict=True)
-        else:  # the user's own graph gives the verdict, whatever its pieces do
-            describe.give_verdict(report, trials.program, whole.result())
-            self._progress.step(f"decomposing to {settings.level}")
-            try:
-                trials, _ = refine(trials, None, settings.level, whole.result().status.broke)
-            except Inconclusive as reason:
-                report.notes.append(f"It was hunted at the ATen level: {reason}")
-            search = self._search(trials, verdict=False)
-        if report.verdict == "fail" and report.culprits:
-            findings = in_order(search.found.culprits)
-            paths = [str(path) for path in input_paths(self._inputs)]
-            diagnose(Case(trials, self._traits, report, findings, self._path, paths, self._progress))
-
-    def _search(self, trials: Trials, verdict: bool) -> Search:
-        settings, report, program = self._settings, self._report, trials.program
-        scope = self._scope(program)
-        search = Search(trials.topology(), trials, scope.nodes, self._progress, partial(self._announce, program))
-        try:
-            if settings.strategy == "auto":
-                search.auto()
-            else:
-                self._progress.step(f"{settings.strategy} traversal")
-                for finding in traverse(settings, scope.steps, scope.skipped, trials):
-                    search.add(finding)
-                search.settle(dig=False)
-        finally:
-            search.reconcile()
-            if verdict and search.found.whole:
-                describe.give_verdict(report, program, search.found.whole)
-            describe.fill(report, program, search.found)
-        if not verdict and (search.found.whole or Outcome(Status.UNKNOWN)).status.failed != (report.verdict == "fail"):
-            report.latent, report.culprits = report.latent + report.culprits, []
+            describe.give_verdict(report, prepared.functional, describe.unless_slow(whole.result()))
             report.complete = report.verdict == "pass"
-            state = "right" if report.verdict == "fail" else "wrong"
-            report.notes.append(f"Decomposed to {settings.level}, the model is {state}. Hunt it with --level aten.")
-        elif report.verdict == "fail" and not report.complete:
-            if settings.strategy != "auto":
-                found = (
-                    "did not explain all of the failure" if report.culprits else "found nothing, yet the model fails"
-                )
-                report.notes.append(f"The {settings.strategy} traversal {found}. Try --strategy auto.")
-            if settings.start or settings.end or settings.skip:
-                report.notes.append("There may be a fault outside the nodes that were searched.")
+        if oracle is None:
+            report.notes.append(f"The search of the functional graph could not run: {prepared.problem}.")
+        if settings.verdict_only or (settings.level != "aten" and report.verdict == "inconclusive"):
+            return
+        try:
+            if oracle:
+                self._search_functional(oracle if settings.level == "aten" else self._refined(oracle, whole.result()))
+            if self._has_lead(prepared, whole.result()):
+                self._search_original(prepared, verdict)
+        finally:
+            found = [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
+            describe.fill(report, found, settings)
+        if report.verdict == "fail" and report.culprits:
+            paths = [str(path) for path in input_paths(self._inputs)]
+            suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
+            inquiry = Inquiry(found, suspects, self._traits, report, self._path, paths, self._progress)
+            for diagnosed in diagnose(inquiry):
+                self._report = diagnosed
+
+    def _refined(self, oracle: FunctionalOracle, whole: Outcome) -> FunctionalOracle:
+        self._progress.step(f"decomposing to {self._settings.level}")
+        try:
+            return refine(oracle, None, self._settings.level, whole.status.broke)[0]
+        except Inconclusive as reason:
+            self._report.notes.append(f"It was hunted at the ATen level: {reason}")
+            return oracle
+
+    def _search_functional(self, oracle: FunctionalOracle) -> None:
+        settings, scope = self._settings, find_scope(oracle.program, self._user_names, self._settings)
+        search = self._start(oracle, scope.nodes)
+        if settings.strategy == "auto":
+            search.auto()
+        else:
+            self._progress.step(f"{settings.strategy} traversal")
+            search.check(traverse(settings, scope.steps, scope.skipped, oracle))
+
+    def _has_lead(self, prepared: Prepared, whole: Outcome) -> bool:
+        """Whether the user's build may fail for a reason that the functional graph does not have."""
+        settings = self._settings
+        if not (
+            self._takes_any_graph and whole.status.failed and (settings.strategy, settings.level) == ("auto", "aten")
+        ):
+            return False
+        if not self._searches:
+            return True
+        found = self._searches[0][1].findings()
+        unexplained = whole.status.broke and whole.signature not in {each.outcome.signature for each in found.culprits}
+        in_doubt = prepared.has_effects or not found.culprits or (unexplained and prepared.rewritten)
+        return found.matched and in_doubt and bool(found.whole and found.whole.status.failed)
+
+    def _search_original(self, prepared: Prepared, verdict: Runner) -> None:
+        """Search on in the graph as the user has it, with the culprits that are known in PyTorch."""
+        self._progress.step("searching the graph with its writes and layouts")
+        try:
+            program = prepared.original()
+        except RuntimeError as error:
+            self._report.notes.append(f"The search of the original graph could not run: {error}")
+            return
+        oracle = OriginalOracle(verdict.with_context(verdict.context.with_program(program)), verdict)
+        if not (check := oracle.verify(oracle.everything).result()).status.right:
+            reason = check.message or "the exported graph does not give the model's own results"
+            self._report.notes.append(f"The search of the original graph could not run: {reason}.")
+            return
+        explained: frozenset[str] = frozenset()
+        for functional, search in self._searches:
+            found = search.findings()
+            origins = functional.program.origins
+            oracle.given = oracle.made_from({origins[name].name for name in functional.names(found.held)})
+            explained = frozenset(each.outcome.signature for each in found.culprits)
+        leads, seen_outside = oracle.differences()
+        scope = [
+            node for node in find_scope(program, self._user_names, self._settings).nodes if node not in oracle.given
+        ]
+        search = self._start(oracle, scope, leads if self._searches else ())
+        search.evidence.explained = explained
+        search.auto(seen_outside)
+
+    def _start(self, oracle: GraphOracle, scope: list[int], leads: Collection[int] = ()) -> Search:
+        topology = replace(oracle.topology(), leads=frozenset(leads))
+        search = Search(topology, oracle, scope, self._progress, partial(self._announce, oracle.program))
+        self._searches.append((oracle, search))
         return search
 
-    def _announce(self, program: Program, finding: Finding) -> None:
+    def _announce(self, program: Program, suspect: Suspect) -> None:
         stats = self._report.stats
         if stats.first_suspect_seconds is None:
             stats.first_suspect_seconds = round(time.monotonic() - self._started, 2)
-        names = dict.fromkeys(node.name for node in describe.nodes(program, finding))
+        names = dict.fromkeys(node.name for node in describe.nodes(program, suspect.nodes))
         self._progress.suspect(", ".join(list(names)[:4]))

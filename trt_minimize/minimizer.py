@@ -29,6 +29,8 @@ from trt_minimize.report.model import Report
 from trt_minimize.scope import between
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
+from trt_minimize.store.log import TrialLog
+from trt_minimize.torch_private import pytree
 
 
 @dataclass
@@ -118,7 +120,7 @@ class TensorRTMinimizer:
             raise Inconclusive(report.message)
         nodes = [node for culprit in report.culprits for node in culprit.nodes]
         if self.settings.traverse_method != "auto":  # a classic traversal asks only whether a node is wrong alone
-            nodes += (node for finding in report.latent for node in finding.nodes)
+            nodes += (node for each in report.latent + report.suspects for node in each.nodes)
         users = self._nodes()
         return {users[node.name] for node in nodes if node.name in users}
 
@@ -210,7 +212,7 @@ class TensorRTMinimizer:
     @contextmanager
     def _running(self, settings: Settings, hooks: Hooks) -> Iterator[Hunt]:
         with hushed(), open_pool(self._jobs) as pool:
-            yield Hunt(self.module, self.sample_input, settings, hooks, pool, Progress())
+            yield Hunt(self.module, self.sample_input, settings, hooks, pool, Progress(), TrialLog())
 
     def _hooks(self) -> Hooks:
         run_a, run_b = (
@@ -227,7 +229,7 @@ class TensorRTMinimizer:
 
     def _home(self) -> str | None:
         """The caller's own lowering gets its graphs where the caller put the inputs."""
-        tensors = (leaf for leaf in torch.utils._pytree.tree_leaves(self.sample_input) if isinstance(leaf, Tensor))
+        tensors = (leaf for leaf in pytree.tree_leaves(self.sample_input) if isinstance(leaf, Tensor))
         return next((str(tensor.device) for tensor in tensors), None)
 
 

@@ -1,8 +1,14 @@
-"""What one trial showed. Imports no torch, so the search and the reports can share it."""
+"""What one trial showed, and the one policy for results that do not repeat. Imports no torch."""
 
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
+
+TRIES = 5  # of anything whose steadiness is in question
+_SIGNATURE_WORDS = 12
+_VARIABLE_TEXT = re.compile(r"\[[^][]*\]|'[^']*'|\"[^\"]*\"|[^\s:]*[\d_/][^\s:]*")  # shapes, names, numbers and paths
 
 
 class Status(Enum):
@@ -14,7 +20,7 @@ class Status(Enum):
     CRASH = "crash"
     TIMEOUT = "timeout"
     NOT_LOWERED = "not_lowered"  # the backend left everything to PyTorch
-    UNKNOWN = "unknown"  # the trial could not be made, which says nothing about the nodes
+    UNKNOWN = "unknown"  # out of memory, or an illegal cut: it is no evidence either way
 
     @property
     def broke(self) -> bool:
@@ -41,6 +47,7 @@ class Gap:
     relative_l2: float | None = None
     max_abs: float | None = None
     detail: str = ""
+    rules: tuple[str, ...] = ()  # the tolerance rules that changed this result
 
     @property
     def severity(self) -> tuple[bool, float]:
@@ -51,12 +58,49 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Effect:
+    """What becomes of a wrong value when PyTorch runs the rest of the model on it."""
+
+    on_readers: bool = True  # the nodes that read it are wrong too
+    on_outputs: bool = True
+    size: float = math.inf  # the relative errors of the model's outputs, summed
+
+
+@dataclass(frozen=True)
 class Outcome:
     status: Status
     gap: Gap | None = None
     message: str = ""
-    samples: tuple[str, ...] = ()  # the samples that show the failure
-    spoils: bool = False  # PyTorch, carrying on from this result, ends with wrong model outputs
+    calls: tuple[int, ...] = ()  # the indices of the calls that show the failure
+    effect: Effect = Effect()
     rate: tuple[int, int] | None = None  # (failures, tries) of a result that does not repeat
     static: bool = False  # built for fixed shapes, although its inputs are dynamic
     left: frozenset[str] = frozenset()  # nodes that the backend left to PyTorch
+
+    @property
+    def visible(self) -> bool:
+        """Whether this is a failure that the model's user would see."""
+        return self.status.broke or (self.status is Status.MISMATCH and self.effect.on_outputs)
+
+    @property
+    def signature(self) -> str:
+        """Equal for two showings of one failure, whatever graph each was in."""
+        return signature(self.status.value, self.message)
+
+
+def signature(kind: str, message: str) -> str:
+    """A failure's kind and, for an error, the words of its message that do not depend on the graph."""
+    if kind != Status.ERROR.value:
+        return kind
+    words = re.findall(r"[^\W\d_]+", _VARIABLE_TEXT.sub(" ", message))
+    return f"{kind}: {' '.join(words[:_SIGNATURE_WORDS])}"
+
+
+def merge_tries(tries: Sequence[Outcome]) -> Outcome:
+    """One outcome for several builds of a trial: a failure if any failed, with its rate if some matched."""
+    known = [outcome for outcome in tries if outcome.status is not Status.UNKNOWN] or tries
+    failures = [outcome for outcome in known if outcome.status.failed]
+    if not failures:
+        return known[0]
+    shown = max(failures, key=lambda outcome: outcome.visible)
+    return shown if len(failures) == len(known) else replace(shown, rate=(len(failures), len(known)))

@@ -12,6 +12,7 @@ STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "de
 PRECISIONS = ("fp16", "bf16")
 LEVELS = ("aten", "core", "prims")
 CUDA_GRAPH_MODES = ("full", "piecewise")
+RULES = ("ties", "cancellation", "tf32", "fp16_sums")  # the exceptions to the tolerance that a backend may claim
 # The settings that decide what is compiled, and so must go with a fix.
 APPLIED = ("backend", "experimental_rt", "precision", "options", "device", "cuda_graphs", "profile", "imports")
 
@@ -70,6 +71,10 @@ class Settings:
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
         if self.experimental_rt and self.backend != "tensorrt":
             raise InputError(f"--experimental-rt picks a TensorRT runtime, but the backend is {self.backend!r}.")
+
+    def for_trials(self) -> dict[str, Any]:
+        """The settings that can change the outcome of a trial."""
+        return {name: getattr(self, name) for name in (*APPLIED, "rtol", "atol")}
 
 
 @dataclass(frozen=True)

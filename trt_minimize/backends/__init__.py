@@ -2,6 +2,7 @@
 
 from trt_minimize.backends.base import Backend
 from trt_minimize.backends.generic import Compiler, PlugIn, eager
+from trt_minimize.frontend.case import Form
 from trt_minimize.settings import Settings
 
 
@@ -14,3 +15,8 @@ def open_backend(settings: Settings) -> Backend:
     if settings.backend == "eager":
         return eager(settings)
     return PlugIn(settings) if ":" in settings.backend else Compiler(settings)
+
+
+def preferred_form(settings: Settings) -> Form | None:
+    """The form in which users hand their model to the backend. None for a plug-in, which is promised our graphs."""
+    return "program" if settings.backend == "tensorrt" else None if ":" in settings.backend else "module"

@@ -11,7 +11,11 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 
 from trt_minimize.errors import summarize
+from trt_minimize.frontend.case import Case
+from trt_minimize.graph.capture import Origin
+from trt_minimize.graph.ir import tag_of
 from trt_minimize.graph.shapes import sizes
+from trt_minimize.settings import RULES
 
 
 class InvalidCut(Exception):
@@ -26,14 +30,19 @@ class Source:
     inputs: Sequence[Tensor]  # examples, at the opt shapes
     dynamic: Sequence[Mapping[int, tuple[int, int]]] = ()  # for each input: a dimension -> its min and max
     partial: bool = False  # only a part of the model
+    origins: Mapping[str, Origin] = field(default_factory=dict)  # by the tags of the nodes
 
     @cached_property
     def exported(self) -> ExportedProgram:
         shapes = [{d: Dim.AUTO(min=low, max=high) for d, (low, high) in dims.items()} for dims in self.dynamic]
         try:
-            return torch.export.export(self.module, tuple(self.inputs), dynamic_shapes=shapes or None, strict=False)
+            program = torch.export.export(self.module, tuple(self.inputs), dynamic_shapes=shapes or None, strict=False)
         except Exception as error:
             raise InvalidCut(f"torch.export cannot trace it: {summarize(error)}") from error
+        for node in program.graph.nodes:
+            if (origin := self.origins.get(tag_of(node) or "")) and origin.stack:
+                node.meta["nn_module_stack"] = dict(origin.stack)
+        return program
 
     def traced_inputs(self) -> list[Any]:
         """The inputs as export saw them: fake tensors, with symbolic sizes where they stayed dynamic."""
@@ -61,10 +70,6 @@ class Rewrite:
     apply: Callable[[], fx.GraphModule]  # gives the graph after this step; call the steps in order, once each
 
 
-# What a reproducer captures a CUDA graph on: the twin of its inputs, as `graph.record` makes one of a sample.
-TWIN_CODE = "[(x * 0.75 if x.is_floating_point() else x).roll(1) for x in inputs]"
-
-
 @dataclass(frozen=True)
 class Snippet:
     """Code for a reproducer. `body` sets `lowered` from the `ExportedProgram` `program` and the tuple `inputs`."""
@@ -78,7 +83,8 @@ class Traits:
     """What a hunt needs to know of its backend. Unlike the backend, it can leave the worker."""
 
     environment: dict[str, Any] = field(default_factory=dict)
-    rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own
+    rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own, outputs included
+    rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
@@ -87,6 +93,11 @@ class Traits:
 class Backend(ABC):
     traits: Traits
     unwraps = False  # it wants a graph with one output to return that bare, not in a tuple
+    keeps_parameters = True  # its graphs hold the model's parameters as such, and not as buffers
+
+    @abstractmethod
+    def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        """Compile the user's own program, as they would. The result is called as their model is."""
 
     @abstractmethod
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:

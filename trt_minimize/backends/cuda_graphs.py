@@ -1,11 +1,12 @@
 """Capture and replay, for backends that have no CUDA graph mode of their own."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from trt_minimize.torch_private import pytree, version
 
 _WARM_UP_RUNS = 2
 
@@ -17,24 +18,30 @@ class Replayed:
     outputs are copied out before the next.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], state: Sequence[Tensor] = ()) -> None:
+        """`state` is what the function may write to, besides its arguments. Warming up leaves it as it was."""
+        self._function, self._state = function, state
         self._pool = torch.cuda.graph_pool_handle()
         self._buffers: dict[int, Tensor] = {}  # the position of an argument -> its bytes
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Any], Any]] = {}
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Any], list[bool], Any]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         flat, layout = pytree.tree_flatten((args, kwargs))
         key: Any = layout, *((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (type(x), x) for x in flat)
         if key not in self._graphs:
             static = [self._static(at, x) if isinstance(x, Tensor) else x for at, x in enumerate(flat)]
+            before = [version(x) if isinstance(x, Tensor) else None for x in static]
             graph, outputs = self._capture(*pytree.tree_unflatten(static, layout))
-            self._graphs[key] = graph, static, outputs
-        graph, static, outputs = self._graphs[key]
+            written = [isinstance(x, Tensor) and version(x) != old for x, old in zip(static, before, strict=True)]
+            self._graphs[key] = graph, static, written, outputs
+        graph, static, written, outputs = self._graphs[key]
         for buffer, value in zip(static, flat, strict=True):
             if isinstance(value, Tensor):
                 buffer.copy_(value)
         graph.replay()
+        for buffer, value, writes in zip(static, flat, written, strict=True):
+            if writes:
+                value.copy_(buffer)
         return pytree.tree_map_only(Tensor, Tensor.clone, outputs)
 
     def _static(self, position: int, value: Tensor) -> Tensor:
@@ -50,8 +57,12 @@ class Replayed:
         side.wait_stream(torch.cuda.current_stream())
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(side):
+            before_warm_up = [(x, version(x), x.clone()) for x in self._state]
             for _ in range(_WARM_UP_RUNS):
                 self._function(*args, **kwargs)
+            for tensor, count, value in before_warm_up:
+                if version(tensor) != count:
+                    tensor.copy_(value)
             # A host sync is refused before it reaches the driver, where it would spoil the capture and the process.
             with torch.cuda.graph(graph, pool=self._pool, stream=side):
                 before = torch.cuda.get_sync_debug_mode()

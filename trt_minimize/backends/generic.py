@@ -3,7 +3,7 @@
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +11,45 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from trt_minimize.backends.base import TWIN_CODE, Backend, Lowered, Rewrite, Snippet, Source, Traits
+from trt_minimize import torch_private
+from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
 from trt_minimize.backends.cuda_graphs import Replayed
 from trt_minimize.errors import InputError, unknown
+from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.imports import find_function
-from trt_minimize.settings import Settings
+from trt_minimize.settings import RULES, Settings
 
 _GRAPH = "program.module(check_guards=False)"
+_FP32_SUMS = tuple(rule for rule in RULES if rule != "fp16_sums")  # PyTorch's own kernels keep sums in fp32
 
 
 class Function(Backend):
+    keeps_parameters = False
+
     def __init__(self, name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._function, self._options = function, options
         self.traits = Traits({"backend": name})
 
+    def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        run = self._compile(case.load_module(), [], options, cuda_graphs)
+        return Lowered(_marking(run, [case.dynamic.get(name, ()) for name in case.names]))
+
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
-        if source.dynamic:
-            _mark_dynamic(source)
+        if not source.dynamic:
+            return Lowered(self._compile(source.module, list(source.inputs), options, cuda_graphs))
+        traced = source.traced_inputs()  # a plug-in learns of dynamic sizes from `meta["val"]`, or from marks
+        FakeTensorProp(source.module, traced[0].fake_mode).propagate_dont_convert_inputs(*traced)
+        examples = _marking(lambda *marked: list(marked), source.dynamic)(*source.inputs)
+        return Lowered(_marking(self._compile(source.module, examples, options, cuda_graphs), source.dynamic))
+
+    def _compile(
+        self, module: Any, examples: list[Tensor], options: Mapping[str, Any], cuda_graphs: str | None
+    ) -> Callable[..., Any]:
         merged = {**self._options, **options}
-        run = self._function(source.module, list(source.inputs), **({"options": merged} if merged else {}))
+        run = self._function(module, examples, **({"options": merged} if merged else {}))
         if not callable(run):
             raise TypeError(f"the backend returned {type(run).__name__}, not a callable")
-        return Lowered(Replayed(run) if cuda_graphs else run)
+        return Replayed(run, list(module.buffers())) if cuda_graphs else run  # type: ignore[no-any-return]
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet | None:
         code = self._code(dynamic)
@@ -48,6 +65,7 @@ class Function(Backend):
 class Eager(Function):
     def __init__(self) -> None:
         super().__init__("eager", lambda module, _: module, {})
+        self.traits = Traits({"backend": "eager"}, rules=_FP32_SUMS)
 
     def _code(self, dynamic: bool) -> Snippet:
         return Snippet((), (f"lowered = {_GRAPH}",))
@@ -84,24 +102,25 @@ class Compiler(Function):
         name, known = settings.backend, torch.compiler.list_backends(exclude_tags=())
         if name not in known:
             raise unknown("backend", name, [*known, "tensorrt"])
-        if name == "inductor":
-            from torch._inductor import list_options
-
-            for option in settings.options.keys() - set(list_options()):
-                raise unknown("inductor option", option, list_options())
+        for option in settings.options if name == "inductor" else ():
+            if option not in torch_private.inductor_options():
+                raise unknown("inductor option", option, torch_private.inductor_options())
 
         def compile_(module: fx.GraphModule, _: Sequence[Tensor], **options: Any) -> Callable[..., Any]:
-            return torch.compile(module, backend=name, **options)
+            compiled = torch.compile(module, backend=name, **options)
+            return torch_private.unlimited_recompiles()(lambda *args, **kwargs: compiled(*args, **kwargs))
 
         super().__init__(name, compile_, settings.options)
-        self._name = name
+        self._name, self.keeps_parameters = name, True
+        if name in ("inductor", "aot_eager"):
+            self.traits = Traits({"backend": name}, rules=_FP32_SUMS)
 
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         if self._name == "inductor":
-            from torch._inductor.decomposition import select_decomp_table
             from torch.fx.experimental.proxy_tensor import make_fx
 
-            yield Rewrite("decomposition", None, lambda: make_fx(source.module, select_decomp_table())(*source.inputs))
+            trace = make_fx(source.module, torch_private.inductor_decompositions())
+            yield Rewrite("decomposition", None, lambda: trace(*source.inputs))
 
     def _code(self, dynamic: bool) -> Snippet:
         arguments = f"backend={self._name!r}{', dynamic=True' * dynamic}{self._options_argument()}"
@@ -119,17 +138,20 @@ def import_lines(spec: str, alias: str | None = None) -> tuple[str, ...]:
     return "import importlib", f"sys.path.append({str(root)!r})", statement
 
 
-def _mark_dynamic(source: Source) -> None:
-    """Tell the backend of dynamic sizes in both of torch's ways: marks on the examples, and `meta["val"]`."""
-    traced = source.traced_inputs()
-    for example, dims in zip(source.inputs, source.dynamic, strict=True):
-        for dim in dims:
-            torch._dynamo.maybe_mark_dynamic(example, dim)
-    FakeTensorProp(source.module, traced[0].fake_mode).propagate_dont_convert_inputs(*traced)
+def _marking(function: Callable[..., Any], dynamic: Sequence[Iterable[int]]) -> Callable[..., Any]:
+    """torch.compile builds in the first call, so it is the arguments of a call that must be marked as dynamic."""
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        for tensor, dims in zip(torch_private.pytree.tree_leaves((args, kwargs)), dynamic, strict=True):
+            for dim in dims:
+                torch_private.mark_dynamic(tensor, dim)
+        return function(*args, **kwargs)
+
+    return marked
 
 
 _CAPTURE = (
-    f"static = {TWIN_CODE}",
+    "static = [x.clone() for x in inputs]",
     "lowered(*static)  # warm up",
     "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):",
     "    results = lowered(*static)",
@@ -138,6 +160,6 @@ _CAPTURE = (
     "    for buffer, value in zip(static, values):",
     "        buffer.copy_(value)",
     "    graph.replay()",
-    "    return results",
+    "    return [result.clone() for result in results]",
     "",
 )

@@ -110,6 +110,7 @@ GROUPS = {
         _flag("--bisect", "For `git bisect run`: exit 125 in place of 2 and 3.", expose_value=False),
         _flag("--jobs", "Worker processes; 0 runs trials in this one.", type=click.IntRange(0, 1024), metavar="N"),
         _flag("--time-limit", "Stop after this long, and report what was found.", type=_SECONDS, metavar="SECONDS"),
+        _flag("--log", "Write each trial and its outcome as a line of JSON.", type=PATH, metavar="PATH"),
         _flag("-v --verbose", "Show the backend's own output."),
     ],
 }

@@ -46,7 +46,7 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
         raise InputError("--baseline compares culprits, and --verdict-only looks for none. Drop one of the two.")
     if settings.repro:
         check_writable(settings.repro, folder=True)
-    with open_session(flags["jobs"], flags["time_limit"], flags["verbose"]) as session:
+    with open_session(flags) as session:
         report = session.hunt(model, inputs, settings)
     return session.exit_code(_finish(report, earlier, outputs))
 
@@ -67,7 +67,7 @@ def suite(file: Path, shard: slice, **flags: Any) -> int:
     sources = [file, *(path for plan in plans for path in _sources(plan.model, plan.inputs, plan.settings))]
     outputs, earlier = Outputs(flags, sources), _baseline(flags, Suite)
     result = Suite()
-    with open_session(flags["jobs"], flags["time_limit"], flags["verbose"]) as session:
+    with open_session(flags) as session:
         for plan in plans[shard]:
             result.hunts.append(entry := Entry(plan.name, error=plan.error))
             try:

@@ -4,33 +4,31 @@ import ctypes
 import importlib
 import math
 import os
-import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from threading import Thread
-from types import FrameType
 from typing import IO, Any
 
 from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from trt_minimize.errors import InputError, Stopped
+from trt_minimize.cli.alarm import Alarm
+from trt_minimize.errors import InputError
 from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
-
-_REPEAT_SECONDS = 1.0
+from trt_minimize.store.log import TrialLog
 
 
 class Session:
-    def __init__(self, pool: Pool, progress: Progress, alarm: "_Alarm") -> None:
-        self._pool, self._progress, self._alarm = pool, progress, alarm
+    def __init__(self, pool: Pool, progress: Progress, alarm: Alarm, log: TrialLog) -> None:
+        self._pool, self._progress, self._alarm, self._log = pool, progress, alarm, log
 
     def hunt(self, model: str, inputs: Sequence[Path], settings: Settings) -> Report:
         try:
@@ -39,12 +37,13 @@ class Session:
                 # On a thread, where no signal handler runs: torch aborts if an exception interrupts its import.
                 (importing := Thread(target=importlib.import_module, args=["torch"], daemon=True)).start()
                 importing.join()
-                from trt_minimize.cli.minimizer import CommandLineMinimizer
+                from trt_minimize.hooks import Hooks
+                from trt_minimize.hunt import Hunt
 
-                return CommandLineMinimizer(model, inputs, settings, self._pool, self._progress).report()
+                return Hunt(model, list(inputs) or None, settings, Hooks(), self._pool, self._progress, self._log).run()
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
-                return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.")
+                return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
             if isinstance(error, SystemExit):
                 raise InputError(f"the code of {model} called sys.exit({error.code!r}).") from error
             raise
@@ -54,11 +53,12 @@ class Session:
 
 
 @contextmanager
-def open_session(jobs: int | None, time_limit: float | None, verbose: bool) -> Iterator[Session]:
+def open_session(flags: Mapping[str, Any]) -> Iterator[Session]:
+    jobs, time_limit, verbose = flags["jobs"], flags["time_limit"], flags["verbose"]
     if time_limit and math.isnan(time_limit):
         raise InputError("--time-limit must be a number of seconds.")
     with ExitStack() as stack:
-        alarm = stack.enter_context(_Alarm(time_limit))
+        alarm = stack.enter_context(Alarm(time_limit))
         pool = stack.enter_context(open_pool(jobs, verbose))  # before torch is imported here: both imports overlap
         terminal = stack.enter_context(_diverted_output(verbose))
         progress = Progress()
@@ -66,53 +66,7 @@ def open_session(jobs: int | None, time_limit: float | None, verbose: bool) -> I
             progress = _Log(terminal)
         elif terminal.isatty() and not os.environ.get("CI"):
             progress = stack.enter_context(_Bars(terminal))
-        yield Session(pool, progress, alarm)
-
-
-class _Alarm:
-    """Turns SIGINT, SIGTERM and the time limit into `Stopped`, while it is armed and never during clean-up."""
-
-    def __init__(self, time_limit: float | None) -> None:
-        self.reason: str | None = None
-        self.signal: int | None = None
-        self._time_limit, self._armed = time_limit, False
-
-    def __enter__(self) -> "_Alarm":
-        self._before = {
-            number: signal.signal(number, self._ring) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)
-        }
-        signal.setitimer(signal.ITIMER_REAL, self._time_limit or 0)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    @contextmanager
-    def armed(self) -> Iterator[None]:
-        try:
-            self._armed = True
-            if self.reason:
-                raise Stopped(self.reason)
-            yield
-        finally:
-            self._armed = False
-
-    def _ring(self, number: int, _: FrameType | None) -> None:
-        if number != signal.SIGALRM:
-            self.reason, self.signal = f"Stopped by {signal.Signals(number).name}.", number
-        self.reason = self.reason or f"Stopped at the time limit of {self._time_limit:g} s."
-        if self._armed and not _is_stopping():
-            signal.setitimer(signal.ITIMER_REAL, _REPEAT_SECONDS)  # in case some library swallows the exception
-            raise Stopped(self.reason)
-
-
-def _is_stopping() -> bool:
-    error = sys.exc_info()[1]
-    while error and not isinstance(error, Stopped):
-        error = error.__context__
-    return error is not None
+        yield Session(pool, progress, alarm, TrialLog(flags["log"]))
 
 
 @contextmanager
@@ -131,7 +85,7 @@ def _diverted_output(verbose: bool) -> Iterator[IO[str]]:
             stack.enter_context(redirect_stderr(sys.stderr if verbose else nowhere))
             yield stack.enter_context(open(saved[2], "w", closefd=False))
     finally:
-        with suppress(OSError, AttributeError):
+        with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).fflush(None)
         for handle, original in saved.items():
             os.dup2(original, handle)

@@ -1,51 +1,63 @@
 """A finished search, as diagnosis sees it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from trt_minimize.backends.base import Traits
-from trt_minimize.graph.program import Program
+from trt_minimize.describe import Searched
+from trt_minimize.graph.program import Call
 from trt_minimize.report.model import Culprit, Report, faults
-from trt_minimize.search.problem import Finding, NodeSet, Progress, nodes_of
+from trt_minimize.search.evidence import Suspect, nodes_of
+from trt_minimize.search.problem import NodeSet, Progress
 from trt_minimize.settings import Settings
-from trt_minimize.trial.oracle import Trials
+from trt_minimize.trial.oracles import GraphOracle
+
+Facts = dict[int, dict[str, Any]]  # the index of a culprit -> fields of `Culprit` that a step has found
 
 
 @dataclass(frozen=True)
 class Fault:
     """Culprits that are repeats of one another. Experiments run on the first, and speak for all."""
 
-    culprits: list[Culprit]
-    first: Finding
+    indices: list[int]
+    entry: Culprit  # the first, as the report has it
+    oracle: GraphOracle
+    first: Suspect
     nodes: NodeSet  # of all the repeats
-    sample: int  # one that exposes the first
+
+    @property
+    def call(self) -> Call:
+        """One that exposes the first."""
+        return self.oracle.program.calls[min(self.first.outcome.calls, default=0)]
+
+    def facts(self, **fields: Any) -> Facts:
+        return dict.fromkeys(self.indices, fields)
 
 
 @dataclass(frozen=True)
-class Case:
-    trials: Trials
+class Inquiry:
+    searches: list[Searched]
+    suspects: list[tuple[GraphOracle, Suspect]]  # one for each of the report's culprits
     traits: Traits
     report: Report
-    findings: list[Finding]  # one for each of the report's culprits
     model_path: str | None
     input_paths: list[str]
     progress: Progress
 
     @property
-    def program(self) -> Program:
-        return self.trials.program
-
-    @property
     def settings(self) -> Settings:
-        return self.trials.context.settings
+        return self.searches[0].oracle.context.settings
 
     def faults(self) -> list[Fault]:
-        finding_of = {id(culprit): each for culprit, each in zip(self.report.culprits, self.findings, strict=True)}
-        return [
-            Fault(
-                culprits=group,
-                first=finding_of[id(group[0])],
-                nodes=nodes_of(finding_of[id(culprit)] for culprit in group),
-                sample=self.program.samples.index(group[0].samples[0]),
-            )
-            for group in faults(self.report.culprits)
-        ]
+        index_of = {id(culprit): at for at, culprit in enumerate(self.report.culprits)}
+        found = []
+        for group in faults(self.report.culprits):
+            indices = [index_of[id(culprit)] for culprit in group]
+            oracle, first = self.suspects[indices[0]]
+            found.append(Fault(indices, group[0], oracle, first, nodes_of(self.suspects[at][1] for at in indices)))
+        return found
+
+    def adding(self, facts: Mapping[int, Mapping[str, Any]]) -> "Inquiry":
+        culprits = [replace(culprit, **facts.get(at, {})) for at, culprit in enumerate(self.report.culprits)]
+        return replace(self, report=replace(self.report, culprits=culprits))

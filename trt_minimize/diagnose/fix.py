@@ -5,77 +5,81 @@ matched, is offered.
 """
 
 import pprint
-import statistics
 import textwrap
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 
 from trt_minimize import describe
-from trt_minimize.diagnose.faults import Case, Fault
+from trt_minimize.diagnose.assess import Assess, Assessment, UnfixedLatency
+from trt_minimize.diagnose.faults import Fault, Inquiry
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.program import Call
+from trt_minimize.outcome import Status
 from trt_minimize.report.model import Changes, Fix
 from trt_minimize.report.wording import plural, short_op
-from trt_minimize.runtime.hybrid import Hybrid, variant_of
-from trt_minimize.search.problem import NodeSet, first_where
+from trt_minimize.runtime.hybrid import variant_of
+from trt_minimize.search.evidence import nodes_of
+from trt_minimize.search.problem import NodeSet
 from trt_minimize.search.shrink import shortest_prefix, shrink
 from trt_minimize.settings import APPLIED
-from trt_minimize.trial import probes
-from trt_minimize.trial.context import Context, Failed, lowered_side
-from trt_minimize.trial.stages import judge_outputs
+from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.oracles import OriginalOracle
+from trt_minimize.trial.specs import Probe, Trial
 
-_TIMED_RUNS = 10
 _MOST_TO_SHRINK = 32  # dropping nodes one by one costs a few whole builds for each
 
 
-@dataclass(frozen=True)
-class _Assessment:
-    outcome: Outcome
-    in_pytorch: set[str]
-    latency_ms: float
-    unfixed_latency_ms: float | None
-
-
-def find_fix(case: Case) -> Fix:
-    faults, report = case.faults(), case.report
-    ladders = [list(_remedies(case, fault)) for fault in faults]
+def find_fix(inquiry: Inquiry) -> Fix:
+    report, first, last = inquiry.report, inquiry.searches[0], inquiry.searches[-1].oracle
+    unfixed = first.oracle.verdict.submit(UnfixedLatency()) if report.error else None
+    ladders = [list(_remedies(inquiry, fault)) for fault in inquiry.faults()]
     # What the last resort costs. Excluding an op by name must not cost more.
     most = {*report.coverage.in_pytorch, *(node.aten_name for each in report.culprits for node in each.nodes)}
     rungs = max(map(len, ladders))
     for rung in range(rungs):
-        changes = _merged([ladder[min(rung, len(ladder) - 1)] for ladder in ladders])
-        result = case.trials.submit(_assess, changes, report.error is not None, home="whole").result()
-        if not isinstance(result, _Assessment) or result.outcome.status is not Status.MATCH:
-            continue
-        if len(result.in_pytorch) <= len(most) or rung == rungs - 1:
+        changes, oracle = _merged([ladder[min(rung, len(ladder) - 1)] for ladder in ladders]), first.oracle
+        if changes.original_nodes and isinstance(oracle := last, OriginalOracle):
+            changes = Changes(original_nodes=changes.original_nodes + oracle.program.listed(oracle.names(oracle.given)))
+        elif changes.pytorch_nodes:
+            changes.pytorch_nodes += oracle.program.listed(oracle.names(nodes_of(first.findings.obstacles)))
+        only_options = changes == Changes(options=changes.options) and inquiry.settings.backend == "tensorrt"
+        directly = oracle.whole(variant=variant_of(oracle.program, changes)) if only_options else None
+        result = oracle.submit(Assess(changes)).result()
+        if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
+            before = unfixed.result() if unfixed else None
             return Fix(
                 verified=True,
-                description=_describe(changes),
+                description=_describe(changes, inquiry),
                 changes=changes,
-                code=_code(case, changes),
+                code=_code(inquiry, changes, bool(directly and directly.result().status is Status.MATCH)),
                 error_before=report.error,
                 error_after=describe.error(result.outcome.gap),
-                lowered_share=1 - len(result.in_pytorch) / report.coverage.nodes,
+                lowered_share=1 - len(result.in_pytorch) / len(oracle.program.listed(oracle.program.nodes)),
                 latency_ms=result.latency_ms,
-                unfixed_latency_ms=result.unfixed_latency_ms,
+                unfixed_latency_ms=before if isinstance(before, float) else None,
             )
     return Fix(False, "the model did not match with any change tried, even with the culprits in PyTorch.", Changes())
 
 
-def _remedies(case: Case, fault: Fault) -> Iterator[Changes]:
+def _remedies(inquiry: Inquiry, fault: Fault) -> Iterator[Changes]:
     """What cures this fault, cheapest first: all nodes lowered and code unchanged, down to nodes left in PyTorch."""
-    program, trials = case.program, case.trials
-    names = program.listed(trials.names(fault.nodes))
-    is_narrow = any(_is_half(case, each) for name in names for each in (name, *program.nodes[name].operands))
-    candidates = [Changes(options={name: value}) for name, value in case.traits.remedies]
-    if fault.first.drift:
-        if is_narrow and (fewest := _fewest_in_fp32(case, fault)):
+    oracle, program, first = fault.oracle, fault.oracle.program, fault.first
+    names = program.listed(oracle.names(fault.nodes))
+    if program.original:
+        yield from [Changes(functional=True)] * (oracle is not inquiry.searches[0].oracle)
+        yield Changes(original_nodes=names)
+        return
+    plan = Plan(program)
+    touched = (each for name in names for each in (name, *program.nodes[name].operands))
+    is_narrow = any(plan.dtype(each) in (torch.float16, torch.bfloat16) for each in touched)
+    candidates = [Changes(options={name: value}) for name, value in inquiry.traits.remedies]
+    if first.drift:
+        if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault)):
             yield Changes(fp32_nodes=fewest)
         yield from candidates
     else:
@@ -84,37 +88,35 @@ def _remedies(case: Case, fault: Fault) -> Iterator[Changes]:
             candidates.append(Changes(decompose=ops))
         if is_narrow:
             candidates.append(Changes(fp32_nodes=names))
-        answers = [trials.probe(fault.first.witness, variant=variant_of(program, each)) for each in candidates]
-        option = case.traits.exclusion_option
-        seen = option and trials.submit(_ops_after_rewrites, trials.names(fault.first.nodes), fault.sample)
+        answers = [oracle.probe(first.witness, variant=variant_of(program, each)) for each in candidates]
+        option = inquiry.traits.exclusion_option
+        seen = option and oracle.submit(OpsAfterRewrites(oracle.names(first.nodes), fault.call))
         for changes, answer in zip(candidates, answers, strict=True):
-            if answer.result().status is Status.MATCH and answer.result().left <= fault.first.outcome.left:
+            if answer.result().status is Status.MATCH and answer.result().left <= first.outcome.left:
                 yield changes
         if option and seen and isinstance(excluded := seen.result(), list) and excluded:
             changes = Changes(options={option: excluded})
-            if trials.probe(fault.first.witness, variant=variant_of(program, changes)).result().status.right:
+            if oracle.probe(first.witness, variant=variant_of(program, changes)).result().status.right:
                 yield changes
     yield Changes(pytorch_nodes=names)
 
 
-def _is_half(case: Case, name: str) -> bool:
-    return case.trials.context.plan.dtype(name) in (torch.float16, torch.bfloat16)
-
-
-def _fewest_in_fp32(case: Case, fault: Fault) -> list[str]:
-    program, trials = case.program, case.trials
-    errors = {node.aten_name: node.error or 0.0 for node in case.report.graph}
-    others = {name for other in case.findings if not other.drift for name in trials.names(other.nodes)}
-    ranked = sorted(trials.everything, key=lambda at: (at not in fault.nodes, -errors.get(program.units[at][0], 0.0)))
+def _fewest_in_fp32(inquiry: Inquiry, fault: Fault) -> list[str]:
+    oracle, program = fault.oracle, fault.oracle.program
+    errors = {node.aten_name: node.error or 0.0 for node in inquiry.report.graph}
+    others = oracle.names(nodes_of(each for its, each in inquiry.suspects if its is oracle and not each.drift))
+    ranked = sorted(oracle.everything, key=lambda at: (at not in fault.nodes, -errors.get(program.units[at][0], 0.0)))
 
     def changes(chosen: NodeSet) -> Changes:
-        return Changes(fp32_nodes=program.listed(others | trials.names(frozenset(ranked[at] for at in chosen))))
+        return Changes(fp32_nodes=program.listed(others | oracle.names(frozenset(ranked[at] for at in chosen))))
 
     def first(sets: Sequence[NodeSet]) -> int | None:
-        def ask(chosen: NodeSet) -> list[Any]:
-            return [trials.submit(probes.probe, None, variant_of(program, changes(chosen)))]
-
-        return first_where(sets, ask, lambda outcome: outcome.status is Status.MATCH)
+        answers = [oracle.submit(Probe(None, variant_of(program, changes(chosen)))) for chosen in sets]
+        try:
+            return next((at for at, each in enumerate(answers) if each.result().status is Status.MATCH), None)
+        finally:
+            for answer in answers:
+                answer.cancel()
 
     if first([frozenset(range(len(ranked)))]) is None:
         return []
@@ -131,81 +133,55 @@ def _merged(remedies: Sequence[Changes]) -> Changes:
         merged.decompose += (op for op in remedy.decompose if op not in merged.decompose)
         merged.fp32_nodes += remedy.fp32_nodes
         merged.pytorch_nodes += remedy.pytorch_nodes
+        merged.original_nodes += remedy.original_nodes
+        merged.functional |= remedy.functional
     return merged
 
 
-def _describe(changes: Changes) -> str:
+def _describe(changes: Changes, inquiry: Inquiry) -> str:
     parts = [f"compile with {key}={value!r}" for key, value in changes.options.items()]
     if changes.decompose:
         parts.append(f"decompose {', '.join(map(short_op, changes.decompose))}")
-    for names, where in ((changes.fp32_nodes, "fp32"), (changes.pytorch_nodes, "PyTorch")):
+    if changes.functional:
+        stages = {culprit.stage for culprit in inquiry.report.culprits}
+        parts.append("compile the model in functional form")
+        parts += ["let PyTorch make its writes"] * ("state" in stages) + ["pass contiguous inputs"] * (
+            "input" in stages
+        )
+    for names, where in ((changes.fp32_nodes, "fp32"), (changes.pytorch_nodes + changes.original_nodes, "PyTorch")):
         if names:
             parts.append(f"keep {', '.join(names) if len(names) <= 4 else plural(len(names), 'node')} in {where}")
     return ", and ".join(parts)
 
 
-def _code(case: Case, changes: Changes) -> str:
-    settings = {key: value for key, value in case.report.settings.items() if key in APPLIED}
+def _code(inquiry: Inquiry, changes: Changes, works_directly: bool) -> str:
+    settings = {key: value for key, value in inquiry.report.settings.items() if key in APPLIED}
     made = {key: value for key, value in asdict(changes).items() if value}
-    model = repr(case.model_path) if case.model_path else "model"
-    paths = case.input_paths
-    inputs = repr(paths if len(paths) > 1 else paths[0]) if paths else "None" if case.model_path else "inputs"
+    model = repr(inquiry.model_path) if inquiry.model_path else "model"
+    paths = inquiry.input_paths
+    inputs = repr(paths if len(paths) > 1 else paths[0]) if paths else "None" if inquiry.model_path else "inputs"
     fix = pprint.pformat({"settings": settings, "fix": {"changes": made}}, width=100, compact=True, sort_dicts=False)
     arguments = textwrap.indent(",\n".join((model, inputs, fix)), "    ")
     code = f"import trt_minimize\n\nfixed = trt_minimize.apply_fix(\n{arguments},\n)"
-    if made.keys() == {"options"} and case.settings.backend == "tensorrt":
-        options = case.traits.environment["compile_options"] | changes.options
+    if works_directly:
+        options = inquiry.traits.environment["compile_options"] | changes.options
         arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
         code += f"\n# Or, in your own build:\n# torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
     return code
 
 
-def _ops_after_rewrites(context: Context, names: Collection[str], sample: int) -> list[str]:
-    """In a worker: the ops that these nodes have become by the time the backend decides what to leave to PyTorch."""
-    engine = context.engine(context.cut(names))
-    with suppress(Failed), lowered_side():
-        source = engine.source(engine.inputs(context.program.reader(sample)))
-        module = [source.module, *(rewrite.apply() for rewrite in context.backend.rewrites(source))][-1]
-        ops = {op_name(node.target) for node in module.graph.nodes if node.op == "call_function"}
-        return sorted(f"torch.ops.{op}" for op in ops - {GETITEM} if ":" not in op)
-    return []
+@dataclass(frozen=True)
+class OpsAfterRewrites(Trial):
+    """The ops that these nodes have become by the time the backend decides what to leave to PyTorch."""
 
+    nodes: frozenset[str]
+    call: Call
 
-def _assess(context: Context, changes: Changes, unfixed_runs: bool) -> _Assessment | Outcome:
-    """In a worker: run the fixed model on every sample and, if it matches, time it beside the unfixed one."""
-    program, fixed = context.program, Hybrid(context, changes)
-
-    def run(model: Hybrid, sample: int, twin: bool = False) -> Callable[[], dict[str, Any]]:
-        inputs = {name: program.reader(sample, twin=twin)(name) for name in program.graph.inputs}
-
-        def once() -> dict[str, Any]:
-            with lowered_side():
-                outputs = model(inputs)
-                context.synchronize()
-            return outputs
-
-        return once
-
-    def outputs(sample: int) -> dict[str, Any]:
-        if context.settings.cuda_graphs:
-            run(fixed, sample, twin=True)()
-        return run(fixed, sample)()
-
-    if (outcome := judge_outputs(context, outputs)).status is not Status.MATCH:
-        return outcome
-    try:
-        unfixed = _milliseconds(run(Hybrid(context, Changes()), 0)) if unfixed_runs else None
-        return _Assessment(outcome, fixed.in_pytorch(), _milliseconds(run(fixed, 0)), unfixed)
-    except Failed as failed:
-        return failed.outcome
-
-
-def _milliseconds(run: Callable[[], object]) -> float:
-    """The median time of a call, after one that warms up."""
-    run()
-    times = []
-    for _ in range(_TIMED_RUNS):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return round(1000 * statistics.median(times), 4)
+    def run(self, context: Context) -> list[str]:
+        engine = context.engine(context.cut(self.nodes))
+        with suppress(Failed), context.lowered_side():
+            source = engine.source(engine.inputs(context.program.reader(self.call)))
+            module = [source.module, *(rewrite.apply() for rewrite in context.backend.rewrites(source))][-1]
+            ops = {op_name(node.target) for node in module.graph.nodes if node.op == "call_function"}
+            return sorted(f"torch.ops.{op}" for op in ops - {GETITEM} if ":" not in op)
+        return []

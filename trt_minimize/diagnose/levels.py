@@ -5,27 +5,31 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from trt_minimize.backends.base import InvalidCut
+from trt_minimize.backends.base import InvalidCut, Traits
 from trt_minimize.backends.generic import Eager
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.functional import decompose, decompositions
 from trt_minimize.graph.precision import Plan
-from trt_minimize.graph.record import record
+from trt_minimize.graph.program import Call
+from trt_minimize.graph.record import record, store_weights
+from trt_minimize.graph.shapes import Symbols
 from trt_minimize.hooks import Hooks
 from trt_minimize.judge.judge import Judge
 from trt_minimize.outcome import Status
-from trt_minimize.runtime.engine import Engine
+from trt_minimize.runtime.engine import Engine, Lowering
+from trt_minimize.search.evidence import Asker, Evidence
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.search.scan import scan
-from trt_minimize.settings import LEVELS, PLAIN
-from trt_minimize.trial.context import Context
-from trt_minimize.trial.oracle import Trials
+from trt_minimize.settings import LEVELS
+from trt_minimize.store.tensors import TensorStore
+from trt_minimize.trial.oracles import FunctionalOracle
 
 
-def refine(trials: Trials, nodes: NodeSet | None, level: str, breaks: bool) -> tuple[Trials, str]:
-    """Trials for `nodes`, or the whole model, decomposed to `level`; and the finest level at which any op split.
+def refine(oracle: FunctionalOracle, nodes: NodeSet | None, level: str, breaks: bool) -> tuple[FunctionalOracle, str]:
+    """An oracle for `nodes`, or the whole model, decomposed to `level`; and the finest level at which any op split.
 
     An op stays whole if the backend cannot run one of its pieces. When the fault hunted is one that `breaks` the
     build, a piece that breaks it is the very thing sought, and stays.
@@ -34,59 +38,64 @@ def refine(trials: Trials, nodes: NodeSet | None, level: str, breaks: bool) -> t
     for step in LEVELS[1 : LEVELS.index(level) + 1]:
         whole: set[str] = set()
         try:
-            finer, parents = _decomposed(trials, nodes, step, whole)
+            finer, parents = _decomposed(oracle, nodes, step, whole)
         except Inconclusive:
-            whole = _indivisible(trials, nodes, step)
-            finer, parents = _decomposed(trials, nodes, step, whole)
+            whole = _indivisible(oracle, nodes, step)
+            finer, parents = _decomposed(oracle, nodes, step, whole)
         new = [at for at, unit in enumerate(finer.program.units) if unit[0] in parents]
         keep = {
             parents[finer.program.units[at][0]]
-            for at, outcome in scan(new, finer.topology(), finer)
+            for at, outcome in scan(new, Asker(finer, Evidence(finer.topology())))
             if finer.program.units[at][0] not in finer.program.constants
             and (outcome.status in (Status.NOT_LOWERED, Status.UNKNOWN) or (outcome.status.broke and not breaks))
         }
         if keep:
-            finer, parents = _decomposed(trials, nodes, step, whole | keep)
-        trials, nodes, reached = finer, None, step if parents else reached
-    return trials, reached
+            finer, parents = _decomposed(oracle, nodes, step, whole | keep)
+        oracle, nodes, reached = finer, None, step if parents else reached
+    return oracle, reached
 
 
-def _indivisible(trials: Trials, nodes: NodeSet | None, level: str) -> set[str]:
+def _indivisible(oracle: FunctionalOracle, nodes: NodeSet | None, level: str) -> set[str]:
     """The ops that torch fails to decompose, found by trying one node of each."""
-    program, found = trials.program, set()
-    for op, unit in {program.nodes[program.units[at][0]].op: at for at in nodes or trials.everything}.items():
+    program, found = oracle.program, set()
+    for op, unit in {program.nodes[program.units[at][0]].op: at for at in nodes or oracle.everything}.items():
         try:
-            _decomposed(trials, frozenset([unit]), level, keep=())
+            _decomposed(oracle, frozenset([unit]), level, keep=())
         except Inconclusive:
             found.add(op)
     return found
 
 
 def _decomposed(
-    trials: Trials, nodes: NodeSet | None, level: str, keep: Collection[str]
-) -> tuple[Trials, dict[str, str]]:
-    """The new trials, and for each new piece the op that it came from. The trace is checked by running it."""
-    context, coarse = trials.context, replace(trials.program, precision=None)
-    cut = context.cut(None if nodes is None else trials.names(nodes))
-    engine = Engine(coarse, cut, Eager(), Plan(coarse), PLAIN, None)
-    settings = replace(context.settings, profile={})
-    samples = range(len(coarse.samples))
+    oracle: FunctionalOracle, nodes: NodeSet | None, level: str, keep: Collection[str]
+) -> tuple[FunctionalOracle, dict[str, str]]:
+    """The new oracle, and for each new piece the op that it came from. The trace is checked by running it."""
+    context, coarse = oracle.context, replace(oracle.program, precision=None)
+    cut = context.cut(None if nodes is None else oracle.names(nodes))
+    engine = Engine(Lowering(coarse, Eager()), cut)
+    settings, folder = replace(context.settings, profile={}), Path(tempfile.mkdtemp(dir=coarse.folder))
+    calls = list({call.values: call for call in coarse.calls}.values())
+
+    def inputs_of(call: Call) -> dict[str, Any]:
+        return dict(zip(model.graph.inputs, engine.arguments(engine.inputs(coarse.reader(call))), strict=True))
+
     try:
-        source = engine.source(engine.inputs(coarse.reader(0)))
+        source = engine.source(engine.inputs(coarse.reader(calls[0])))
         model = capture(decompose(source.exported, decompositions(level, keep)), source.module.graph, settings)
-        inputs = (engine.arguments(engine.inputs(coarse.reader(sample))) for sample in samples)
-        bound = (dict(zip(model.graph.inputs, each, strict=True)) for each in inputs)
-        folder = Path(tempfile.mkdtemp(dir=coarse.folder))
-        fine = record(model, zip(coarse.samples, bound, strict=True), settings, folder)
+        model, symbols = store_weights(model, folder, coarse.device), Symbols(model, {})
+        for call in calls:
+            symbols.admit(call.sample, inputs_of(call))
+        weights = TensorStore(folder / "weights", coarse.device).__getitem__
+        fine = record(model, inputs_of, weights, symbols, coarse.calls, settings, folder)
     except Inconclusive:
         raise
     except (InvalidCut, InputError, RuntimeError, AssertionError, NotImplementedError, TypeError) as error:
         raise Inconclusive(f"torch cannot decompose this to {level}: {summarize(error, 200)}") from error
 
-    judge = Judge(coarse, Plan(coarse), replace(settings, rtol=None, atol=None), Hooks(), None, lambda *_: {})
-    for sample in samples:
-        got = engine.named([fine.reader(sample)(name) for name in fine.graph.outputs])
-        if not all(gap.ok for gap in judge.gaps(replace(cut, whole=True), sample, got).values()):
+    judge = Judge(coarse, Plan(coarse), replace(settings, rtol=None, atol=None), Hooks(), Traits(), lambda *_: {})
+    for call in calls:
+        got = engine.named([fine.reader(call)(name) for name in fine.graph.outputs])
+        if not all(gap.ok for gap in judge.gaps(replace(cut, whole=True), call, got).values()):
             raise Inconclusive(f"torch's own decomposition to {level} does not give PyTorch's result.")
 
     pieces = defaultdict(list)
@@ -100,4 +109,5 @@ def _decomposed(
             origins[name] = replace(origin, occurrence=origin.occurrence * len(pieces[parent]) + index)
             if fine.nodes[name].op != op:
                 parents[name] = op
-    return Trials(Context(replace(fine, origins=origins), settings, context.hooks), trials.pool), parents
+    finer = replace(context.with_program(replace(fine, origins=origins), judged_alone=True), settings=settings)
+    return FunctionalOracle(oracle.runner.with_context(finer), None, faithful=True), parents

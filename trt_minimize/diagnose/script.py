@@ -1,11 +1,12 @@
-"""A specimen of a fault, and its text as a stand-alone script."""
+"""A specimen of a fault as a stand-alone script."""
 
+import inspect
 import itertools
 import keyword
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ import jinja2
 import torch
 from torch import Tensor
 
+from trt_minimize import compare
 from trt_minimize.backends.base import Snippet
 from trt_minimize.compare import Rule
+from trt_minimize.diagnose.specimen import Specimen
 from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref
-from trt_minimize.graph.program import Bounds
 from trt_minimize.graph.shapes import opt_shape
-from trt_minimize.outcome import Status
+from trt_minimize.judge.parts import labelling
+from trt_minimize.outcome import Gap, Status
 
 _TAKEN = ("self", "torch", "aten", "math", "operator", "float", "complex", "DEVICE")
 _TEMPLATES = jinja2.Environment(
@@ -30,37 +33,16 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Specimen:
-    graph: Graph
-    lowered: Graph  # `graph` with the casts of --precision
-    dtypes: Mapping[str, torch.dtype]  # what the lowered side's inputs and constants are cast to
-    tensors: Mapping[str, Tensor]  # a value on the CPU for each input and constant
-    dynamic: Mapping[str, Mapping[int, Bounds]]  # empty, unless the fault needs a dynamic build
-    random: frozenset[str] = field(default_factory=frozenset)  # tensors that the script draws for itself
-    seed: int = 0
-
-    @property
-    def names(self) -> dict[str, str]:
-        """What the script calls each tensor. The model's own names may be private."""
-        inputs = {name: f"input_{at}" for at, name in enumerate(self.graph.inputs)}
-        return inputs | {name: f"weight_{at}" for at, name in enumerate(self.graph.constants)}
-
-    @property
-    def real(self) -> dict[str, Tensor]:
-        return {new: self.tensors[old].clone() for old, new in self.names.items() if old not in self.random}
-
-
 @dataclass(frozen=True)
 class Script:
     """What stays the same while a specimen shrinks."""
 
     snippet: Snippet
     device: torch.device
-    rule: Rule
+    rules: list[Rule]  # for each output
     status: Status
     timeout: float
-    runs: int
+    calls: int
 
     def write(self, specimen: Specimen, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,27 +58,41 @@ class Script:
         bodies = {"Model": list(_function("forward", graph, names, method=True))}
         if (lowered := list(_function("forward", specimen.lowered, names, method=True))) != bodies["Model"]:
             bodies["CastModel"] = lowered
+        labels = {at: labelling(graph, name, specimen.is_tensor) for at, name in enumerate(graph.outputs)}
+        if labels := {at: nodes for at, nodes in labels.items() if nodes and not self.rules[at].overridden}:
+            nodes = (*graph.nodes, *(node for each in labels.values() for node in each))
+            parts = replace(graph, nodes=nodes, outputs=tuple(each[-1].name for each in labels.values()))
+            bodies["Parts"] = list(_function("forward", parts, names, method=True))
         text = "\n".join(line for body in bodies.values() for line in body)
         dynamic = [specimen.dynamic.get(name, {}) for name in graph.inputs] if specimen.dynamic else []
         return _TEMPLATES.get_template("repro.py.jinja").render(
             script=self,
-            imports=dict.fromkeys(
-                [*(f"import {m}" for m in ("math", "operator") if f"{m}." in text), *self.snippet.imports]
-            ),
+            imports=dict.fromkeys(["import operator"] * ("operator." in text) + list(self.snippet.imports)),
             bodies=bodies,
             tensors={
                 new: _draw(specimen.tensors[old]) if old in specimen.random else f'data["{new}"]'
                 for old, new in names.items()
+                if old in specimen.tensors
             },
-            has_data=len(specimen.random) < len(names),
+            views={names[name]: (names[base], *layout) for name, (base, *layout) in specimen.views.items()},
+            inputs=[names[name] for name in graph.inputs],
+            parameters={names[name]: needs_gradient for name, needs_gradient in specimen.parameters.items()},
+            joined=list(labels),
+            narrow=specimen.narrow,
+            comparison=_comparison(),
+            has_data=bool(specimen.real),
             seed=specimen.seed,
             casts=casts,
             dynamic=dynamic,
-            examples=[
-                opt_shape(specimen.tensors[name].shape, dims) for name, dims in zip(graph.inputs, dynamic, strict=False)
-            ],
+            examples=[opt_shape(specimen.shape(name), dims) for name, dims in zip(graph.inputs, dynamic, strict=False)],
             guarded=self.status in (Status.CRASH, Status.TIMEOUT),
         )
+
+
+def _comparison() -> str:
+    """The source of the hunt's own comparison, from its first constant on."""
+    source = inspect.getsource(compare)
+    return f"{inspect.getsource(Gap)}\n\n{source[source.index(chr(10) + '# ') + 1 :]}"
 
 
 def _draw(tensor: Tensor) -> str:

@@ -1,10 +1,12 @@
 """Where tasks run: in worker processes that may die, or in this one. All parallelism lives here. Imports no torch."""
 
 import os
+import shutil
+import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,9 +16,9 @@ import cloudpickle
 import psutil
 
 from trt_minimize.errors import Inconclusive
-from trt_minimize.executor import workspace
-from trt_minimize.executor.health import OutOfMemory, Reply, run_task
-from trt_minimize.executor.processes import ForkServer, Worker
+from trt_minimize.executor.launchers import open_launcher
+from trt_minimize.executor.processes import Worker
+from trt_minimize.executor.reply import OutOfMemory, Reply, run_task
 from trt_minimize.executor.slot import SetUp, Slot
 from trt_minimize.executor.task import Task, out_of_memory
 from trt_minimize.outcome import Outcome, Status
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 _MAX_DEFAULT_JOBS = 8
 _BYTES_PER_WORKER = 3 * 2**30  # torch, TensorRT and a CUDA context
+_WAKE_SECONDS = 0.2
 _ABANDONED = Outcome(Status.UNKNOWN, message="the hunt had ended")
 
 
@@ -35,18 +38,14 @@ class Pool(ABC):
         self.size = size
         self.builds = 0
         self.notes: list[str] = []
-        self.folder = workspace.create()
+        self.folder = Path(tempfile.mkdtemp(prefix="trt-minimize-"))
 
     @abstractmethod
-    def submit(self, task: Callable[[], T], timeout: float, home: Hashable = None) -> Future[T | Outcome]:
-        """Tasks start in order. Those with the same `home` go to one worker, which can keep an engine for them."""
+    def submit(self, task: Callable[[], T], timeout: float) -> Future[T | Outcome]:
+        """Tasks start in order."""
 
-    @abstractmethod
-    def spawn(self, errand: Callable[[], T]) -> Future[T]:
-        """Run, in this process and beside its caller, a function that submits tasks and waits for them."""
-
-    def set_up(self, task: Callable[[], object], isolation: Hashable) -> None:  # noqa: B027
-        """Have each worker run `task` before any other, untimed. A new `isolation` key gets new workers."""
+    def set_up(self, task: Callable[[], object], timeout: float, isolation: Hashable) -> None:  # noqa: B027
+        """Have each worker run `task` before any other. A new `isolation` key gets new workers."""
 
     def fit(self, workers: int) -> None:  # noqa: B027
         """Run at most this many workers until the next `set_up`."""
@@ -55,7 +54,7 @@ class Pool(ABC):
         """Drop every task that has not ended."""
 
     def close(self) -> None:
-        workspace.remove(self.folder)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def __enter__(self) -> "Pool":
         return self
@@ -92,51 +91,62 @@ class _Lazy(Future[T]):
         return super().result()
 
 
+class _Interruptible(Future[T]):
+    """Wakes now and then while it waits, since on Windows no signal handler runs during a wait."""
+
+    def result(self, timeout: float | None = None) -> T:
+        while not self.done():
+            wait([self], _WAKE_SECONDS)
+        return super().result()
+
+
 class InlinePool(Pool):
     """Runs tasks in this process. Nothing bounds their time, and a crash is this process's own."""
 
     def __init__(self) -> None:
         super().__init__(0)
 
-    def submit(self, task: Callable[[], T], timeout: float, home: Hashable = None) -> Future[T | Outcome]:
+    def submit(self, task: Callable[[], T], timeout: float) -> Future[T | Outcome]:
         return _Lazy(lambda: self._run(task))
 
-    def spawn(self, errand: Callable[[], T]) -> Future[T]:
-        return _Lazy(errand)
-
     def _run(self, task: Callable[[], Any]) -> Any:
-        reply = run_task(task)
-        self.builds += reply.builds
-        if reply.spoiled:
-            raise Inconclusive("A trial broke this process's CUDA context. Give the hunt worker processes (--jobs).")
-        if isinstance(reply.error, OutOfMemory):
-            return out_of_memory(reply.error)
-        if reply.error:
-            raise reply.error
-        return reply.value
+        for _ in range(2):  # as a task in a worker, it gets a second try after running out of memory
+            reply = run_task(task)
+            self.builds += reply.builds
+            if reply.corrupted:
+                raise Inconclusive("A trial broke this process's CUDA context. Give the hunt workers with --jobs.")
+            if reply.error is None:
+                return reply.value
+            if not isinstance(error := reply.error, OutOfMemory):
+                raise error
+        return out_of_memory(error)
 
 
 class ProcessPool(Pool):
-    """One thread here tends each slot."""
+    """One thread here tends each slot.
+
+    When a task runs out of memory, half the workers stop. They come back once enough tasks have ended without that,
+    and it takes twice as many each time.
+    """
 
     def __init__(self, size: int, verbose: bool) -> None:
         super().__init__(size)
-        self._server = ForkServer(self.folder, verbose)
+        self._launcher = open_launcher(self.folder, verbose)
         self._changed = threading.Condition()  # guards everything below
         self._queue: list[Task] = []
-        self._homes: dict[Hashable, int] = {}
+        self._running: set[Task] = set()
         self._set_up = SetUp()
-        self._limit = size  # slots from here on stand empty
-        self._era = 0
+        self._most = self._limit = size  # slots from `_limit` on stand empty; it grows back to `_most`
+        self._calm, self._calm_needed = 0, 1
         self._closed = False
         logs = [None if verbose else self.folder / f"worker-{number}.log" for number in range(size)]
-        start = partial(Worker, self._server, threads=max(1, cores() // size))
+        start = partial(Worker, self._launcher, threads=max(1, cores() // size))
         self._slots = [Slot(number, partial(start, log), self._set_up) for number, log in enumerate(logs)]
         for slot in self._slots:
             threading.Thread(target=self._tend, args=(slot,), daemon=True).start()
 
-    def submit(self, task: Callable[[], T], timeout: float, home: Hashable = None) -> Future[T | Outcome]:
-        entry = Task(cloudpickle.dumps(task), timeout, home, Future(), self._era)
+    def submit(self, task: Callable[[], T], timeout: float) -> Future[T | Outcome]:
+        entry = Task(cloudpickle.dumps(task), timeout, _Interruptible())
         with self._changed:
             if self._closed:
                 entry.future.cancel()
@@ -144,44 +154,33 @@ class ProcessPool(Pool):
             self._changed.notify_all()
         return entry.future
 
-    def spawn(self, errand: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(errand())
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
-
-    def set_up(self, task: Callable[[], object], isolation: Hashable) -> None:
+    def set_up(self, task: Callable[[], object], timeout: float, isolation: Hashable) -> None:
         with self._changed:
-            self._set_up, self._limit = SetUp(cloudpickle.dumps(task), isolation), self.size
+            self._set_up = SetUp(cloudpickle.dumps(task), timeout, isolation)
+            self._most = self._limit = self.size
+            self._calm_needed = 1
             self._changed.notify_all()
 
     def fit(self, workers: int) -> None:
         with self._changed:
-            self._limit = max(1, min(self._limit, workers))
+            self._most = self._limit = max(1, min(self._limit, workers))
             self._changed.notify_all()
 
     def abandon(self) -> None:
         with self._changed:
-            self._era += 1
+            for task in self._running:
+                task.abandoned = True
             for task in self._queue:
                 if not task.future.cancel():  # it is waiting for its second try
                     task.future.set_result(_ABANDONED)
             self._queue.clear()
-            self._homes.clear()
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self.abandon()
             self._changed.notify_all()
-        self._server.close()
+        self._launcher.close()
         super().close()
 
     def _tend(self, slot: Slot) -> None:
@@ -198,26 +197,21 @@ class ProcessPool(Pool):
                 if allowed and slot.set_up is not set_up:
                     slot.occupied = True
                     return partial(self._prepare, slot, set_up)
-                if allowed and (task := self._take(slot.number)):
+                if allowed and (task := self._take()):
                     slot.occupied = True
                     return partial(self._run, slot, set_up, task)
                 self._changed.wait()
         return None
 
-    def _take(self, number: int) -> Task | None:
-        """The first task that the slot `number` may run."""
+    def _take(self) -> Task | None:
         if any(slot.occupied for slot in self._slots[self._limit :]):
             return None  # workers over the limit must give their memory back first
-        self._queue = [task for task in self._queue if not task.future.cancelled()]
-        for task in list(self._queue):
-            home = self._homes.get(task.home, number)
-            if home == number or home >= self._limit:
-                self._queue.remove(task)
-                if task.future.running() or task.future.set_running_or_notify_cancel():
-                    if task.home is not None:
-                        self._homes[task.home] = number
-                    task.alone = self._limit == 1
-                    return task
+        while self._queue:
+            task = self._queue.pop(0)
+            if task.future.running() or task.future.set_running_or_notify_cancel():
+                task.alone = self._limit == 1
+                self._running.add(task)
+                return task
         return None
 
     def _vacate(self, slot: Slot) -> None:
@@ -232,19 +226,27 @@ class ProcessPool(Pool):
 
     def _run(self, slot: Slot, set_up: SetUp, task: Task) -> None:
         try:
-            reply = slot.call(set_up, task.payload, task.timeout, lambda: task.era == self._era)
+            reply = slot.call(set_up, task.payload, task.timeout, lambda: not task.abandoned)
         except Exception as error:
-            task.future.set_exception(error)
-            return
+            reply = Reply(None, error)
         with self._changed:
-            if task.era != self._era:
+            self._running.remove(task)
+            if task.abandoned:
                 task.future.set_result(_ABANDONED)
                 return
             self.builds += reply.builds if isinstance(reply, Reply) else 1
             if task.take(reply):
                 self._queue.insert(0, task)
-                if isinstance(reply, Reply) and isinstance(reply.error, OutOfMemory):
-                    self._limit = max(1, self._limit // 2)
-            elif task.doubt and isinstance(reply, Reply):
-                self.notes.append(f"A crash did not repeat when its trial was tried again: {task.doubt}")
+            elif task.crash and isinstance(reply, Reply):
+                self.notes.append(f"A crash did not repeat when its trial was tried again: {task.crash}")
+            self._resize(starved=isinstance(reply, Reply) and isinstance(reply.error, OutOfMemory))
             self._changed.notify_all()
+
+    def _resize(self, starved: bool) -> None:
+        self._calm = 0 if starved else self._calm + 1
+        if starved:
+            self._limit = max(1, self._limit // 2)
+        may_grow = self._limit < self._most and self._calm >= self._calm_needed
+        if may_grow and not any(task.starved for task in (*self._queue, *self._running)):
+            self._limit = min(self._most, 2 * self._limit)
+            self._calm, self._calm_needed = 0, 2 * self._calm_needed

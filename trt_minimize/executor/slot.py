@@ -3,19 +3,20 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from trt_minimize.executor.health import Reply
+from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.processes import Worker
-from trt_minimize.outcome import Outcome
+from trt_minimize.executor.reply import Reply
+from trt_minimize.outcome import Outcome, Status
 
-_SET_UP_SECONDS = 300.0
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class SetUp:
     """What a worker runs before any task."""
 
     task: bytes | None = None
+    timeout: float = 0.0
     isolation: Hashable = None  # a worker that was started under another key is not used again
+    hangs: bool = False
 
 
 class Slot:
@@ -37,10 +38,17 @@ class Slot:
         """Have a worker ready that has run `set_up`. Returns how it was lost, if it was."""
         if self._worker and self.set_up is set_up:
             return None
-        self.set_up = set_up
-        self._worker = worker = self._worker or self._start_worker()
-        reply = worker.call(set_up.task, _SET_UP_SECONDS, lambda: True) if set_up.task else None
-        return None if worker.alive else reply
+        self.set_up, reply = set_up, None
+        if not set_up.hangs:
+            self._worker = self._worker or self._start_worker()
+            reply = self._worker.call(set_up.task, set_up.timeout, lambda: True) if set_up.task else None
+        if set_up.hangs or (isinstance(reply, Outcome) and reply.status is Status.TIMEOUT):
+            set_up.hangs = True
+            raise Inconclusive(
+                f"A worker did not finish importing the backend and the --import modules within {set_up.timeout:g} s. "
+                "One of them hangs, or --timeout is too short."
+            )
+        return None if self._worker and self._worker.alive else reply
 
     def call(self, set_up: SetUp, task: bytes, timeout: float, wanted: Callable[[], bool]) -> Reply | Outcome:
         if lost := self.prepare(set_up):

@@ -1,14 +1,12 @@
-"""A task for a worker, and when its answer is believed. Imports no torch."""
+"""A task for a worker, and when it is tried again. Imports no torch."""
 
-from collections.abc import Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trt_minimize.executor.health import OutOfMemory, Reply
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.executor.reply import OutOfMemory, Reply
+from trt_minimize.outcome import TRIES, Outcome, Status
 
-_TRIES_AFTER_A_CRASH = 5
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash that says nothing about the task
 
 
@@ -16,35 +14,33 @@ _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash
 class Task:
     payload: bytes
     timeout: float
-    home: Hashable
     future: Future[Any]
-    era: int  # the pool starts a new one when it abandons its tasks
+    abandoned: bool = False
     alone: bool = False  # this try started when no other worker was allowed
-    doubt: str = ""  # how it crashed once, if that may have been its own doing
-    _tries: int = 0
-    _crashed: bool = False
-    _starved: bool = False
+    starved: bool = False  # an earlier try ran out of memory
+    crash: str = ""  # how it crashed once, if that may have been its own doing
+    _tries: int = 0  # from the first crash on
 
     def take(self, reply: Reply | Outcome) -> bool:
         """Settle the future with `reply`, or return True to be tried again.
 
         One crash may be an earlier task's doing, or a stranger's. Two are this task's.
         """
-        self._tries += 1
+        self._tries += bool(self._tries)
         if isinstance(reply, Outcome):
-            if reply.status is Status.CRASH and not self._crashed:
-                self._crashed, self._tries = True, 1
-                self.doubt = "" if any(sign in reply.message for sign in _FROM_OUTSIDE) else reply.message
+            if reply.status is Status.CRASH and not self._tries:
+                self._tries = 1
+                self.crash = "" if any(sign in reply.message for sign in _FROM_OUTSIDE) else reply.message
                 return True
-            self.future.set_result(replace(reply, rate=(2, self._tries)) if self.doubt and self._tries > 2 else reply)
+            self.future.set_result(replace(reply, rate=(2, self._tries)) if self.crash and self._tries > 2 else reply)
         elif isinstance(reply.error, OutOfMemory):
-            if not (self.alone and self._starved):  # the last try has a new worker, and the machine to itself
-                self._starved = True
+            if not (self.alone and self.starved):  # the last try has a new worker, and the machine to itself
+                self.starved = True
                 return True
             self.future.set_result(out_of_memory(reply.error))
         elif reply.error:
             self.future.set_exception(reply.error)
-        elif self.doubt and self._tries < _TRIES_AFTER_A_CRASH:
+        elif self.crash and self._tries < TRIES:
             return True
         else:
             self.future.set_result(reply.value)

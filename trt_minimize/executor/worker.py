@@ -1,16 +1,19 @@
-"""The other end of the pool: a server that imports torch once, and the workers that it forks.
+"""The other end of the pool: the workers, and a server that imports torch once and forks them.
 
 The server never touches CUDA, so forking it is safe, and a worker that dies is replaced without a second import.
-It also cleans up after a parent that was killed: its control socket closes, and it takes everything down.
+When the parent is killed, the server or else each worker notices, and removes the temporary files.
 """
 
 import gc
 import importlib
+import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 from contextlib import suppress
 from dataclasses import replace
@@ -19,21 +22,18 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from trt_minimize.errors import Inconclusive, InputError
-from trt_minimize.executor import workspace
-from trt_minimize.executor.health import OutOfMemory, run_task
+from trt_minimize.executor.reply import OutOfMemory, run_task
 
-_PRELOADED = ("trt_minimize.trial.oracle", "torch._dynamo", "torch.export._trace")
+
+def main() -> None:
+    serve(Connection(int(sys.argv[1])), Path(sys.argv[2]))
 
 
 def serve(control: Connection, folder: Path) -> None:
     """Answer ("fork", log, threads) with a pid, and ("reap", pid) with that worker's exit code."""
     workers = set()
     try:
-        gc.disable()  # imports make no garbage worth the scans
-        for module in _PRELOADED:
-            importlib.import_module(module)
-        gc.freeze()
-        gc.enable()
+        _preload()
         while True:
             request, *details = control.recv()
             if request == "fork":
@@ -41,7 +41,8 @@ def serve(control: Connection, folder: Path) -> None:
                 if (pid := os.fork()) == 0:
                     try:
                         control.close()
-                        _work(Connection(handle), folder, *details)
+                        _redirect_output(details[0])
+                        _work(Connection(handle), folder, details[1])
                     finally:
                         os._exit(1)
                 os.close(handle)
@@ -56,26 +57,51 @@ def serve(control: Connection, folder: Path) -> None:
             os.kill(pid, signal.SIGKILL)
         for pid in workers:
             os.waitpid(pid, 0)
-        workspace.remove(folder)
+        shutil.rmtree(folder, ignore_errors=True)
         os.killpg(0, signal.SIGKILL)  # whatever the workers started
 
 
-def _work(connection: Connection, folder: Path, log: Path | None, threads: int) -> None:
+def work_until_orphaned(connection: Connection, folder: Path, log: Path | None, threads: int) -> None:
+    """A spawned worker."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    threading.Thread(target=watch, daemon=True).start()
+    _redirect_output(log)
+    _preload()
+    connection.send("ready")
+    _work(connection, folder, threads)
+
+
+def _preload() -> None:
+    gc.disable()  # imports make no garbage worth the scans
+    for module in ("trt_minimize.trial.specs", *importlib.import_module("trt_minimize.torch_private").PRELOADED):
+        importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
+def _redirect_output(log: Path | None) -> None:
     if log:
         handle = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(handle, 1)
         os.dup2(handle, 2)
+
+
+def _work(connection: Connection, folder: Path, threads: int) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
     sys.modules["torch"].set_num_threads(threads)
     with suppress(EOFError, ConnectionError):
         while True:
             task = connection.recv_bytes()
             reply = run_task(lambda: pickle.loads(task)())  # noqa: B023
-            if reply.error and type(reply.error) not in (InputError, Inconclusive, OutOfMemory):
+            if reply.error and not isinstance(reply.error, InputError | Inconclusive | OutOfMemory | OSError):
                 reply = replace(reply, error=RuntimeError("".join(traceback.format_exception(reply.error))))
             sys.stdout.flush()
             connection.send(reply)
-
-
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])), Path(sys.argv[2]))

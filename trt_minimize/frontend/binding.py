@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.shapes import show, sizes
+from trt_minimize.torch_private import pytree
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def readings(inputs: Any) -> list[Call]:
+def readings(inputs: Any) -> list[Arguments]:
     """The calls that `inputs` could mean, likeliest first. A container may be the arguments, or the only argument."""
-    calls: list[Call] = []
+    calls: list[Arguments] = []
     if isinstance(inputs, dict) and all(isinstance(key, str) for key in inputs):
         calls.append(((), inputs))
     if isinstance(inputs, tuple | list):
@@ -29,7 +29,7 @@ def readings(inputs: Any) -> list[Call]:
     return [*calls, ((inputs,), {})]
 
 
-def fitted(module: nn.Module, call: Call, sample: str) -> Call:
+def fitted(module: nn.Module, call: Arguments, sample: str) -> Arguments:
     """`call` as `module.forward` takes it, with keywords in the order of its signature."""
     signature = inspect.signature(module.forward)
     try:
@@ -48,13 +48,20 @@ class Binder:
         placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
         user = [spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
         self._slots = [(arg.name, getattr(arg, "value", placeholders[arg.name].meta.get("val"))) for arg in user]
-        args, kwargs = program.call_spec.in_spec.children()
+        self.names = tuple(name for name, _ in self._slots)
+        self._layout = program.call_spec.in_spec
+        args, kwargs = self._layout.children()
         call = program.module_call_graph[0].signature
         names = list(call.forward_arg_names or ()) if call else []
         positional = [names[at] if at < len(names) else f"arg{at}" for at in range(args.num_children)]
         self._arguments = dict(zip([*positional, *kwargs.context], [*args.children(), *kwargs.children()], strict=True))
 
-    def bind(self, inputs: Any, sample: str) -> dict[str, Tensor]:
+    def arguments(self, bound: Mapping[str, Any]) -> Arguments:
+        """The call that gives the program these inputs."""
+        call: Arguments = pytree.tree_unflatten([bound.get(name, fixed) for name, fixed in self._slots], self._layout)
+        return call
+
+    def bind(self, inputs: Any, sample: str) -> dict[str, Any]:
         errors = []
         for call in readings(inputs):
             try:
@@ -63,7 +70,7 @@ class Binder:
                 errors.append(error)
         raise errors[0]
 
-    def bind_call(self, call: Call, sample: str) -> dict[str, Tensor]:
+    def bind_call(self, call: Arguments, sample: str) -> dict[str, Any]:
         args, kwargs = call
         names = list(self._arguments)
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -110,7 +117,7 @@ def _flatten(layout: pytree.TreeSpec, value: Any, path: str, sample: str) -> lis
     return [leaf for key, part in parts for leaf in _flatten(part, value[key], f"{path}[{key!r}]", sample)]
 
 
-def _checked(example: Any, value: Any, path: str, sample: str) -> Tensor | None:
+def _checked(example: Any, value: Any, path: str, sample: str) -> Tensor | int | None:
     if isinstance(example, Tensor):
         if not isinstance(value, Tensor) or value.dtype != example.dtype:
             raise _mismatch(sample, path, "dtype" if isinstance(value, Tensor) else "type", describe(example), value)
@@ -120,7 +127,7 @@ def _checked(example: Any, value: Any, path: str, sample: str) -> Tensor | None:
     if isinstance(example, torch.SymInt):
         if not isinstance(value, int):
             raise _mismatch(sample, path, "type", "an int", value)
-        return torch.tensor(value)
+        return value
     if isinstance(value, Tensor) or value != example:
         raise _mismatch(sample, path, "value", f"{example!r}, which export fixed in the graph", value)
     return None
@@ -132,7 +139,7 @@ def _mismatch(sample: str, path: str, what: str, expected: str, value: Any) -> I
     )
 
 
-def _wrong_arguments(sample: str, names: list[str], call: Call) -> InputError:
+def _wrong_arguments(sample: str, names: list[str], call: Arguments) -> InputError:
     args, kwargs = call
     strange = [key for key in kwargs if key not in names]
     cause = str(unknown("input", strange[0], names)).partition("\n")[0] if strange else "the wrong number of inputs."

@@ -20,6 +20,7 @@ from trt_minimize.frontend.formats import Format
 
 MAX_DEPTH = 64
 MAX_ITEMS = 100_000
+_NOT_SAMPLES = (".md", ".txt", ".json", ".csv", ".py", ".ini", ".db", ".toml", ".yaml", ".yml", ".log")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,11 @@ def find_samples(paths: Sequence[Path], trusted: bool) -> list[Sample]:
     """The files given, and those in the folders given. A sample has its file's name, or its path if two share one."""
     files: list[Path] = []
     for path in paths:
-        found = [p for p in sorted(path.iterdir()) if p.is_file() and _may_be_sample(p)] if path.is_dir() else [path]
+        found = (
+            [p for p in sorted(path.iterdir(), key=_as_counted) if p.is_file() and _may_be_sample(p)]
+            if path.is_dir()
+            else [path]
+        )
         if not found:
             raise InputError(f"the folder {path} holds no input files.")
         files += found
@@ -47,8 +52,13 @@ def find_samples(paths: Sequence[Path], trusted: bool) -> list[Sample]:
     return [Sample(file.name if distinct else str(file), partial(load_inputs, file, trusted)) for file in files]
 
 
+def _as_counted(path: Path) -> list[Any]:
+    """A key that puts 10.pt after 9.pt."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path.name))]
+
+
 def _may_be_sample(path: Path) -> bool:
-    return not path.name.startswith(".") and path.suffix not in (".md", ".txt", ".json", ".csv", ".py")
+    return not path.name.startswith((".", "~$")) and path.suffix.lower() not in _NOT_SAMPLES
 
 
 def load_inputs(path: Path, trusted: bool) -> Any:
@@ -124,7 +134,7 @@ def _unpickle(path: Path, trusted: bool) -> Any:
 
 
 def _plain(inputs: Any, name: str) -> Any:
-    """`inputs` with every mapping a dict, and every array a contiguous tensor that needs no gradient."""
+    """`inputs` with every mapping a dict, and every array a tensor that needs no gradient."""
     items = size = 0
 
     def convert(value: Any, depth: int) -> Any:
@@ -141,7 +151,7 @@ def _plain(inputs: Any, name: str) -> Any:
                 raise InputError(f"{name} holds a sparse, nested or meta tensor. Only dense tensors can be inputs.")
             size += value.nbytes
             formats.check_size(name, size, formats.MAX_INPUT_BYTES)
-            return value.detach().contiguous() if isinstance(value, Tensor) else _from_numpy(value, name)
+            return value.detach() if isinstance(value, Tensor) else _from_numpy(value, name)
         if isinstance(value, Mapping):
             return {key: convert(item, depth + 1) for key, item in value.items()}
         if isinstance(value, tuple | list):

@@ -4,7 +4,7 @@ import logging
 import re
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,13 @@ from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend.formats import already_compiled
 from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import resolve
+from trt_minimize.torch_private import loading_devices_as
 
-OP_PACKAGES = ("torchvision", "torchaudio")  # importing each registers the ops under its own name
+_OP_MODULES = {  # importing each registers the ops of a namespace
+    "torchvision": "torchvision",
+    "torchaudio": "torchaudio",
+    "transformers": "transformers.integrations.moe",
+}
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')
 _CONTAINER = re.compile(r'\\"type\\": \\"([\w.]+)\.(\w+)\\"')  # in a pytree spec, which is JSON inside JSON
 
@@ -50,9 +55,9 @@ def _check_ops(path: Path, text: str) -> None:
         library = op.partition(".")[0]
         if op.startswith("tensorrt.") and "engine" in op:
             raise already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
-        if library in OP_PACKAGES:
+        if library in _OP_MODULES:
             with suppress(InputError):
-                import_module(library)
+                import_module(_OP_MODULES[library])
         try:
             resolve(op)
         except AttributeError:
@@ -74,17 +79,10 @@ def _register_containers(path: Path, text: str) -> None:
 
 @contextmanager
 def _gpu_mapped_to(device: torch.device) -> Iterator[None]:
-    """`torch.export.load` has no `map_location`: it puts every tensor on the device named in the file."""
-    from torch._export.serde import serialize
-    from torch.export.pt2_archive import _package
-
-    def mapped(saved: serialize.Device) -> torch.device:
-        return device if saved.type == "cuda" else torch.device(saved.type)
-
-    with ExitStack() as stack:
-        for module in (serialize, _package):
-            stack.enter_context(patch.object(module, "deserialize_device", mapped, create=True))
-        stack.enter_context(patch.object(torch, "load", partial(torch.load, map_location=gpu_to(device))))
+    with (
+        loading_devices_as(lambda kind: device if kind == "cuda" else torch.device(kind)),
+        patch.object(torch, "load", partial(torch.load, map_location=gpu_to(device))),
+    ):
         yield
 
 

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import Inconclusive, InputError
@@ -16,7 +16,10 @@ from trt_minimize.frontend.binding import Binder
 from trt_minimize.frontend.imports import function_source, import_module
 from trt_minimize.frontend.inputs import Sample, find_samples
 from trt_minimize.frontend.models import check_model, load_model
+from trt_minimize.frontend.moving import export, homes, moved_module, moved_program
 from trt_minimize.frontend.tracing import trace
+from trt_minimize.graph.functional import tagged
+from trt_minimize.graph.shapes import sizes
 from trt_minimize.settings import Settings
 
 
@@ -27,19 +30,18 @@ class Subject:
     samples: list[Sample]
     notes: list[str]
     code: list[str]  # the user's modules and files that loading it imported unasked
-
-    def bound_samples(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        binder = Binder(self.exported)
-        return ((sample.name, binder.bind(sample.read(), sample.name)) for sample in self.samples)
+    module: nn.Module | None = None  # a copy on the hunt's device, in eval mode
+    path: Path | None = None  # the archive that holds `exported`
 
 
 def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.device) -> Subject:
     """`model` is a module, an exported program or a path. `inputs` is one sample, one or more paths, or None."""
     for spec in settings.imports:
         import_module(spec)
-    embedded, code = None, []
+    embedded, code, path = None, [], None
     if isinstance(model, str | os.PathLike):
         code = [source] if (source := function_source(os.fspath(model))) else []
+        path = None if code else Path(model).resolve()
         model, embedded = load_model(os.fspath(model), settings.imports, device)
     else:
         check_model(model, "the model")
@@ -58,8 +60,10 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         )
 
     if isinstance(model, ExportedProgram):
-        return Subject(model, model.graph, samples, [], code)
-    exported = trace(model, samples, settings.profile)
+        if homes(model) != {device} and "wrap_with_autocast" in model.graph_module.code:
+            return Subject(_exported_again(model, samples[0], device), model.graph, samples, [], code)
+        return Subject(model, model.graph, samples, [], code, path=path)
+    exported, module = _trace(model, samples, settings, device)
     in_training = any(part.training and not isinstance(part, fx.GraphModule) for part in model.modules())
     notes = ["The model was in training mode. It was hunted in eval mode."] if in_training else []
     if not code:
@@ -67,7 +71,43 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         code = sorted(
             name for name in names if name != "__main__" and not name.startswith("torch.") and name in sys.modules
         )
-    return Subject(exported, model.graph if isinstance(model, fx.GraphModule) else exported.graph, samples, notes, code)
+    graph = model.graph if isinstance(model, fx.GraphModule) else exported.graph
+    return Subject(exported, graph, samples, notes, code, module)
+
+
+def _trace(
+    model: nn.Module, samples: list[Sample], settings: Settings, device: torch.device
+) -> tuple[ExportedProgram, nn.Module | None]:
+    """Export a copy on `device`. A model that cannot be copied, or that runs only where it is, is exported there."""
+    try:
+        with tagged(model.graph) if isinstance(model, fx.GraphModule) else nullcontext():
+            module = moved_module(model, device, share_parameters=True)
+    except Exception:
+        return trace(model, samples, settings.profile, None), None
+    try:
+        return trace(moved_module(module, device, share_parameters=True), samples, settings.profile, device), module
+    except InputError:
+        with suppress(InputError):
+            if device.type != "cpu":
+                return trace(model, samples, settings.profile, None), None
+        raise
+
+
+def _exported_again(program: ExportedProgram, sample: Sample, device: torch.device) -> ExportedProgram:
+    """What an autocast region does depends on the device, so a program with one is traced again on `device`."""
+    binder = Binder(program)
+    inputs = binder.bind(sample.read(), sample.name)
+    arguments = binder.arguments({name: x.to(device) if isinstance(x, Tensor) else x for name, x in inputs.items()})
+    examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+
+    def bounds(size: Any) -> Any:
+        known = program.range_constraints.get(size)
+        return known and int(known.lower), None, int(known.upper) if known and known.upper.is_Integer else None
+
+    shapes = (enumerate(sizes(examples[name])) for name in binder.names)
+    dynamic = [{dim: bounds(size) for dim, size in shape if not isinstance(size, int)} for shape in shapes]
+    module = moved_program(program, device, share_parameters=True, any_strides=True).module(check_guards=False)
+    return export(module, arguments, dynamic)
 
 
 def input_paths(inputs: Any) -> list[Path]:

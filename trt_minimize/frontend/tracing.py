@@ -12,29 +12,37 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 
 from trt_minimize.errors import InputError, summarize, unknown
-from trt_minimize.frontend.binding import Binder, Call, describe, fitted, readings
+from trt_minimize.frontend.binding import Arguments, Binder, describe, fitted, readings
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.shapes import resized
 from trt_minimize.settings import Profile
+from trt_minimize.torch_private import pytree
 
 
-class _Untraceable(InputError):
+class Untraceable(InputError):
     """The inputs fit, so no other reading of them can help."""
 
 
-def trace(module: nn.Module, samples: Sequence[Sample], profile: Profile) -> ExportedProgram:
-    """Export in eval mode. Sizes that differ between the samples, or across `profile`, become dynamic."""
-    first = samples[0]
+def trace(
+    module: nn.Module, samples: Sequence[Sample], profile: Profile, device: torch.device | None
+) -> ExportedProgram:
+    """Export in eval mode. Sizes that differ between the samples, or across `profile`, become dynamic.
+
+    The inputs go where the weights are or, if there are none, to `device`.
+    """
+    first, home = samples[0], _home(module) or device
     errors = []
     for reading in readings(first.read()):
         try:
-            static = _export(module, call := fitted(module, reading, first.name), first.name)
+            call = fitted(module, reading, first.name)
+            # Copies, since export takes one tensor in two places for one input.
+            call = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(home or tensor.device, copy=True), call)
+            static = _export(module, call, first.name)
             break
-        except _Untraceable:
+        except Untraceable:
             raise
         except InputError as error:
             errors.append(error)
@@ -44,7 +52,7 @@ def trace(module: nn.Module, samples: Sequence[Sample], profile: Profile) -> Exp
         return static
 
     binder = Binder(static)
-    examples = binder.bind_call(call, first.name)
+    examples = {name: x for name, x in binder.bind_call(call, first.name).items() if isinstance(x, Tensor)}
     seen = {name: {tuple(example.shape)} for name, example in examples.items()}
     for sample in samples[1:]:
         for name, tensor in binder.bind(sample.read(), sample.name).items():
@@ -61,7 +69,7 @@ def trace(module: nn.Module, samples: Sequence[Sample], profile: Profile) -> Exp
     def largest(tensor: Tensor) -> Tensor:
         """A stand-in at the largest sizes seen: export takes a size of 1 for a fixed one."""
         sizes = list(zip(*(shape for shape in seen[next(names)] if len(shape) == tensor.dim()), strict=True))
-        example = resized(tensor, [max(size) for size in sizes]).to(_home(module) or tensor.device)
+        example = resized(tensor, [max(size) for size in sizes])
         dynamic[example] = {dim: Dim.AUTO for dim, size in enumerate(sizes) if len(set(size)) > 1}
         return example
 
@@ -72,10 +80,7 @@ def _home(module: nn.Module) -> torch.device | None:
     return next((tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())), None)
 
 
-def _export(module: nn.Module, call: Call, sample: str, dynamic: Any = None) -> ExportedProgram:
-    if dynamic is None:  # copies, since export takes one tensor in two places for one input
-        home = _home(module)
-        call = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(home or tensor.device, copy=True), call)
+def _export(module: nn.Module, call: Arguments, sample: str, dynamic: Any = None) -> ExportedProgram:
     with _evaluating(module), tagged(module.graph) if isinstance(module, fx.GraphModule) else nullcontext():
         try:
             return torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
@@ -96,7 +101,7 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
-def _explain(module: nn.Module, call: Call, sample: str, error: Exception) -> InputError:
+def _explain(module: nn.Module, call: Arguments, sample: str, error: Exception) -> InputError:
     """Tell inputs that do not fit from a model that cannot be exported."""
     try:
         with torch.no_grad():
@@ -105,22 +110,23 @@ def _explain(module: nn.Module, call: Call, sample: str, error: Exception) -> In
         given = ", ".join(map(describe, pytree.tree_leaves(call)))
         return InputError(
             f"{sample}: PyTorch itself cannot run the model on these inputs: {summarize(eager_error)}\n"
-            f"given {given}{_line(eager_error)}"
+            f"given {given}{failing_line(eager_error)}"
         )
     advice = "Change that code until torch.export.export takes the model."
     if "data-dependent" in str(error):
         advice = "For a branch on a tensor's value, use torch.cond or torch.where."
     elif "Cache" in summarize(error):
         advice = "For a transformers model, set config.use_cache = False."
-    return _Untraceable(
-        f"the model cannot be exported, so Torch-TensorRT cannot compile it: {summarize(error, 300)}{_line(error)}\n"
-        f"{advice}"
-    )
+    return Untraceable(f"the model cannot be exported: {summarize(error, 300)}{failing_line(error)}\n{advice}")
 
 
-def _line(error: Exception) -> str:
+def failing_line(error: Exception) -> str:
     """The innermost line of the user's own code that led to `error`."""
     libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
     frames = traceback.extract_tb(error.__traceback__)
-    own = [f for f in frames if not f.filename.startswith(libraries) and not re.search(r"contextlib|^<", f.filename)]
+    own = [
+        f
+        for f in frames
+        if not f.filename.startswith(libraries) and not re.search(r"contextlib|^<|^eval_with", f.filename)
+    ]
     return f"\nat {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""

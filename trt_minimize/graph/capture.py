@@ -14,8 +14,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from trt_minimize.errors import InputError
 from trt_minimize.graph.functional import calls_of, functionalize
-from trt_minimize.graph.ir import Graph, Node, OpRef, Ref, ancestry, leaves, map_leaves, op_name, tag_of
+from trt_minimize.graph.ir import REGIONS, Graph, Node, OpRef, Ref, ancestry, leaves, map_leaves, op_name, tag_of
 from trt_minimize.settings import Settings
+from trt_minimize.torch_private import OperatorBase
 
 ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.default")  # they bound symbolic sizes
 _METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a device, which a hunt may change
@@ -32,28 +33,35 @@ class Origin:
     module: str
     source: str | None
     occurrence: int = 0  # how many earlier nodes of ours in `module` have the same op
+    stack: tuple[tuple[str, Any], ...] = ()  # its `nn_module_stack`, by which some compile options select nodes
 
 
 @dataclass(frozen=True)
 class Capture:
     graph: Graph
-    weights: dict[str, Tensor]
-    state: dict[str, Tensor]  # buffers that the model updates: inputs of the graph, with their first values
+    weights: dict[str, str]  # the name of each weight and buffer -> its path in the model
+    tensors: dict[str, Tensor]  # by path
+    parameters: dict[str, bool]  # the weights that are parameters -> whether they require a gradient
+    state: tuple[str, ...]  # buffers that the model updates, which are inputs of the graph
     origins: dict[str, Origin]
     examples: dict[str, Any]  # what export saw for each value: a fake tensor, a symbolic number or a literal
     results: tuple[Any, ...]  # what the model returns, flat: a `Ref` or a literal each
-    mutations: dict[str, str]  # an output -> the input that it overwrites
+    mutations: dict[str, str]  # an input or a buffer -> the output that overwrites it
     ranges: Mapping[Any, Any]  # a symbol -> the sizes that it may take
     on_cpu: frozenset[str]  # inputs and weights that the model keeps on the CPU beside a GPU
+    rewritten: bool  # torch's functionalisation made this graph from the user's
 
 
-def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings) -> Capture:
-    """`user_graph` is the graph whose names the tags in `exported` give, or `exported`'s own."""
-    program, twins = functionalize(exported, keep_casts=bool(settings.precision))
+def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings, *, functional: bool = True) -> Capture:
+    """`user_graph` is the graph whose names the tags in `exported` give, or `exported`'s own.
+
+    Unless it is to be `functional`, the graph keeps its in-place ops, its regions and its dead nodes.
+    """
+    program, swaps = functionalize(exported, keep_casts=bool(settings.precision)) if functional else (exported, {})
     device = torch.device(settings.device or "cpu")
     signature, stored = program.graph_signature, {**program.state_dict, **program.constants}
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    inputs, weights, literals = [], {}, {}
+    inputs, weights, parameters, literals = [], {}, {}, {}
     for spec in signature.input_specs:
         name = spec.arg.name
         if spec.kind is InputKind.USER_INPUT:
@@ -64,7 +72,9 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings)
         elif isinstance(weight := stored.get(spec.target or ""), Tensor) and weight.layout is torch.strided:
             if weight.is_meta:
                 raise InputError(f"{spec.target} is on the meta device and has no values.\nLoad the weights first.")
-            weights[name] = weight.detach()
+            weights[name] = str(spec.target)
+            if spec.kind is InputKind.PARAMETER:
+                parameters[name] = weight.requires_grad
         else:
             raise InputError(f"the model holds {spec.target or name}, which is not a dense tensor and cannot be cut.")
 
@@ -77,7 +87,7 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings)
             return replace(leaf, nodes=tuple(node.mapped(moved) for node in leaf.nodes))
         return device if isinstance(leaf, torch.device) and not (keeps_cpu and leaf.type == "cpu") else leaf
 
-    nodes, returned = _convert(program.graph_module, twins)
+    nodes, returned = _convert(program.graph_module, swaps)
     nodes = [node.substituted(literals).mapped(moved) for node in nodes]
     if settings.precision:
         nodes = [_without_implied_dtype(node, examples) for node in nodes]
@@ -88,31 +98,40 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings)
         if output.kind is OutputKind.USER_OUTPUT:
             results.append(leaf)
         elif output.target is not None:
-            mutations[leaf.name] = placeholders.get(output.target, output.target)
+            mutations[placeholders.get(output.target, output.target)] = leaf.name
 
-    outputs = (*(leaf.name for leaf in results if isinstance(leaf, Ref)), *mutations)
-    live = ancestry(nodes, (*outputs, *(node.name for node in nodes if node.op in ASSERTS)))
+    origins = _origins(nodes, program.graph, user_graph)
+    if not functional:  # a program that was saved in functional form writes its results back as it ends
+        for target, value in mutations.items():
+            nodes.append(Node(f"{target}_write", "aten.copy_.default", (Ref(target), Ref(value))))
+            origins[nodes[-1].name] = origins.get(value, Origin(target, "", None))
+        mutations = {}
+    outputs = (*(leaf.name for leaf in results if isinstance(leaf, Ref)), *mutations.values())
+    live = ancestry(nodes, (*outputs, *(node.name for node in nodes if node.op in ASSERTS or not functional)))
     nodes = [node for node in nodes if node.name in live]
-    state = {name: weight for name, weight in weights.items() if name in mutations.values()}
-    weights = {name: weight for name, weight in weights.items() if name in live and name not in state}
+    state = tuple(name for name in weights if name in mutations)
+    weights = {name: path for name, path in weights.items() if name in live or name in state}
     return Capture(
-        graph=Graph((*inputs, *state), tuple(weights), tuple(nodes), outputs),
+        graph=Graph((*inputs, *state), tuple(name for name in weights if name not in state), tuple(nodes), outputs),
         weights=weights,
+        tensors={path: stored[path].detach() for path in weights.values()},
+        parameters=parameters,
         state=state,
-        origins=_origins(nodes, program.graph, user_graph),
+        origins=_numbered(nodes, origins),
         examples=examples,
         results=tuple(results),
         mutations=mutations,
         ranges=program.range_constraints,
         on_cpu=frozenset(name for name, home in homes.items() if keeps_cpu and home == "cpu"),
+        rewritten=program is not exported,
     )
 
 
-def _convert(module: fx.GraphModule, twins: Mapping[fx.Node, str]) -> tuple[list[Node], list[Any]]:
+def _convert(module: fx.GraphModule, swaps: Mapping[fx.Node, str]) -> tuple[list[Node], list[Any]]:
     """The module's calls, and the flat leaves of its result."""
 
     def argument(leaf: Any) -> Any:
-        if isinstance(leaf, torch._ops.OperatorBase):
+        if isinstance(leaf, OperatorBase):
             return OpRef(op_name(leaf))
         if not isinstance(leaf, fx.Node):
             return leaf
@@ -126,7 +145,7 @@ def _convert(module: fx.GraphModule, twins: Mapping[fx.Node, str]) -> tuple[list
         return Graph(names, (), tuple(calls), tuple(result.name for result in returned), bare)
 
     calls = [
-        (node, twins.get(node) or op_name(node.target)) for node in module.graph.nodes if node.op == "call_function"
+        (node, swaps.get(node) or op_name(node.target)) for node in module.graph.nodes if node.op == "call_function"
     ]
     nodes = [
         Node(node.name, op, node.args, dict(node.kwargs)).mapped(argument) for node, op in calls if op != _METADATA
@@ -143,16 +162,29 @@ def _without_implied_dtype(node: Node, examples: Mapping[str, Any]) -> Node:
 
 def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[str, Origin]:
     ours, theirs = {node.name: node for node in graph.nodes}, calls_of(user_graph)
-    seen: Counter[tuple[str, str]] = Counter()
     origins = {}
     for node in nodes:
         # Sizes that tracing adds have no tag, and no node of the user's stands for them.
         traced = ours[node.name]
         user = theirs.get(traced.name if graph is user_graph else tag_of(traced) or "", traced)
         module = _module_path(user) if user.op != "call_module" else _module_path(traced) or str(user.target)
-        origins[node.name] = Origin(user.name, module, _source(user) or _source(traced), seen[module, node.op])
-        seen[module, node.op] += 1
+        stack = tuple(traced.meta.get("nn_module_stack", {}).items())
+        source = _source(user) or _source(traced)
+        if node.op in REGIONS:  # it has no line of its own
+            body = next(leaf for leaf in node.args if isinstance(leaf, Graph))
+            source = source or next((_source(theirs[each.name]) for each in body.nodes if each.name in theirs), None)
+        origins[node.name] = Origin(user.name, module, source, stack=stack)
     return origins
+
+
+def _numbered(nodes: list[Node], origins: Mapping[str, Origin]) -> dict[str, Origin]:
+    seen: Counter[tuple[str, str]] = Counter()
+    numbered = {}
+    for node in nodes:
+        origin = origins[node.name]
+        numbered[node.name] = replace(origin, occurrence=seen[origin.module, node.op])
+        seen[origin.module, node.op] += 1
+    return numbered
 
 
 def _module_path(node: fx.Node) -> str:

@@ -22,6 +22,7 @@ class Cut:
     renamed: Mapping[str, str] = field(default_factory=dict)  # a name here -> the program's, where they differ
     copies: Mapping[str, str] = field(default_factory=dict)  # a value needed outside -> the output that equals it
     whole: bool = False
+    overwrites: Mapping[str, str] = field(default_factory=dict)  # an output -> the input whose new value it is
 
     def source(self, name: str) -> str:
         return self.renamed.get(name, name)
@@ -49,15 +50,16 @@ def cut(program: Program, names: Collection[str], also: Collection[str] = (), in
         if node.name in own
         and node.name in program.values
         and (node.name in returned or node.name in also or _is_read_outside(program, node.name, own))
+        and (node.name in returned or node.name not in program.aliases)
     ]
 
     # A compiler may merge a tensor and its copy into one output. Only the model's own outputs may provoke that.
     first: dict[str, str] = {}
     copies = {}
     for name in needed:
-        twin = first.setdefault(_original(program, name, own), name)
-        if twin != name and name not in returned and name not in also:
-            copies[name] = twin
+        same = first.setdefault(_original(program, name, own), name)
+        if same != name and name not in returned and name not in also:
+            copies[name] = same
 
     is_constant = {name: name in program.constants and not program.values[name].number for name in read}
     graph = Graph(
@@ -66,7 +68,30 @@ def cut(program: Program, names: Collection[str], also: Collection[str] = (), in
         nodes=tuple(_legal_views(nodes, {name for name in read if not program.values[name].contiguous})),
         outputs=tuple(name for name in needed if name not in copies),
     )
-    return Cut(graph, copies=copies)
+    return _with_writes(program, graph, copies) if program.original else Cut(graph, copies=copies)
+
+
+def _with_writes(program: Program, graph: Graph, copies: Mapping[str, str]) -> Cut:
+    """A cut of the original graph, in which the backend meets only those writes that it meets in the whole model.
+
+    A buffer stays a buffer if the cut holds every node that touches it. A value that is an input only because the
+    cut starts there is copied before it is written, and the copy is returned.
+    """
+    inside = {node.name for node in graph.nodes}
+    written = {base for name in inside for base in program.writes.get(name, ())}
+    touched = {program.bases.get(o) for node in program.graph.nodes if node.name not in inside for o in node.operands}
+    touched.update(program.graph.outputs)
+    buffers = tuple(name for name in graph.inputs if name in program.state and name not in touched)
+    fresh = {name: f"{name}_copy" for name in graph.inputs if name in written and name not in program.graph.inputs}
+    nodes = [Node(new, "aten.clone.default", (Ref(old),)) for old, new in fresh.items()]
+    nodes += (node.substituted({old: Ref(new) for old, new in fresh.items()}) for node in graph.nodes)
+    inputs, outputs = tuple(name for name in graph.inputs if name not in buffers), (*graph.outputs, *fresh.values())
+    tensors = [name for name in inputs if not program.values[name].number]
+    if not outputs and tensors:  # no backend takes a graph that returns nothing
+        nodes.append(Node("unused_result", "aten.eq.Tensor", (Ref(tensors[-1]),) * 2))
+        outputs = (nodes[-1].name,)
+    sources = {new: old for old, new in fresh.items()}
+    return Cut(Graph(inputs, (*graph.constants, *buffers), tuple(nodes), outputs), sources, copies, overwrites=sources)
 
 
 def pack(islands: Sequence[Cut], program: Program) -> Cut:
@@ -107,7 +132,7 @@ def stages(program: Program, held: Collection[str]) -> list[Stage]:
     after: dict[int, list[str]] = defaultdict(list)
     for node in program.graph.nodes:
         name = node.name
-        follows = [level[o] + (o in held and name not in held) for o in node.operands if o in level]
+        follows = [level[o] + (o in held and name not in held) for o in program.predecessors[name] if o in level]
         # Level 0 has no inputs: it computes only the constants that PyTorch reads.
         level[name] = max([int(name not in program.constants and name not in held), *follows])
         if name in held:
@@ -156,7 +181,7 @@ def _grow(program: Program, names: Iterable[str], through: Collection[str]) -> s
 
 
 def _with_helpers(program: Program, names: Collection[str]) -> set[str]:
-    inside = _grow(program, names, program.helpers)
+    inside = _grow(program, names, program.helpers | program.aliases)
     for name in program.helpers:
         if program.nodes[name].op in ASSERTS:  # an assert comes along if it needs no new tensor
             check = _grow(program, [name], program.helpers)
@@ -169,7 +194,7 @@ def _is_read_outside(program: Program, name: str, own: Collection[str]) -> bool:
     return any(
         _is_read_outside(program, user, own) or user in program.graph.outputs
         if user in program.helpers
-        else user not in own
+        else user not in own or (user in program.aliases and _is_read_outside(program, user, own))
         for user in program.users[name]
     )
 
@@ -180,7 +205,7 @@ def _is_read_by(program: Program, name: str, held: Collection[str]) -> bool:
 
 def _original(program: Program, name: str, own: Collection[str]) -> str:
     node = program.nodes[name]
-    while node.op.startswith(_COPIES) and node.operands[0] in own:
+    while node.op.startswith(_COPIES) and node.operands[0] in own and not program.original:
         node = program.nodes[node.operands[0]]
     return node.name
 

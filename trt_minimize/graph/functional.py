@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 
-from trt_minimize.graph.ir import TAG, op_name, resolve, tag_of
+from trt_minimize.graph.ir import REGIONS, TAG, op_name, resolve, tag_of
+from trt_minimize.torch_private import OpOverload, is_composite, prim_decompositions, schema, without_effect_tokens
 
-# In-place ops whose twin without the underscore gives the same result, if all operands have one dtype.
-_TWINNED = frozenset(
+# In-place ops whose functional op without the underscore gives the same result, if all operands have one dtype.
+_SWAPPABLE = frozenset(
     "add sub mul div clamp relu relu6 leaky_relu elu silu hardtanh hardswish hardsigmoid sigmoid tanh "  # noqa: SIM905
     "detach dropout".split()
 )
@@ -22,14 +22,14 @@ _ALLOCATING_COMPOSITES = frozenset(
     "conv1d conv2d conv3d conv_transpose2d linear matmul batch_norm layer_norm group_norm relu6".split()  # noqa: SIM905
 )
 _CASTS: dict[Any, int] = {torch.ops.aten.to.dtype: 2, torch.ops.aten.to.device: 3}  # their arguments up to the dtype
-_MODE_WRAPPERS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+STATISTICS = ("aten.batch_norm.default", "aten.instance_norm.default")  # in training, they write without saying so
 
 
 def calls_of(graph: fx.Graph) -> dict[str, fx.Node]:
     """The graph's calls by name, in order, with those inside a `no_grad` or `autocast` block in its place."""
     found: dict[str, fx.Node] = {}
     for node in graph.nodes:
-        if node.op == "call_function" and str(getattr(node.target, "__name__", "")) in _MODE_WRAPPERS:
+        if node.op == "call_function" and f"higher_order.{getattr(node.target, '__name__', '')}" in REGIONS:
             body = next(operand for operand in node.all_input_nodes if operand.op == "get_attr")
             found |= calls_of(attrgetter(str(body.target))(graph.owning_module).graph)
         elif node.op.startswith("call_"):
@@ -37,19 +37,23 @@ def calls_of(graph: fx.Graph) -> dict[str, fx.Node]:
     return found
 
 
+def tag(graph: fx.Graph) -> None:
+    """Tag each untagged node with its own name, so that whatever is traced from it carries the name."""
+    for node in calls_of(graph).values():
+        if tag_of(node) is None:  # a node inside a region may share its `meta` with the one outside
+            node.meta = node.meta | {"custom": {**node.meta.get("custom", {}), TAG: node.name}}
+
+
 @contextmanager
 def tagged(graph: fx.Graph) -> Iterator[None]:
-    """Tag each untagged node with its own name for the while, so that whatever is traced from it carries the name."""
-    before = {node: node.meta.get("custom") for node in calls_of(graph).values() if tag_of(node) is None}
-    for node, custom in before.items():
-        node.meta["custom"] = {**(custom or {}), TAG: node.name}
+    """`tag`, for the while."""
+    before = {node: node.meta for node in calls_of(graph).values()}
+    tag(graph)
     try:
         yield
     finally:
-        for node, custom in before.items():
-            del node.meta["custom"]
-            if custom is not None:
-                node.meta["custom"] = custom
+        for node, meta in before.items():
+            node.meta = meta
 
 
 def functionalize(program: ExportedProgram, keep_casts: bool) -> tuple[ExportedProgram, dict[fx.Node, str]]:
@@ -59,34 +63,32 @@ def functionalize(program: ExportedProgram, keep_casts: bool) -> tuple[ExportedP
     every other node as the user has it. Anything harder goes through torch's functionalisation, which drops
     a cast to the dtype that a tensor already has, unless `keep_casts`.
     """
-    twins: dict[fx.Node, str] = {}
+    swaps: dict[fx.Node, str] = {}
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     for node in program.graph.nodes:
         if node.op == "call_function" and _has_effects(node):
-            if (twin := _twin(node, twins, order)) is None:
+            if (functional := _functional_op(node, swaps, order)) is None:
                 with _casts_copying(program) if keep_casts else nullcontext():
                     return decompose(program, {}), {}
-            twins[node] = twin
-    return program, twins
+            swaps[node] = functional
+    return program, swaps
 
 
 def decompose(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     with tagged(program.graph):
         result: ExportedProgram = program.run_decompositions(table)
     # Tokens order the checks that ops such as `linalg.solve` make. They are not tensors, and no backend takes them.
-    return _remove_effect_tokens(result) if result.graph_signature.input_tokens else result
+    return without_effect_tokens(result) if result.graph_signature.input_tokens else result
 
 
 def decompositions(level: str, keep: Collection[str] = ()) -> dict[Any, Callable[..., Any]]:
     """torch's table from ATen to `level`, "core" or "prims", less the ops in `keep`."""
     table = torch.export.default_decompositions().materialize()
     if level == "prims":
-        from torch._decomp import decomposition_table
-
         table |= {
             op: pieces
-            for op, pieces in decomposition_table.items()
-            if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and _is_plain(op) and op not in table
+            for op, pieces in prim_decompositions().items()
+            if isinstance(op, OpOverload) and op.namespace == "aten" and _is_plain(op) and op not in table
         }
     return {op: pieces for op, pieces in table.items() if op_name(op) not in keep}
 
@@ -130,41 +132,40 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 def _allocates(op: Any) -> bool:
-    if not isinstance(op, torch._ops.OpOverload) or any(result.alias_info for result in op._schema.returns):
+    if not isinstance(op, OpOverload) or any(result.alias_info for result in schema(op).returns):
         return False
-    composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    return not composite or str(op).split(".")[1] in _ALLOCATING_COMPOSITES
+    return not is_composite(op) or str(op).split(".")[1] in _ALLOCATING_COMPOSITES
 
 
-def _is_plain(op: torch._ops.OpOverload) -> bool:
+def _is_plain(op: OpOverload) -> bool:
     """Views, mutations, allocations and random ops have no pieces worth comparing."""
     allocates = "empty" in str(op) or str(op).startswith(("aten._to_copy", "aten.copy", "aten.clone"))
-    return not (op.is_view or op._schema.is_mutable or allocates or torch.Tag.nondeterministic_seeded in op.tags)
+    return not (op.is_view or schema(op).is_mutable or allocates or torch.Tag.nondeterministic_seeded in op.tags)
 
 
 def _has_effects(node: fx.Node) -> bool:
     name = op_name(node.target)
-    if name in ("aten.batch_norm.default", "aten.instance_norm.default"):  # they update statistics undeclared
+    if name in STATISTICS:
         return bool(node.args[5]) and node.args[3] is not None
-    if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target._schema.is_mutable)
-    return name.removeprefix("higher_order.") in _MODE_WRAPPERS
+    if isinstance(node.target, OpOverload):
+        return bool(schema(node.target).is_mutable)
+    return name in REGIONS
 
 
-def _twin(node: fx.Node, twins: dict[fx.Node, str], order: dict[fx.Node, int]) -> str | None:
+def _functional_op(node: fx.Node, swaps: dict[fx.Node, str], order: dict[fx.Node, int]) -> str | None:
     """The functional op that can replace in-place `node`, if nothing else can see the tensor that it overwrites."""
     namespace, name, *overload = op_name(node.target).split(".")
-    if namespace != "aten" or not name.endswith("_") or name[:-1] not in _TWINNED:
+    if namespace != "aten" or not name.endswith("_") or name[:-1] not in _SWAPPABLE:
         return None
-    twin = ".".join((namespace, name[:-1], *overload))
+    functional = ".".join((namespace, name[:-1], *overload))
     if name == "detach_" or (name == "dropout_" and not node.args[2]):
-        return twin  # these write nothing
+        return functional  # these write nothing
 
     def allocates(other: fx.Node) -> bool:
-        return _allocates(resolve(twins[other]) if other in twins else other.target)
+        return _allocates(resolve(swaps[other]) if other in swaps else other.target)
 
     target = node.args[0]
     assert isinstance(target, fx.Node)
     unseen = all(user is node or (order[user] < order[node] and allocates(user)) for user in target.users)
     dtypes = {getattr(operand.meta.get("val"), "dtype", None) for operand in node.all_input_nodes}
-    return twin if allocates(target) and unseen and len(dtypes) == 1 else None
+    return functional if allocates(target) and unseen and len(dtypes) == 1 else None

@@ -7,10 +7,14 @@ from functools import cache, cached_property, reduce
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+
+from trt_minimize.torch_private import HigherOrderOperator, OpOverload, schema
 
 GETITEM = "_operator:getitem"
 RESHAPE = "aten.reshape.default"
+LAYOUT = "aten.alias.default"  # in the original graph, it stands for an input that is not contiguous
+REGIONS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
 _VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _CONTRACTIONS = tuple(
     f"aten.{name}"
@@ -59,6 +63,12 @@ class Node:
         """Whether this only allocates. PyTorch's side gets zeros, and no value of it is ever compared."""
         return self.op.startswith(("aten.empty", "aten.new_empty", "prims.empty"))
 
+    @property
+    def is_aliasing(self) -> bool:
+        """Whether its op declares that a result may share an operand's memory."""
+        op = resolve(self.op)
+        return isinstance(op, OpOverload) and any(result.alias_info for result in schema(op).returns)
+
     def has_tag(self, tag: torch.Tag) -> bool:
         return tag in getattr(resolve(self.op), "tags", ())
 
@@ -93,9 +103,10 @@ class Graph:
         )
         return {node.op for node in self.nodes}.union(*inner)
 
-    def op_libraries(self) -> list[str]:
-        """The namespaces of its custom ops."""
-        return sorted({op.partition(".")[0] for op in self.ops() if ":" not in op} - {"aten", "prims", "higher_order"})
+    def custom_ops(self) -> list[str]:
+        return sorted(
+            op for op in self.ops() if ":" not in op and not op.startswith(("aten.", "prims.", "higher_order."))
+        )
 
     def with_literals(self, values: Mapping[str, Any]) -> "Graph":
         """This graph with `values` written in place of the inputs so named."""
@@ -124,9 +135,9 @@ def refs(value: Any) -> tuple[str, ...]:
 
 
 def op_name(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target)
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
     return f"{target.__module__}:{target.__name__}"
 
@@ -143,10 +154,11 @@ def resolve(op: str) -> Any:
 
 def to_module(graph: Graph, constants: Mapping[str, Tensor], *, unwrap: bool = False) -> fx.GraphModule:
     """The graph as a module that takes flat tensors and returns a tuple, or with `unwrap` a lone output bare."""
-    root, built = torch.nn.Module(), fx.Graph()
+    root, built = nn.Module(), fx.Graph()
     made = {name: built.placeholder(name) for name in graph.inputs}
     for index, name in enumerate(graph.constants):
-        root.register_buffer(f"constant_{index}", constants[name])
+        register: Any = root.register_parameter if isinstance(constants[name], nn.Parameter) else root.register_buffer
+        register(f"constant_{index}", constants[name])
         made[name] = built.create_node("get_attr", f"constant_{index}", name=name)
 
     def argument(leaf: Any) -> Any:

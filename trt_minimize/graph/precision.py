@@ -16,6 +16,7 @@ from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
 
 _CAST = "aten._to_copy.default"
+_CASTS = (_CAST, "aten.to.", "aten.type_as.")
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,21 @@ class Plan:
         for node in graph.nodes:
             upstream = (rounding[name] for name in node.operands)
             rounding[node.name] = lowest(floor, self.dtype(cut.source(node.name)), *upstream)
-        one_node = not cut.whole and len(self._program.listed(node.name for node in graph.nodes)) == 1
-        return {name: Rule(rounding[name], one_node, settings.rtol, settings.atol) for name in graph.outputs}
+        own = (node.name for node in graph.nodes if node.name in self._program.nodes)
+        one_node = not cut.whole and len(self._program.listed(own)) == 1
+        grids = {} if cut.whole else {name: self._round_trip(name, rounding) for name in graph.outputs}
+        return {n: Rule(rounding[n], one_node, settings.rtol, settings.atol, grids.get(n)) for n in graph.outputs}
+
+    def _round_trip(self, name: str, inside: Collection[str]) -> torch.dtype | None:
+        """The narrow dtype, if `name` is a cast down and back up. There, rounding is what the model asks for."""
+        nodes = self._program.nodes
+        if name not in nodes or not nodes[name].op.startswith(_CASTS):
+            return None
+        (narrow,), wide = nodes[name].operands[:1], self._dtype.get(name)
+        if narrow not in nodes or not nodes[narrow].op.startswith(_CASTS) or nodes[narrow].operands[0] not in inside:
+            return None
+        grid = self._dtype.get(narrow)
+        return grid if grid and wide and grid.itemsize < wide.itemsize else None
 
     def apply(self, cut: Cut) -> Typed:
         graph = cut.graph
@@ -88,11 +102,14 @@ class Plan:
         computes: dict[str, torch.dtype | None] = {}
         for node in graph.nodes:
             floats = [name for name in node.operands if name in actual]
+            in_place = node.name in self._program.writes or node.name in self._program.aliases
             compute = torch.float32 if node.name in self._widen else self._compute.get(node.name)
             computes[node.name] = computes[node.operands[0]] if node.op == GETITEM else compute if floats else None
             refs = {name: Ref(as_dtype(name, compute or self._dtype[cut.source(name)])) for name in floats}
-            nodes.append(node.substituted(refs))
-            if node.name in self._recorded:
+            nodes.append(node if in_place else node.substituted(refs))  # a cast would take the write away
+            if node.name in cut.overwrites and floats:
+                actual[node.name] = actual[floats[0]]
+            elif node.name in self._recorded:
                 actual[node.name] = (None if _names_dtype(node) else computes[node.name]) or self._recorded[node.name]
         outputs = tuple(as_dtype(name, edges[name]) if name in edges else name for name in graph.outputs)
         return Typed(replace(graph, nodes=tuple(nodes), outputs=outputs), edges)

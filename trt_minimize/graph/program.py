@@ -12,12 +12,22 @@ import torch
 from torch import Tensor
 
 from trt_minimize.graph.capture import ASSERTS, Origin
-from trt_minimize.graph.ir import GETITEM, Graph, Node
+from trt_minimize.graph.ir import GETITEM, LAYOUT, Graph, Node, ancestry, refs
 from trt_minimize.store.tensors import TensorStore
 
 Bounds = tuple[int, int, int]  # the min, opt and max of one dynamic dimension
 Reader = Callable[[str], Tensor]
 _READS_STRIDES = ("aten.as_strided", "prims.as_strided")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of the model. Every build gets the same calls, in the same order."""
+
+    sample: str
+    values: int  # calls with the same number compute the same values, which are stored once
+    fresh: bool = False  # the model's state starts anew here
+    varied: bool = False  # the sample's values are changed, to show a build that ignores its inputs
 
 
 @dataclass(frozen=True)
@@ -29,9 +39,15 @@ class Value:
     contiguous: bool = True
     dense: bool = True  # contiguous and alone in its storage, so that a copy has the same offset too
     number: bool = False  # a Python number in the graph; a 0-d tensor when it is stored or crosses a cut
-    holdable: bool = True  # survives the cast to the hunt's precision, in every sample
+    representable: bool = True  # survives the cast to the hunt's precision, in every sample
     dynamic: Mapping[int, Bounds] = field(default_factory=dict)  # the dimensions that are
     data_dependent: bool = False  # some size depends on the values of the inputs
+
+    @classmethod
+    def of(cls, value: Any) -> "Value":
+        tensor = boxed(value)
+        dense = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.is_contiguous(), dense, tensor is not value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +55,18 @@ class Program:
     graph: Graph
     values: Mapping[str, Value]  # tuples have no entry; their elements do
     origins: Mapping[str, Origin]
-    samples: tuple[str, ...]
+    weights: Mapping[str, str]  # these five are as in `Capture`
+    parameters: Mapping[str, bool]
+    state: tuple[str, ...]
+    results: tuple[Any, ...]
+    mutations: Mapping[str, str]
+    calls: tuple[Call, ...]
     folder: Path
     device: torch.device
     precision: torch.dtype | None
+    original: bool = False  # the user's own graph, with its in-place writes, and not the functional form
+    bases: Mapping[str, str] = field(default_factory=dict)  # a value in written memory -> the first value in it
+    writes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a node -> the bases that it overwrites
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
@@ -62,7 +86,47 @@ class Program:
 
     @cached_property
     def constants(self) -> frozenset[str]:
-        return constant_values(self.graph)
+        return frozenset(self.graph.constants) if self.original else constant_values(self.graph)
+
+    @cached_property
+    def aliases(self) -> frozenset[str]:
+        """Views of memory that some node writes. An engine would copy one, so each cut takes its own."""
+        return frozenset(n for n in self.nodes if self.bases.get(n, n) != n and n not in self.writes)
+
+    @cached_property
+    def predecessors(self) -> dict[str, tuple[str, ...]]:
+        """What must run before each node: its operands, and the writes and reads of memory that it must follow."""
+        writer: dict[str, str] = {}
+        readers: dict[str, list[str]] = defaultdict(list)
+        found = {}
+        for node in self.graph.nodes:
+            touched = [self.bases[name] for name in node.operands if name in self.bases]
+            found[node.name] = (*node.operands, *(writer[base] for base in touched if base in writer))
+            for base in self.writes.get(node.name, ()):
+                found[node.name] += tuple(readers.pop(base, ()))
+                writer[base] = node.name
+            for base in touched:
+                readers[base].append(node.name)
+        return found
+
+    def is_tensor(self, name: str) -> bool:
+        return name in self.values and not self.values[name].number
+
+    def is_layout(self, name: str) -> bool:
+        """Whether the node stands for the strides of an input."""
+        return self.original and self.nodes[name].op == LAYOUT and self.origins[name].name in self.graph.inputs
+
+    def outside_writes(self, name: str) -> list[str]:
+        """The inputs and buffers that the node overwrites."""
+        return [base for base in self.writes.get(name, ()) if base in self.graph.inputs]
+
+    @cached_property
+    def shown(self) -> frozenset[str]:
+        """The outputs that reach the model's caller: all but the state that no later result depends on."""
+        found = {*refs(self.results), *(out for target, out in self.mutations.items() if target not in self.state)}
+        while more := {self.mutations[n] for n in ancestry(self.graph.nodes, found) & self.mutations.keys()} - found:
+            found |= more
+        return frozenset(found)
 
     @cached_property
     def helpers(self) -> frozenset[str]:
@@ -99,7 +163,7 @@ class Program:
 
     def _can_cut(self, producer: str, consumer: Node) -> bool:
         value = self.values.get(producer)
-        if value is None or not value.holdable:
+        if value is None or not value.representable:
             return False
         if producer in self._strided and (consumer.op.startswith(_READS_STRIDES) or consumer.name in self._strided):
             return False
@@ -124,21 +188,32 @@ class Program:
         values = (self.values[name] for name in names if name in self.values)
         return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
 
-    def shelf(self, name: str) -> TensorStore:
+    def store(self, name: str) -> TensorStore:
         return TensorStore(self.folder / name, self.device)
 
-    def reader(self, sample: int, *, twin: bool = False) -> Reader:
-        """Reads recorded values, a fresh copy each time. A twin is a second sample of the same shapes."""
-        constants, own = self.shelf("constants"), self.shelf(sample_shelf(sample, twin=twin))
-        return lambda name: (constants if name in self.constants else own)[name]
+    def weight(self, name: str) -> Tensor:
+        """A fresh copy of a weight, or of a buffer's first value."""
+        return self.store("weights")[self.weights[name]]
+
+    def reader(self, call: Call) -> Reader:
+        """Reads the values that were recorded in a call, a fresh copy each time."""
+        constants, own = self.store("constants"), self.store(f"values-{call.values}")
+
+        def read(name: str) -> Tensor:
+            if name not in self.constants:
+                return own[name]
+            return self.weight(name) if name in self.weights else constants[name]
+
+        return read
+
+    @cached_property
+    def distinct_calls(self) -> list[Call]:
+        """The first call of each of the user's samples that has values of its own."""
+        return list({call.values: call for call in reversed(self.calls) if not call.varied}.values())[::-1]
 
     def unboxed(self, read: Reader) -> Callable[[str], Any]:
         """`read` as nodes need it, with numbers as numbers."""
         return lambda name: read(name).item() if self.values[name].number else read(name)
-
-
-def sample_shelf(sample: int, *, twin: bool = False) -> str:
-    return f"{'twin' if twin else 'sample'}-{sample}"
 
 
 def constant_values(graph: Graph) -> frozenset[str]:

@@ -13,7 +13,7 @@ from trt_minimize.graph.ir import Node, call, preferring
 
 
 class RangeCheck:
-    """Watches a run of the model."""
+    """Watches a run of the model for values that are out of the range of `dtype`."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype, self._rule = dtype, Rule(dtype, one_node=True)

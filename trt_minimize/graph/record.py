@@ -1,6 +1,6 @@
-"""Run the model in PyTorch, one sample at a time, and keep every value. This run is the reference."""
+"""Run the functional graph in PyTorch, one call at a time, and keep every value for the trials to start from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +12,16 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import Capture
-from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, Ref, call, dtype_name, execute, leaves
-from trt_minimize.graph.program import Program, Value, boxed, constant_values, sample_shelf
+from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, call, execute, leaves
+from trt_minimize.graph.layout import storage_of
+from trt_minimize.graph.program import Call, Program, Reader, Value, boxed, constant_values
 from trt_minimize.graph.ranges import RangeCheck
-from trt_minimize.graph.shapes import Symbols, show
+from trt_minimize.graph.shapes import Symbols
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-Inputs = Mapping[str, Tensor]
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+Inputs = Mapping[str, Any]
 
 
 @contextmanager
@@ -38,138 +39,133 @@ def exactly() -> Iterator[None]:
             control.fp32_precision = precision
 
 
-def record(model: Capture, samples: Iterable[tuple[str, Inputs]], settings: Settings, folder: Path) -> Program:
-    device = torch.device(settings.device or "cpu")
-    precision = _DTYPES.get(settings.precision or "")
-    recorder = _Recorder(model, precision, device, folder)
-    symbols = Symbols(model, settings.profile)
-    names = []
-    for index, (name, inputs) in enumerate(samples):
-        inputs = {**inputs, **model.state}
-        symbols.admit(name, {key: tuple(tensor.shape) for key, tensor in inputs.items()})
-        recorder.run(name, inputs, sample_shelf(index))
-        if settings.cuda_graphs:
-            recorder.run_twin(name, inputs, sample_shelf(index, twin=True))
-        names.append(name)
-    lost = recorder.holding.lost() if recorder.holding else set()
-    values = {
-        name: replace(
-            value,
-            holdable=name not in lost,
-            dynamic=symbols.bounds(model.examples[name]),
-            data_dependent=symbols.depends_on_data(model.examples[name]),
-        )
-        for name, value in recorder.values.items()
-    }
+def store_weights(model: Capture, folder: Path, device: torch.device) -> Capture:
+    """Put the weights where a `Program` in `folder` reads them. The result no longer holds them in memory."""
+    store = TensorStore(folder / "weights", device)
+    for name, path in model.weights.items():
+        if path not in store:
+            store.put(path, model.tensors[path], on_cpu=name in model.on_cpu)
+    return replace(model, tensors={})
+
+
+def record(
+    model: Capture,
+    inputs_of: Callable[[Call], Inputs],
+    weights: Reader,
+    symbols: Symbols,
+    calls: Sequence[Call],
+    settings: Settings,
+    folder: Path | None,
+) -> Program:
+    """`weights` reads each weight by its path. With no `folder`, the values are looked at and not kept."""
+    recorder = _Recorder(model, weights, settings, folder)
+    done, state = set(), dict[str, Tensor]()
+    for each in calls:
+        if each.fresh:
+            state = {name: weights(model.weights[name]) for name in model.state}
+        if each.values not in done:
+            done.add(each.values)
+            state = recorder.run(each, {**inputs_of(each), **state})
+    lost = recorder.ranges.lost() if recorder.ranges else set()
+    values = {name: replace(value, representable=name not in lost) for name, value in recorder.values.items()}
     nodes = tuple(replace(n, op=RESHAPE) if n.name in recorder.reshapes else n for n in model.graph.nodes)
-    graph = replace(model.graph, nodes=nodes)
-    return Program(graph, values, model.origins, tuple(names), folder, device, precision)
+    model = replace(model, graph=replace(model.graph, nodes=nodes))
+    return assemble(model, values, symbols, calls, settings, folder or Path())
 
 
-def inspect_reference(program: Program) -> list[str]:
-    """Notes on weak reference outputs. Raises `Inconclusive` if a match with them would show nothing."""
-    notes, usable = [], False
-    for name in dict.fromkeys(program.graph.outputs):
-        flaws = {_flaw(program.reader(sample)(name)) for sample in range(len(program.samples))}
-        usable |= bool(flaws & {None, "partly NaN"})
-        if None not in flaws:
-            notes.append(f"PyTorch's own output {name!r} is {' or '.join(sorted(map(str, flaws)))}.")
-    if not usable:
-        said = " ".join(notes) or "The model returns no tensor."
-        raise Inconclusive(f"{said} There is no reference to compare with: check the weights and the inputs.")
-    return notes
-
-
-def _flaw(output: Tensor) -> str | None:
-    if output.numel() == 0:
-        return "empty"
-    if not output.is_floating_point():
-        return None
-    if not output.float().isfinite().any():
-        return "all NaN or inf"
-    if not output.double().nan_to_num().any():
-        return "all zeros"
-    return "partly NaN" if output.isnan().any() else None
+def assemble(
+    model: Capture,
+    values: Mapping[str, Value],
+    symbols: Symbols,
+    calls: Sequence[Call],
+    settings: Settings,
+    folder: Path,
+) -> Program:
+    return Program(
+        graph=model.graph,
+        values={
+            name: replace(
+                value,
+                dynamic=symbols.bounds(model.examples.get(name)),
+                data_dependent=symbols.depends_on_data(model.examples.get(name)),
+            )
+            for name, value in values.items()
+        },
+        origins=model.origins,
+        weights=model.weights,
+        parameters=model.parameters,
+        state=model.state,
+        results=model.results,
+        mutations=model.mutations,
+        calls=tuple(calls),
+        folder=folder,
+        device=torch.device(settings.device or "cpu"),
+        precision=DTYPES.get(settings.precision or ""),
+    )
 
 
 class _Recorder:
-    def __init__(self, model: Capture, precision: torch.dtype | None, device: torch.device, folder: Path) -> None:
-        self.holding = RangeCheck(precision) if precision else None
+    def __init__(self, model: Capture, weights: Reader, settings: Settings, folder: Path | None) -> None:
+        self.ranges = RangeCheck(DTYPES[settings.precision]) if settings.precision else None
         self.values: dict[str, Value] = {}
         self.reshapes: set[str] = set()  # views that the strides on the device of export allowed, and ours do not
-        self._model, self._device, self._folder = model, device, folder
+        self._model, self._weights, self._folder = model, weights, folder
+        self._device = torch.device(settings.device or "cpu")
         self._constants = constant_values(model.graph)
-        self._constant_shelf = TensorStore(folder / "constants", device)
-        for name, weight in model.weights.items():
-            self._note(name, weight.contiguous())
-            self._constant_shelf.put(name, weight, on_cpu=name in model.on_cpu)
+        self._checked: RangeCheck | None = None
 
-    def run(self, sample: str, inputs: Inputs, shelf_name: str) -> None:
-        shelf = TensorStore(self._folder / shelf_name, self._device)
-        for name, tensor in inputs.items():
-            number = not isinstance(self._model.examples[name], Tensor)
-            self._note(name, tensor.item() if number else tensor.contiguous())
-            shelf.put(name, tensor, on_cpu=name in self._model.on_cpu)
+    def run(self, each: Call, inputs: Inputs) -> dict[str, Tensor]:
+        """Returns the state after the call."""
+        model = self._model
+        self._checked = None if each.varied else self.ranges
+        inputs = {name: x.contiguous() if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        for name, value in inputs.items():
+            self._keep(each, name, value)
 
         def read(name: str) -> Any:
-            tensor = (shelf if name in inputs else self._constant_shelf)[name]
-            return tensor.item() if self.values[name].number else tensor
+            if name in inputs:
+                return inputs[name]
+            self._keep(each, name, weight := self._weights(model.weights[name]).contiguous())
+            return weight
 
+        state = {name: inputs[name] for name in model.state}
+        unread = {name: read(name) for name in model.graph.outputs if name in inputs or name in model.weights}
         with exactly():
-            for name, value in execute(self._model.graph.nodes, read, lambda n, r: self._call(sample, n, r)):
-                known = name in self.values
-                if not isinstance(boxed(value), Tensor) or (known and name in self._constants):
-                    continue
-                self._note(name, value)
-                (self._constant_shelf if name in self._constants else shelf)[name] = boxed(value)
+            for values in (unread.items(), execute(model.graph.nodes, read, self._call)):
+                for name, value in values:
+                    self._keep(each, name, value)
+                    state |= {target: value for target in state if model.mutations.get(target) == name}
+        return state
 
-    def run_twin(self, sample: str, inputs: Inputs, shelf_name: str) -> None:
-        """Record other inputs of the same shapes, for a CUDA graph to be captured on. They are never judged."""
-        holding, self.holding = self.holding, None
-        scaled = {name: x * 0.75 if x.is_floating_point() else x for name, x in inputs.items()}
-        try:
-            self.run(sample, {name: x.roll(1) for name, x in scaled.items()}, shelf_name)
-        except InputError:  # the order of the elements matters to this model
-            self.run(sample, scaled, shelf_name)
-        self.holding = holding
-
-    def _note(self, name: str, value: Any) -> None:
+    def _keep(self, each: Call, name: str, value: Any) -> None:
         tensor = boxed(value)
+        if not isinstance(tensor, Tensor) or (name in self.values and name in self._constants):
+            return
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise InputError(f"{name} is a sparse, nested or quantized tensor. Only dense tensors can be recorded.")
-        dense = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-        self.values.setdefault(
-            name, Value(tensor.dtype, tuple(tensor.shape), tensor.is_contiguous(), dense, tensor is not value)
-        )
-        if self.holding and tensor is value:
-            self.holding.see_value(name, tensor)
+        self.values.setdefault(name, Value.of(value))
+        if self._checked and tensor is value:
+            self._checked.see_value(name, tensor)
+        if self._folder and name not in self._model.graph.constants:
+            place = "constants" if name in self._constants else f"values-{each.values}"
+            TensorStore(self._folder / place, self._device)[name] = tensor
 
-    def _call(self, sample: str, node: Node, read: Callable[[str], Any]) -> Any:
+    def _call(self, node: Node, read: Callable[[str], Any]) -> Any:
         origin = self._model.origins[node.name]
         where = f"{origin.name} ({node.op}{f', {origin.source}' if origin.source else ''})"
         try:
             value = call(node, read)
             again = call(node, read) if _may_be_random(node) else value
-            if isinstance(value, Tensor) and value.is_cuda:
-                torch.cuda.synchronize(value.device)  # so that a failing kernel is put down to its own node
         except torch.OutOfMemoryError as error:
             raise Inconclusive(f"PyTorch itself ran out of memory at {where}.") from error
         except Exception as error:
-            operands = [read(leaf.name) for leaf in leaves(node.args) if isinstance(leaf, Ref)]
-            given = ", ".join(f"{dtype_name(x.dtype)}{show(x.shape)}" for x in operands if isinstance(x, Tensor))
-            raise InputError(
-                f"{sample}: PyTorch itself cannot run the model on these inputs.\n"
-                f"{where} was given {given or 'no tensor'} and raised {summarize(error)}"
-            ) from error
+            raise RuntimeError(f"{where} raised {summarize(error)}") from error
         if again is not value and not _same(self._used(node, value), self._used(node, again)):
-            raise Inconclusive(
-                f"The reference is random: {where} gives PyTorch itself a different result on each run. "
-                "Export or trace the model in eval mode, or pass the random values in as inputs."
-            )
-        if node.is_view and not _shares_memory(value, read(node.operands[0])):
+            raise random_reference(where)
+        if node.is_view and storage_of(value) != storage_of(read(node.operands[0])):
             self.reshapes.add(node.name)
-        if self.holding:
-            self.holding.see_call(node, read, value)
+        if self._checked:
+            self._checked.see_call(node, read, value)
         return value
 
     def _used(self, node: Node, value: Any) -> list[Any]:
@@ -179,6 +175,13 @@ class _Recorder:
         return leaves(
             [value[n.args[1]] for n in self._model.graph.nodes if n.op == GETITEM and node.name in n.operands]
         )
+
+
+def random_reference(what: str) -> Inconclusive:
+    return Inconclusive(
+        f"The reference is random: {what} gives PyTorch itself a different result on each run. "
+        "Export or trace the model in eval mode, or pass the random values in as inputs."
+    )
 
 
 def _may_be_random(node: Node) -> bool:
@@ -191,7 +194,3 @@ def _may_be_random(node: Node) -> bool:
 def _same(first: list[Any], second: list[Any]) -> bool:
     pairs = zip(first, second, strict=True)
     return all(compare(a, b, Rule(lowest(a.dtype), one_node=True)).ok for a, b in pairs if isinstance(a, Tensor))
-
-
-def _shares_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()

@@ -41,7 +41,7 @@ class Symbols:
     """The symbolic sizes of a model's inputs: checks each sample against them and settles their ranges."""
 
     def __init__(self, model: Capture, profile: Profile) -> None:
-        self._shapes = {name: sizes(model.examples[name]) for name in model.graph.inputs}
+        self._shapes = {name: sizes(model.examples[name]) for name in model.graph.inputs if name not in model.state}
         self._ranges = model.ranges
         self._seen: list[dict[Any, int]] = []
         for name in profile.keys() - self._shapes.keys():
@@ -50,8 +50,8 @@ class Symbols:
         self._asked = [self._solve({n: p[corner] for n, p in profile.items()}, "--profile") for corner in range(3)]
         self._evaluate = cache(self._evaluate_uncached)
 
-    def admit(self, sample: str, shapes: Mapping[str, Shape]) -> None:
-        solved = self._solve(shapes, sample)
+    def admit(self, sample: str, inputs: Mapping[str, Any]) -> None:
+        solved = self._solve({name: tuple(getattr(inputs[name], "shape", ())) for name in self._shapes}, sample)
         low, _, high = self._asked
         for symbol in low:
             if not low[symbol] <= solved[symbol] <= high[symbol]:
@@ -85,7 +85,7 @@ class Symbols:
             low, opt, high = (corner[symbol] for corner in self._asked)
         else:
             low, limit = self._range(symbol)
-            opt, high = seen[len(seen) // 2], max(seen[-1], 2) if limit is None else limit
+            opt, high = seen[len(seen) // 2], max(seen[-1], low + 1) if limit is None else limit
         return low, min(max(opt, 2), high), high  # export takes an example size of 1 for a fixed one
 
     def _range(self, symbol: Any) -> tuple[int, int | None]:

@@ -1,41 +1,42 @@
 """A concatenation may join values of unlike scales, such as boxes and scores. Each part is judged on its own."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_minimize.graph.ir import Graph, Node, ancestry, execute
+from trt_minimize.graph.ir import Graph, Node, Ref, ancestry, execute
 
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack"})
 _MOVES = frozenset(
     {"view", "reshape", "flatten", "permute", "transpose", "t", "squeeze", "unsqueeze", "contiguous", "clone"}
 )
-_SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
 _MOST_PARTS = 64
 
 
-def concatenated_parts(graph: Graph, name: str, read: Callable[[str], Any]) -> Iterator[Tensor]:
-    """A mask over the value `name` for each tensor that was joined into it.
+def labelling(graph: Graph, name: str, is_tensor: Callable[[str], bool]) -> list[Node]:
+    """Nodes that number each element of the value `name` by the tensor that it was joined from, if it was joined.
 
-    The nodes that only join and move elements are run on tensors of labels, which shows where each part ends up.
+    They are the graph's own joins and moves, run on tensors of labels. The last gives the result.
     """
     movers = [node for node in graph.nodes if _kind(node) in _JOINS | _MOVES]
     feeding = ancestry(movers, [name])
     movers = [node for node in movers if node.name in feeding]
     if not any(_kind(node) in _JOINS for node in movers) or len(feeding) - len(movers) > _MOST_PARTS:
-        return
-    numbers = itertools.count()
+        return []
+    labels = {each: Ref(f"{each}_labels") for each in sorted(feeding) if is_tensor(each)}
+    parts = sorted(labels.keys() - {node.name for node in movers})
+    nodes = [
+        Node(labels[part].name, "aten.full_like.default", (Ref(part), number), {"dtype": torch.uint8})
+        for number, part in enumerate(parts)
+    ]
+    return nodes + [replace(node.substituted(labels), name=labels[node.name].name) for node in movers]
 
-    def labelled(operand: str) -> Any:
-        value = read(operand)
-        return torch.full_like(value, next(numbers), dtype=torch.uint8) if isinstance(value, Tensor) else value
 
-    labels = dict(execute(movers, labelled))[name]
-    masks = (labels == number for number in range(next(numbers)))
-    yield from (mask for mask in masks if mask.sum() >= _SMALLEST_PART)
+def part_labels(nodes: list[Node], read: Callable[[str], Any]) -> Tensor | None:
+    return dict(execute(nodes, read))[nodes[-1].name] if nodes else None
 
 
 def _kind(node: Node) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trt_minimize.graph.ir import Node, call, resolve
 from trt_minimize.graph.program import Program
+from trt_minimize.torch_private import schema
 
 _ORDERING = ("aten.topk.", "aten.sort.", "aten.argsort.")
 
@@ -52,7 +53,7 @@ def call_adopting(node: Node, read: Callable[[str], Any], proposed: Any) -> Any:
 
 
 def _argument(node: Node, name: str) -> Any:
-    for at, parameter in enumerate(resolve(node.op)._schema.arguments):
+    for at, parameter in enumerate(schema(resolve(node.op)).arguments):
         if parameter.name == name:
             return node.args[at] if at < len(node.args) else node.kwargs.get(name, parameter.default_value)
     return None

@@ -1,24 +1,19 @@
-"""Reading and writing reports. The JSON Schema and the reader both follow from the dataclasses."""
+"""Reading and writing reports. msgspec derives the reader and the JSON Schema from the dataclasses."""
 
 import dataclasses
 import json
-import math
 import os
+import shutil
 import tempfile
-import types
-import typing
-from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any
 
 from trt_minimize.errors import InputError
 from trt_minimize.report.model import SCHEMA_VERSION, Report, Suite
 
-_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", dict: "object"}
-_REQUIRED = {Report: ("schema_version", "verdict", "complete", "culprits"), Suite: ("schema_version", "hunts")}
-_hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
+# Reports are filled in as a hunt goes, so their fields have defaults. A file must have these all the same.
+_REQUIRED = {Report: ["schema_version", "verdict", "complete", "culprits"], Suite: ["schema_version", "hunts"]}
 
 
 def to_json(result: Report | Suite) -> str:
@@ -26,8 +21,11 @@ def to_json(result: Report | Suite) -> str:
 
 
 def read_report(path: Path) -> Report | Suite:
+    """Unknown keys are ignored: a later release may add some to the same version."""
+    import msgspec  # only here and in `schema`: a hunt that reads no report does not pay for it
+
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(path.read_bytes(), parse_constant=str)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -38,56 +36,26 @@ def read_report(path: Path) -> Report | Suite:
             f"{path} has schema version {version}, and this trt-minimize reads up to {SCHEMA_VERSION}.\n"
             "Upgrade trt-minimize to open it."
         )
+    kind: Any = Suite if version and "hunts" in data else Report
     try:
-        return cast(Report | Suite, parse(Suite if version and "hunts" in data else Report, data, "the file"))
-    except InputError as error:
-        raise InputError(f"{path} is not a trt-minimize report: {error}") from None
-
-
-def parse(kind: Any, data: Any, where: str) -> Any:
-    """`data` as the type `kind`. Unknown keys are ignored: a later release may add some to the same version."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return None if data is None else parse(arguments[0], data, where)
-    if origin is list and isinstance(data, list):
-        return [parse(arguments[0], item, f"{where}[{at}]") for at, item in enumerate(data)]
-    if dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        if missing := [name for name in _required(kind) if name not in data]:
-            raise InputError(f"{where} has no {missing[0]!r}.")
-        return kind(**{name: parse(hint, data[name], name) for name, hint in _hints(kind).items() if name in data})  # type: ignore[operator]
-    if kind is float and type(data) in (int, float) and math.isfinite(data):
-        return float(data)
-    if data in arguments if origin is Literal else kind is not float and type(data) is (origin or kind):
-        return data
-    raise InputError(f"{where} cannot be {json.dumps(data, default=repr)[:40]}.")
+        result: Report | Suite = msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} is not a trt-minimize report: {error}.") from None
+    reports = [entry["report"] for entry in data["hunts"] if entry.get("report")] if kind is Suite else [data]
+    for key in (key for report in reports for key in _REQUIRED[Report] if key not in report):
+        raise InputError(f"{path} is not a trt-minimize report: it has no {key!r}.")
+    return result
 
 
 def schema() -> dict[str, Any]:
     """What schema.json holds; `make schema` writes it."""
-    definitions: dict[str, Any] = {}
+    import msgspec
 
-    def describe(kind: Any) -> dict[str, Any]:
-        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-        if origin is Literal:
-            return {"enum": list(arguments)}
-        if origin in (typing.Union, types.UnionType):
-            return {"anyOf": list(map(describe, arguments))}
-        if origin is list:
-            return {"type": "array", "items": describe(arguments[0])}
-        if not dataclasses.is_dataclass(kind):
-            return {"type": _JSON_TYPES[origin or kind]}
-        assert isinstance(kind, type)
-        properties = {name: describe(hint) for name, hint in _hints(kind).items()}
-        definitions[kind.__name__] = {"type": "object", "properties": properties, "required": _required(kind)}
-        return {"$ref": f"#/$defs/{kind.__name__}"}
-
+    kinds, definitions = msgspec.json.schema_components(list(_REQUIRED))
+    for kind, keys in _REQUIRED.items():
+        definitions[kind.__name__]["required"] = keys
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "trt-minimize report"}
-    return head | describe(Report | Suite) | {"$defs": definitions}
-
-
-def _required(kind: Any) -> list[str]:
-    fields = dataclasses.fields(kind)
-    return list(_REQUIRED.get(kind, ())) or [f.name for f in fields if f.default is f.default_factory]
+    return head | {"anyOf": list(kinds), "$defs": definitions}
 
 
 def check_writable(path: Path, *, folder: bool = False) -> None:
@@ -113,6 +81,9 @@ def write_atomically(path: Path, text: str) -> None:
         if _is_device(path):
             path.write_bytes(data)
             return
+        draft.touch()
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, draft)
         draft.write_bytes(data)
         draft.replace(target)
     except OSError as error:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 SCHEMA_VERSION = 1
 
 Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift"]
-Stage = Literal["precision", "decomposition", "lowering_pass", "engine", "runtime", "cuda_graph"]
+Stage = Literal["precision", "decomposition", "lowering_pass", "engine", "runtime", "cuda_graph", "state", "input"]
 
 
 @dataclass
@@ -56,6 +56,7 @@ class Culprit:
     error: Error | None = None
     message: str = ""
     samples: list[str] = field(default_factory=list)
+    first_call: int | None = None  # the first of the report's `calls` that shows it, counted from 1
     flaky: bool = False
     failure_rate: float | None = None
     static_cut: bool = False
@@ -90,6 +91,8 @@ class Changes:
     decompose: list[str] = field(default_factory=list)  # ops
     fp32_nodes: list[str] = field(default_factory=list)  # by `aten_name`
     pytorch_nodes: list[str] = field(default_factory=list)
+    functional: bool = False  # the cure is the functional form itself: writes are made outside, inputs made contiguous
+    original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
 
 
 @dataclass
@@ -137,18 +140,25 @@ class Report:
     schema_version: int = SCHEMA_VERSION
     verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
     complete: bool = False
+    finished: bool = True  # False if a signal, the time limit or the machine ended the hunt
     culprits: list[Culprit] = field(default_factory=list)
     latent: list[Culprit] = field(default_factory=list)
     unscanned: list[Unscanned] = field(default_factory=list)
+    suspects: list[Culprit] = field(default_factory=list)  # they fail alone, and nothing more is known
+    region: list[Node] = field(default_factory=list)  # what a search that was stopped had narrowed a fault to
     fixed: list[Culprit] | None = None  # a list when the report was compared with a baseline
     changed: list[str] = field(default_factory=list)  # the versions and settings that differ from the baseline's
+    failure: Kind | None = None  # how the whole model fails
     error: Error | None = None  # of the whole model
     message: str = ""  # why the hunt is inconclusive, or how the whole model broke
+    first_call: int | None = None  # the first of `calls` that goes wrong, counted from 1
     notes: list[str] = field(default_factory=list)
     fix: Fix | None = None
     coverage: Coverage = field(default_factory=Coverage)
     model: str = ""
     samples: list[str] = field(default_factory=list)
+    calls: list[str] = field(default_factory=list)  # the sample of each
+    tolerance_rules: list[str] = field(default_factory=list)  # those that changed some result
     settings: dict[str, Any] = field(default_factory=dict)
     stats: Stats = field(default_factory=Stats)
     environment: dict[str, Any] = field(default_factory=dict)

@@ -36,7 +36,8 @@ class Row:
 def sections(report: Report) -> list[tuple[str, list[Row]]]:
     titled = (
         ("Culprits", report.culprits),
-        ("Latent: wrong alone, but the model's outputs do not show it", report.latent),
+        ("Latent: wrong, but the model's outputs do not show it", report.latent),
+        ("Suspects: they fail alone, and are not known to fail in the model", report.suspects),
         ("Fixed since the baseline", report.fixed or []),
     )
     return [(title, [_row(group, report) for group in faults(culprits)]) for title, culprits in titled if culprits]
@@ -115,6 +116,8 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
         lines.append(f"Flaky: it failed in {first.failure_rate:.0%} of tries.")
     if len(report.samples) > 1:
         lines.append("Exposed by " + ", ".join(dict.fromkeys(name for each in group for name in each.samples)) + ".")
+    if first.first_call and first.first_call > 1 and report.calls:
+        lines.append(f"It first goes wrong in {_call(report, first.first_call)}.")
     if first.needs_dynamic:
         lines.append("It needs the dynamic build: with fixed shapes it is right.")
     if first.static_cut:
@@ -132,6 +135,13 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
         state = "fails in a new process" if repro.verified else "did NOT fail in a new process"
         lines.append(f"Reproducer: {repro.folder} ({state}). {data}")
     return lines
+
+
+def _call(report: Report, number: int) -> str:
+    sample = report.calls[number - 1] if 0 < number <= len(report.calls) else "unknown"
+    if sample.endswith(" (varied)"):
+        return f"call {number}, whose inputs are {sample.removesuffix(' (varied)')} with other values"
+    return f"call {number} ({sample})"
 
 
 def backend_name(report: Report) -> str:
@@ -161,6 +171,10 @@ def summary(report: Report) -> list[str]:
             lines.append("No culprit was looked for: --verdict-only stops here.")
         else:
             lines.append(f"{count}, NOT verified complete: there may be more.")
+        if report.first_call and (report.first_call > 1 or len(report.samples) > 1):
+            lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
+        if report.region:
+            lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")
         if report.message and all(report.message != culprit.message for culprit in report.culprits):
             lines.append(f"The whole model: {report.message}")
     if report.fixed is not None:
@@ -177,6 +191,8 @@ def summary(report: Report) -> list[str]:
     lines += (f"Not scanned alone: {_span(each.nodes)} ({each.reason})" for each in report.unscanned[:5])
     if len(report.unscanned) > 5:
         lines.append(f"{len(report.unscanned) - 5} more were not scanned alone; the JSON report lists them.")
+    if report.tolerance_rules:
+        lines.append(f"Tolerance rules that changed a result: {', '.join(report.tolerance_rules)}.")
     return lines + [f"Note: {note}" for note in report.notes]
 
 

@@ -1,30 +1,32 @@
 """`apply_fix`: a report's fix as a module to call."""
 
 import os
-import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils import _pytree as pytree
+from torch import Tensor, nn
 
+from trt_minimize.backends import open_backend
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Binder
 from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.capture import capture
-from trt_minimize.graph.ir import Ref
+from trt_minimize.graph.layout import copied
+from trt_minimize.graph.original import original_program
+from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import record
 from trt_minimize.graph.shapes import Symbols
-from trt_minimize.hooks import Hooks
 from trt_minimize.quiet import hushed
-from trt_minimize.report.files import parse, read_report
+from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Changes, Report
-from trt_minimize.runtime.hybrid import Hybrid
+from trt_minimize.runtime.engine import Lowering
+from trt_minimize.runtime.hybrid import Hybrid, variant_of, with_elements
 from trt_minimize.settings import APPLIED, Settings
-from trt_minimize.trial.context import Context
+from trt_minimize.torch_private import pytree
 
 
 def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str | os.PathLike[str]) -> nn.Module:
@@ -36,45 +38,68 @@ def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str 
     loaded = read_report(Path(report)) if isinstance(report, str | os.PathLike) else report
     data = loaded.to_dict() if isinstance(loaded, Report) else loaded
     fix = data.get("fix") if isinstance(data, Mapping) else None
-    if not isinstance(data, Mapping) or not isinstance(fix, Mapping) or not fix.get("verified", True):
+    changes = fix.get("changes") if isinstance(fix, Mapping) and fix.get("verified", True) else None
+    if not isinstance(data, Mapping) or not isinstance(changes, Mapping):
         raise InputError("this report has no verified fix. Hunt one model with --fix to get one.")
     given = {key: value for key, value in data.get("settings", {}).items() if key in APPLIED}
     given["profile"] = {name: tuple(map(tuple, shapes)) for name, shapes in given.get("profile", {}).items()}
+    known = {field.name: changes[field.name] for field in fields(Changes) if field.name in changes}
     with hushed():
-        return _Fixed(model, inputs, Settings(**given), parse(Changes, fix.get("changes"), "fix.changes"))
+        return _Fixed(model, inputs, Settings(**given), Changes(**known))
 
 
 class _Fixed(nn.Module):
     def __init__(self, model: Any, inputs: Any, settings: Settings, changes: Changes) -> None:
         super().__init__()
-        self._device = choose_device(settings)
-        settings = replace(settings, device=str(self._device))
-        subject = load_subject(model, inputs, settings, self._device)
-        captured = capture(subject.exported, subject.graph, settings)
-        self._state = {name: tensor.to(self._device, copy=True) for name, tensor in captured.state.items()}
-        self._folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")  # the weights are mapped from here
-        program = record(captured, subject.bound_samples(), settings, Path(self._folder.name))
-        for name in {*changes.fp32_nodes, *changes.pytorch_nodes} - program.nodes.keys():
-            raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
+        self._device = device = choose_device(settings)
+        settings = replace(settings, device=str(device))
+        subject = load_subject(model, inputs, settings, device)
+        captured = capture(subject.exported, subject.graph, settings, functional=not changes.original_nodes)
         self._binder, self._symbols = Binder(subject.exported), Symbols(captured, settings.profile)
+        self._on_cpu, self._layout = captured.on_cpu, subject.exported.call_spec.out_spec
         self._admitted: set[object] = set()
-        self._results, self._mutations, self._on_cpu = captured.results, captured.mutations, captured.on_cpu
-        self._numbers = {name for name, value in program.values.items() if value.number}
-        self._layout = subject.exported.call_spec.out_spec
-        self._hybrid = Hybrid(Context(program, settings, Hooks()), changes)
-        with torch.no_grad():  # build now, not in the first call
-            self._hybrid({name: program.reader(0)(name) for name in program.graph.inputs})
+        samples = [self._admit(self._binder.bind(each.read(), each.name), each.name) for each in subject.samples]
+        on_cpu = {captured.weights[name] for name in captured.on_cpu if name in captured.weights}
+
+        def weight(path: str) -> Tensor:
+            return captured.tensors[path].to("cpu" if path in on_cpu else device, copy=True).contiguous()
+
+        with self._on_device():
+            first, calls = samples[0], [Call(subject.samples[0].name, 0, fresh=True)]
+            if changes.original_nodes:
+                program = original_program(captured, copied(first), weight, self._symbols, calls, settings, Path())
+            else:
+                program = record(captured, lambda _: first, weight, self._symbols, calls, settings, None)
+            held = [*changes.pytorch_nodes, *changes.original_nodes]
+            for name in {*changes.fp32_nodes, *held} - program.nodes.keys():
+                raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
+            lowering = Lowering(program, open_backend(settings), settings.cuda_graphs)
+            variant, held_too = variant_of(program, changes), with_elements(program, held)
+            self._hybrid = Hybrid(lowering, held_too, variant, lambda name: weight(program.weights[name]))
+            if not program.state:  # build now, not in the first call
+                with torch.no_grad():
+                    self._hybrid(copied(first))
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._binder.bind_call((args, kwargs), "the call") | self._state
-        shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-        if (key := tuple(shapes.values())) not in self._admitted:
-            self._symbols.admit("the call", shapes)
+        given = self._binder.bind_call((args, kwargs), "the call")
+        inputs = self._admit(given, "the call")
+        with self._on_device():
+            results = self._hybrid(inputs)
+        for name in self._hybrid.written:
+            if inputs[name].device != given[name].device:
+                given[name].copy_(inputs[name])
+        return pytree.tree_unflatten(results, self._layout)
+
+    def _admit(self, inputs: dict[str, Any], sample: str) -> dict[str, Any]:
+        """The inputs on the hunt's device, once their shapes are checked."""
+        if (key := tuple(getattr(x, "shape", None) for x in inputs.values())) not in self._admitted:
+            self._symbols.admit(sample, inputs)
             self._admitted.add(key)
-        outputs = self._hybrid({name: x if name in self._on_cpu else x.to(self._device) for name, x in inputs.items()})
-        for output, target in self._mutations.items():
-            inputs[target].copy_(outputs[output])
-        outputs |= {name: outputs[name].item() for name in self._numbers & outputs.keys()}
-        flat = [outputs[leaf.name] if isinstance(leaf, Ref) else leaf for leaf in self._results]
-        return pytree.tree_unflatten(flat, self._layout)
+        moving = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and name not in self._on_cpu}
+        return inputs | copied(
+            {n: x for n, x in moving.items() if x.device != self._device}, lambda x: x.to(self._device)
+        )
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()

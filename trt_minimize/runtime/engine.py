@@ -1,22 +1,37 @@
 """A cut, lowered by a backend and callable on the program's own values."""
 
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trt_minimize.backends.base import Backend, InvalidCut, Lowered, Source
 from trt_minimize.backends.generic import Eager
-from trt_minimize.executor.health import tally
+from trt_minimize.executor.reply import tally
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import to_module
+from trt_minimize.graph.layout import copied
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
-from trt_minimize.settings import Variant
+from trt_minimize.settings import PLAIN, Variant
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering:
+    """How one hunt's cuts are lowered."""
+
+    program: Program
+    backend: Backend
+    cuda_graphs: str | None = None
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.program)
 
 
 class Engine:
@@ -25,14 +40,13 @@ class Engine:
     It is built on first use, and again for each set of inputs that the earlier builds do not fit.
     """
 
-    def __init__(
-        self, program: Program, cut: Cut, backend: Backend, plan: Plan, variant: Variant, cuda_graphs: str | None
-    ) -> None:
+    def __init__(self, lowering: Lowering, cut: Cut, variant: Variant = PLAIN, constants: Reader | None = None) -> None:
         self.cut = cut
-        self._program, self._variant = program, variant
-        self._backend = Eager() if variant.eager else backend
-        self._cuda_graphs = None if variant.uncaptured or variant.eager else cuda_graphs
-        self._typed = plan.apply(cut)
+        self._program = program = lowering.program
+        self._variant, self._constants = variant, constants or program.reader(program.calls[0])
+        self._backend = Eager() if variant.eager else lowering.backend
+        self._cuda_graphs = None if variant.uncaptured or variant.eager else lowering.cuda_graphs
+        self._typed = (Plan(program, variant.widen) if variant.widen else lowering.plan).apply(cut)
         self._values = {name: program.values[cut.source(name)] for name in cut.graph.inputs}
         self._tensors = [name for name, value in self._values.items() if not value.number]
         self._built: dict[Hashable, Lowered | BaseException] = {}
@@ -55,17 +69,19 @@ class Engine:
         return {name: read(self.cut.source(name)) for name in self._values}
 
     def __call__(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
-        """Every value that the cut gives."""
-        return self.named(self.build(inputs).run(*self.arguments(inputs)))
+        """Every value that the cut gives.
 
-    def prime(self, twin: dict[str, Tensor], inputs: dict[str, Tensor]) -> None:
-        """Capture the CUDA graph for `inputs` on other values, so that a stale one shows."""
-        alike = all(twin[name].shape == inputs[name].shape for name in inputs)
-        if self._cuda_graphs and alike and self._signature(twin) == self._signature(inputs):
-            self(twin)
+        No real build is made for a fixed size of 0, so where the data makes one, PyTorch runs the cut.
+        """
+        empty = any(value.data_dependent and not inputs[name].numel() for name, value in self._values.items())
+        run = self.source(inputs).module if empty else self.build(inputs).run
+        return self.named(run(*self.arguments(inputs)))
 
     def arguments(self, inputs: dict[str, Tensor]) -> list[Tensor]:
-        return [self._cast(name, inputs[name]).contiguous() for name in self._tensors]
+        """Contiguous, except the model's own inputs in a cut of its original graph."""
+        as_given = self._program.graph.inputs if self._program.original else ()
+        cast = ((name, self._cast(name, inputs[name])) for name in self._tensors)
+        return [tensor if name in as_given else tensor.contiguous() for name, tensor in cast]
 
     def named(self, results: Any) -> dict[str, Any]:
         results = results if isinstance(results, tuple | list) else [results]
@@ -74,8 +90,13 @@ class Engine:
             raise RuntimeError(f"the lowered graph returned {len(results)} outputs where {len(names)} were expected")
         found = {}
         for name, result in zip(names, results, strict=True):
-            value = self._program.values[self.cut.source(name)]
-            if value.number or (isinstance(result, Tensor) and result.dtype == self._typed.edges.get(name)):
+            if (value := self._program.values.get(self.cut.source(name))) is None:
+                continue
+            lowered = (
+                self._typed.edges.get(name),
+                self._backend.traits.rounding if value.dtype.is_floating_point else None,
+            )
+            if value.number or (isinstance(result, Tensor) and result.dtype in lowered):
                 result = torch.as_tensor(boxed(result)).to(value.dtype)
             found[name] = result.reshape(()) if value.number else result
         return found | {copy: found[original] for copy, original in self.cut.copies.items()}
@@ -101,22 +122,29 @@ class Engine:
     def source(self, inputs: dict[str, Tensor]) -> Source:
         """A new graph for the backend, with the numbers among `inputs` written into it."""
         numbers = {name: inputs[name].item() for name, value in self._values.items() if value.number}
-        graph, read = self._typed.graph.with_literals(numbers), self._program.reader(0)
-        constants = {name: self._cast(name, read(self.cut.source(name))) for name in graph.constants}
-        examples, dynamic = [example.clone() for example in self.arguments(inputs)], []
+        graph = self._typed.graph.with_literals(numbers)
+        constants = {name: self._constant(name) for name in graph.constants}
+        examples, dynamic = copied(self.arguments(inputs)), []
         if self._dynamic:
             for at, name in enumerate(self._tensors):
-                bounds = self._values[name].dynamic
-                examples[at] = resized(examples[at], opt_shape(examples[at].shape, bounds))
+                if bounds := self._values[name].dynamic:
+                    examples[at] = resized(examples[at], opt_shape(examples[at].shape, bounds))
                 dynamic.append({dim: (low, high) for dim, (low, _, high) in bounds.items()})
         module = to_module(graph, constants, unwrap=self._backend.unwraps)
-        source = Source(module, examples, dynamic, partial=not self.cut.whole)
+        source = Source(module, examples, dynamic, partial=not self.cut.whole, origins=self._program.origins)
         if self._dynamic and not self.cut.whole and not source.stays_dynamic():
             raise InvalidCut("export fixed a dynamic size")
         if self._variant.decompose:
             split = split_ops(source.exported, self._variant.decompose)
             source = replace(source, module=split.module(check_guards=False))
         return source
+
+    def _constant(self, name: str) -> Tensor:
+        """Which op a backend is given can depend on whether a weight is a parameter that requires a gradient."""
+        tensor = self._cast(name, self._constants(source := self.cut.source(name)))
+        if source in self._program.parameters and self._backend.keeps_parameters:
+            return nn.Parameter(tensor, self._program.parameters[source])
+        return tensor
 
     def _cast(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.to(self._typed.edges.get(name, tensor.dtype))

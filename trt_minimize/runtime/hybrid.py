@@ -1,48 +1,83 @@
-"""A model with a fix applied, in one process. `--fix` verifies this very object, and `apply_fix` returns it."""
+"""A model that is lowered but for some nodes. `--fix` verifies this very object, and `apply_fix` returns it."""
 
 from collections.abc import Collection, Mapping
-from functools import cache
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from trt_minimize.graph import cuts
-from trt_minimize.graph.ir import Node, execute, preferring
+from trt_minimize.graph.ir import GETITEM, Node, Ref, execute, preferring
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.report.model import Changes
-from trt_minimize.runtime.engine import Engine
+from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trial.context import Context
 
 
 def variant_of(program: Program, changes: Changes) -> Variant:
     options = tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in changes.options.items())
-    return Variant(options, tuple(changes.decompose), _with_elements(program, changes.fp32_nodes))
+    return Variant(options, tuple(changes.decompose), with_elements(program, changes.fp32_nodes))
+
+
+def with_elements(program: Program, names: Collection[str]) -> frozenset[str]:
+    """`names` and their `getitem`s, which reports leave out."""
+    elements = (node.name for node in program.graph.nodes if node.op == GETITEM and node.operands[0] in names)
+    return frozenset(names).union(elements)
 
 
 class Hybrid:
-    def __init__(self, context: Context, changes: Changes) -> None:
-        self._program = program = context.program
-        self._constants: Reader = cache(program.reader(0))
-        variant, held = variant_of(program, changes), _with_elements(program, changes.pytorch_nodes)
-        self._held = held
-        self._steps: list[tuple[Engine | None, list[Node]]] = []
-        for stage in cuts.stages(program, held) if held else ():
-            engine = context.engine(stage.cut(program), variant) if stage.lowered else None
-            self._steps.append((engine, cuts.nodes_to_run(program, stage.held)))
-        if held:
-            self._steps.append((None, cuts.returned_sizes(program)))
-        else:  # the verdict's own engine may still be there
-            self._steps.append((context.engine(context.cut(None), variant, "whole" if variant == PLAIN else None), []))
+    """It keeps the model's state, and writes to the inputs that the model writes to."""
 
-    def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        program, values = self._program, dict(inputs)
-        read = preferring(values, self._constants)
+    def __init__(
+        self, lowering: Lowering, held: Collection[str] = (), variant: Variant = PLAIN, weights: Reader | None = None
+    ) -> None:
+        self._program = program = lowering.program
+        self._weights, self._held = weights or program.weight, frozenset(held)
+        self.state = {name: self._weights(name).clone() for name in program.state}
+        self._constants: dict[str, Tensor] = {}  # those that PyTorch reads, and those that a step has computed
+        self._steps: list[tuple[Engine | None, list[Node]]] = []
+        for stage in cuts.stages(program, self._held) if held or program.original else ():
+            cut = stage.cut(program) if held else replace(stage.cut(program), whole=True)
+            engine = Engine(lowering, cut, variant, self._constant) if stage.lowered and cut.graph.outputs else None
+            self._steps.append((engine, cuts.nodes_to_run(program, stage.held)))
+        if self._steps:
+            self._steps.append((None, cuts.returned_sizes(program)))
+        else:
+            self._steps.append((Engine(lowering, cuts.whole(program), variant, self._constant), []))
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The model's results, flat."""
+        program = self._program
+        values = {name: boxed(inputs[name]) for name in program.graph.inputs if name not in self.state} | self.state
+        read = preferring(values, self._kept_constant)
         for engine, nodes in self._steps:
-            if engine:
-                values |= engine(engine.inputs(read))
-            values |= {name: boxed(value) for name, value in execute(nodes, program.unboxed(read))}
-        return {name: read(name) for name in program.graph.outputs}
+            got = engine(engine.inputs(read)) if engine else {}
+            for output, name in engine.cut.overwrites.items() if engine else ():
+                values[name].copy_(got.pop(output))
+            values |= got
+            computed = execute(nodes, program.unboxed(read))
+            values |= {name: boxed(value) for name, value in computed if name in self._held or name not in values}
+            self._constants |= {name: values[name] for name in program.constants & values.keys()}
+        results = [program.unboxed(read)(leaf.name) if isinstance(leaf, Ref) else leaf for leaf in program.results]
+        written = {target: read(output).clone() for target, output in program.mutations.items()}
+        for target, value in written.items():
+            if target in self.state:
+                self.state[target] = value
+            else:
+                values[target].copy_(value)
+        return results
+
+    @property
+    def written(self) -> list[str]:
+        """The inputs that a call may write to."""
+        program = self._program
+        return [
+            n for n in program.graph.inputs if n not in self.state and (n in program.mutations or n in program.bases)
+        ]
+
+    @property
+    def compiled(self) -> bool:
+        return any(engine.compiled and engine.cut.graph.nodes for engine, _ in self._steps if engine)
 
     def in_pytorch(self) -> set[str]:
         """The nodes that PyTorch runs, by our choice or the backend's. Known after the first call."""
@@ -51,7 +86,8 @@ class Hybrid:
             left |= engine.left() if engine else set()
         return set(self._program.listed(left))
 
+    def _constant(self, name: str) -> Tensor:
+        return preferring(self.state, preferring(self._constants, self._weights))(name)  # type: ignore[no-any-return]
 
-def _with_elements(program: Program, names: Collection[str]) -> frozenset[str]:
-    """`names` and the rest of their units. Reports leave out `getitem`, which goes with its producer."""
-    return frozenset(name for unit in program.units if any(name in names for name in unit) for name in unit)
+    def _kept_constant(self, name: str) -> Tensor:
+        return self._constants.setdefault(name, self._constant(name))

@@ -7,7 +7,8 @@ import bisect
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
-from trt_minimize.search.problem import Finding, NodeSet, Oracle
+from trt_minimize.search.evidence import Suspect
+from trt_minimize.search.problem import NodeSet, Oracle
 from trt_minimize.settings import Settings
 
 _LOOKAHEAD = 16
@@ -15,7 +16,7 @@ _LOOKAHEAD = 16
 
 def traverse(
     settings: Settings, steps: Sequence[NodeSet], skipped: Collection[NodeSet], oracle: Oracle
-) -> Iterator[Finding]:
+) -> Iterator[Suspect]:
     """What the traversal named in `settings` finds. No step in `skipped` is ever lowered."""
     kept = [step for step in steps if step not in skipped]
     if not kept:
@@ -37,19 +38,19 @@ def traverse(
     return found if settings.find_all else itertools.islice(found, 1)
 
 
-def sequential(steps: Sequence[NodeSet], oracle: Oracle, accumulate_error: bool) -> Iterator[Finding]:
+def sequential(steps: Sequence[NodeSet], oracle: Oracle, accumulate_error: bool) -> Iterator[Suspect]:
     """Each step alone. With `accumulate_error`, its lowered side runs on the lowered outputs of the earlier ones."""
     if not accumulate_error:
         return _failing(steps, oracle)
-    tried = (Finding(step, oracle.probe_carrying(step).result()) for step in steps)
-    return (finding for finding in tried if finding.outcome.status.failed)
+    tried = (Suspect(step, oracle.probe_carrying(step).result(), "traversal") for step in steps)
+    return (suspect for suspect in tried if suspect.outcome.status.failed)
 
 
-def binary(steps: Sequence[NodeSet], oracle: Oracle) -> Iterator[Finding]:
+def binary(steps: Sequence[NodeSet], oracle: Oracle) -> Iterator[Suspect]:
     """Halve each failing range down to single steps. A range whose halves both pass gives nothing."""
-    for finding in _failing([_union(steps)], oracle):
+    for suspect in _failing([_union(steps)], oracle):
         if len(steps) == 1:
-            yield finding
+            yield suspect
         else:
             halves = steps[: len(steps) // 2], steps[len(steps) // 2 :]
             oracle.probe(_union(halves[1]))  # built beside the first half
@@ -57,17 +58,17 @@ def binary(steps: Sequence[NodeSet], oracle: Oracle) -> Iterator[Finding]:
                 yield from binary(half, oracle)
 
 
-def accumulate(steps: Sequence[NodeSet], oracle: Oracle) -> Iterator[Finding]:
+def accumulate(steps: Sequence[NodeSet], oracle: Oracle) -> Iterator[Suspect]:
     """Lower ever longer prefixes, and blame the step with which one first fails. Then go on without that step."""
     prefix: NodeSet = frozenset()
     for step in steps:
         if (outcome := oracle.probe(prefix | step).result()).status.failed:
-            yield Finding(step, outcome)
+            yield Suspect(step, outcome, "traversal")
         else:
             prefix |= step
 
 
-def block(steps: Sequence[NodeSet], oracle: Oracle, find_last_node: bool | None) -> Iterator[Finding]:
+def block(steps: Sequence[NodeSet], oracle: Oracle, find_last_node: bool | None) -> Iterator[Suspect]:
     """The shortest failing range: bisect for its end if `find_last_node`, for its start if not, for both if None."""
 
     def fails(some: Sequence[NodeSet]) -> bool:
@@ -84,12 +85,12 @@ def block(steps: Sequence[NodeSet], oracle: Oracle, find_last_node: bool | None)
     return _failing([_union(steps)], oracle)
 
 
-def _failing(sets: Sequence[NodeSet], oracle: Oracle) -> Iterator[Finding]:
+def _failing(sets: Sequence[NodeSet], oracle: Oracle) -> Iterator[Suspect]:
     for at, nodes in enumerate(sets):
         for ahead in sets[at : at + _LOOKAHEAD]:
             oracle.probe(ahead)
         if (outcome := oracle.probe(nodes).result()).status.failed:
-            yield Finding(nodes, outcome)
+            yield Suspect(nodes, outcome, "traversal")
 
 
 def _union(steps: Sequence[NodeSet]) -> NodeSet:

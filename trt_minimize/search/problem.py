@@ -1,14 +1,14 @@
-"""What a search is given, what it may ask, and what it finds. Nodes are numbered in execution order."""
+"""What a search is given, and what it may ask. Nodes are numbered in execution order."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Protocol
 
 from trt_minimize.outcome import Outcome
 
-T = TypeVar("T")
 NodeSet = frozenset[int]
+NONE: NodeSet = frozenset()
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Topology:
     producers: Sequence[NodeSet]
     costs: Sequence[float]  # estimated build time
     families: Sequence[str]  # nodes of one family tend to fail together; "" is for those that fold to constants
-    replaceable: NodeSet = frozenset()  # a split model may hold a stand-in for these, so its building clears nobody
+    replaceable: NodeSet = NONE  # a cut may hold a stand-in for these, so its building clears nobody
+    leads: NodeSet = NONE  # if there are any, the other nodes have been cleared in another form of the graph
 
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))
@@ -32,8 +33,13 @@ class Topology:
 class Oracle(Protocol):
     """Answers come as futures, so that many can be asked at once. A new `attempt` is a new build of the same trial."""
 
+    faithful: bool  # the graph that is searched is known to behave as the user's own build does
+
     def whole(self, attempt: int = 0) -> Future[Outcome]:
-        """Lower the model as the user would."""
+        """Build the model as the user would. This alone gives the verdict."""
+
+    def left(self, whole: Outcome) -> NodeSet:
+        """The nodes that the user's build leaves to PyTorch."""
 
     def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
         """Lower each node on its own recorded inputs, all in one build. One outcome means that the build failed."""
@@ -59,63 +65,3 @@ class Progress:
 
     def suspect(self, description: str) -> None:
         pass
-
-
-@dataclass(frozen=True)
-class Finding:
-    nodes: NodeSet
-    outcome: Outcome
-    drift: bool = False
-    support: NodeSet = frozenset()  # innocent nodes that must be lowered beside `nodes` for the failure to show
-
-    @property
-    def witness(self) -> NodeSet:
-        """The set whose trial gave `outcome`."""
-        return self.nodes | self.support
-
-
-@dataclass
-class Findings:
-    """Filled in as the search goes, so that an interrupt keeps what was found."""
-
-    whole: Outcome | None = None
-    culprits: list[Finding] = field(default_factory=list)
-    latent: list[Finding] = field(default_factory=list)
-    unscanned: list[Finding] = field(default_factory=list)
-    scanned: dict[int, Outcome] = field(default_factory=dict)
-    complete: bool = False
-    notes: list[str] = field(default_factory=list)
-
-
-def nodes_of(findings: Iterable[Finding]) -> NodeSet:
-    return frozenset(node for finding in findings for node in finding.nodes)
-
-
-def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """As the graph has them, and as a report lists them."""
-    return sorted(findings, key=lambda finding: sorted(finding.nodes))
-
-
-def first_where(
-    candidates: Sequence[T], ask: Callable[[T], Sequence[Future[Outcome]]], test: Callable[[Outcome], bool]
-) -> int | None:
-    """The index of the first candidate with an answer that passes `test`.
-
-    All are asked at once and read in order, so the number of workers never changes the result.
-    """
-    asked = [ask(candidate) for candidate in candidates]
-    try:
-        return next((at for at, answers in enumerate(asked) if any(test(a.result()) for a in answers)), None)
-    finally:
-        for answers in asked:
-            for answer in answers:
-                answer.cancel()
-
-
-def merge_tries(tries: Sequence[Outcome]) -> Outcome:
-    """One outcome for several builds of a trial: a failure if any failed, with its rate if some did not."""
-    failures = [outcome for outcome in tries if outcome.status.failed]
-    if not failures:
-        return tries[0]
-    shown = max(failures, key=lambda outcome: outcome.spoils)
-    return shown if len(failures) == len(tries) else replace(shown, rate=(len(failures), len(tries)))

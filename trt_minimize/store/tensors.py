@@ -14,8 +14,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from trt_minimize.graph.ir import dtype_name
-
 _TRAILER = 512  # bytes of JSON after the data: dtype, shape, and whether the tensor belongs on the CPU
 
 
@@ -31,20 +29,21 @@ class TensorStore:
         self.put(name, tensor, on_cpu=tensor.device.type == "cpu")
 
     def put(self, name: str, tensor: Tensor, *, on_cpu: bool) -> None:
-        """Store a tensor, which comes back contiguous, on the CPU or else on the shelf's device."""
+        """Store a tensor, which comes back contiguous, on the CPU or else on the store's device."""
         self.folder.mkdir(parents=True, exist_ok=True)
         flat = tensor.detach().resolve_conj().resolve_neg().to("cpu").contiguous().view(-1)
+        self._path(name).unlink(missing_ok=True)  # a mapping of the old file stays whole
         with self._path(name).open("wb") as file:
             if flat.numel():
                 file.write(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
-            file.write(json.dumps([dtype_name(tensor.dtype), tensor.shape, on_cpu]).encode().ljust(_TRAILER))
+            file.write(json.dumps([str(tensor.dtype), tensor.shape, on_cpu]).encode().ljust(_TRAILER))
 
     def __getitem__(self, name: str) -> Tensor:
         path = self._path(name)
         with path.open("rb") as file:
             file.seek(-_TRAILER, os.SEEK_END)
             stored_dtype, shape, on_cpu = json.loads(file.read())
-        dtype, count = getattr(torch, stored_dtype), math.prod(shape)
+        dtype, count = getattr(torch, stored_dtype.removeprefix("torch.")), math.prod(shape)
         flat = (
             torch.from_file(str(path), shared=False, size=count, dtype=dtype) if count else torch.empty(0, dtype=dtype)
         )

@@ -1,1 +1,1 @@
-"""One trial, and the pool that runs many safely."""
+"""Trials: frozen descriptions of one experiment each, and the code that runs them in a worker."""

@@ -12,8 +12,8 @@ from trt_minimize.backends.base import Backend, Source, Traits
 from trt_minimize.backends.generic import Function
 from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError
-from trt_minimize.executor.health import failure, tally
 from trt_minimize.executor.pool import Pool
+from trt_minimize.executor.reply import failure, tally
 from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import Graph, Node, Ref, to_module
 from trt_minimize.hooks import Hooks
@@ -23,6 +23,7 @@ from trt_minimize.settings import Settings
 # The set-up is broken only if all of these fail: a fault in one op must not pass for that.
 _OPS = ("aten.sigmoid.default", "aten.abs.default", "aten.cos.default")
 _LEAST_SECONDS = 30.0  # a backend's first build pays for its start-up
+_IMPORT_SECONDS = 10.0, 60.0  # allowed beyond --timeout: to import a plug-in, and to import a backend of ours
 
 
 class Canary:
@@ -30,8 +31,9 @@ class Canary:
 
     def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
         plug_in = settings.backend if ":" in settings.backend else None
-        pool.set_up(partial(_warm_up, settings, hooks), isolation=(settings.imports, plug_in, settings.device))
-        self._ask = lambda op: pool.submit(partial(_sing, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
+        isolation = settings.imports, plug_in, settings.device
+        pool.set_up(partial(_warm_up, settings, hooks), settings.timeout + _IMPORT_SECONDS[not plug_in], isolation)
+        self._ask = lambda op: pool.submit(partial(_try_op, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
         self._first = self._ask(_OPS[0])
 
     def traits(self) -> Traits:
@@ -67,7 +69,7 @@ def _warm_up(settings: Settings, hooks: Hooks) -> None:
     gc.freeze()  # Torch-TensorRT collects several times in each build, and each time would scan every module
 
 
-def _sing(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
+def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
     backend = backend_for(settings, hooks)
     graph = Graph(("x",), (), (Node("canary", op, (Ref("x"),)),), ("canary",))
@@ -83,6 +85,7 @@ def _sing(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     if not lowered.compiled:
         return Outcome(Status.NOT_LOWERED, message="it was left to PyTorch")
     got = got[0] if isinstance(got, tuple | list) and got else got
+    got = got.float() if isinstance(got, torch.Tensor) and got.dtype is backend.traits.rounding else got
     if not (gap := compare(to_module(graph, {})(x)[0], got, Rule(torch.bfloat16))).ok:
         return Outcome(Status.MISMATCH, message=f"the result was wrong. {gap.detail}".strip())
     return backend.traits

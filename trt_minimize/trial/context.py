@@ -1,34 +1,33 @@
 """What a worker holds of one hunt, and the steps that all trials share."""
 
+import errno
 import pickle
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from uuid import uuid4
 
 import cloudpickle
 import torch
-from torch import Tensor
 
 from trt_minimize.backends.base import Backend, InvalidCut
 from trt_minimize.errors import InputError
-from trt_minimize.executor.health import failure
+from trt_minimize.executor.reply import failure
+from trt_minimize.frontend.case import Case
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import Graph, Node, preferring, resolve
+from trt_minimize.graph.ir import Graph, Node, resolve
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader
 from trt_minimize.hooks import Hooks
 from trt_minimize.judge.judge import Judge, Values
 from trt_minimize.outcome import Gap, Outcome, Status
-from trt_minimize.runtime.engine import Engine
+from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Settings, Variant
+from trt_minimize.store.log import digest
 from trt_minimize.trial.canary import backend_for
-
-_RUNS = 5  # of each engine on each sample, to catch a result that does not repeat
-_KEPT_BYTES = 2**28  # kept engines may hold this much in constants, or one model's worth
 
 
 class Failed(Exception):
@@ -38,37 +37,46 @@ class Failed(Exception):
         self.outcome = outcome
 
 
-@contextmanager
-def lowered_side() -> Iterator[None]:
-    try:
-        with torch.no_grad():
-            yield
-    except InvalidCut as error:
-        raise Failed(Outcome(Status.UNKNOWN, message=str(error))) from error
-    except (Exception, SystemExit) as error:
-        raise Failed(failure(error)) from error
-
-
+@dataclass(frozen=True, eq=False)
 class Context:
-    """One hunt's program and backend. It pickles as a path, and each worker reads it from there once."""
+    """It pickles as a path, and each worker reads it from there once."""
 
-    def __init__(self, program: Program, settings: Settings, hooks: Hooks) -> None:
-        self.program, self.settings, self.hooks = program, settings, hooks
-        self._kept: OrderedDict[Hashable, Engine] = OrderedDict()
+    case: Case
+    settings: Settings
+    hooks: Hooks
+    functional: Program | None  # the graph by which results are judged, if it agrees with the user's model
+    searched: Program | None  # the graph that the trials cut
 
     def __reduce__(self) -> tuple[Callable[[Path], "Context"], tuple[Path]]:
         return _load, (self._saved,)
 
     @cached_property
     def _saved(self) -> Path:
-        path = self.program.folder / "context.pickle"
-        path.write_bytes(cloudpickle.dumps((self.program, self.settings, self.hooks)))
+        path = self.case.folder / f"context-{uuid4().hex}.pickle"
+        path.write_bytes(cloudpickle.dumps((self.case, self.settings, self.hooks, self.functional, self.searched)))
         return path
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the graph, the calls and the settings that change a trial's outcome."""
+        graph = self.searched.graph if self.searched else None
+        nodes = [(node.name, node.op, repr((node.args, node.kwargs))) for node in graph.nodes] if graph else []
+        return digest([nodes, self.case.calls, self.settings.for_trials()])
+
+    @property
+    def program(self) -> Program:
+        assert self.searched
+        return self.searched
+
+    @property
+    def builds_our_graph(self) -> bool:
+        """Whether the verdict comes from a graph of ours, as it does for a plug-in or for an export under a cast."""
+        return self.case.saved.program is None and self.case.saved.module is None
 
     @cached_property
     def backend(self) -> Backend:
         backend = backend_for(self.settings, self.hooks)
-        for op in self.program.graph.ops():
+        for op in self.searched.graph.ops() if self.searched else ():
             try:
                 resolve(op)
             except AttributeError:
@@ -78,90 +86,77 @@ class Context:
         return backend
 
     @cached_property
-    def plan(self) -> Plan:
-        return Plan(self.program)
+    def lowering(self) -> Lowering:
+        return Lowering(self.program, self.backend, self.settings.cuda_graphs)
 
     @cached_property
     def judge(self) -> Judge:
-        return Judge(self.program, self.plan, self.settings, self.hooks, self.backend.traits.rounding, self._alone)
+        assert self.functional
+        plan = self.lowering.plan if self.functional is self.searched else Plan(self.functional)
+        return Judge(self.functional, plan, self.settings, self.hooks, self.backend.traits, self._alone)
+
+    @cached_property
+    def judged(self) -> list[str]:
+        """The outputs of the functional graph that the verdict depends on."""
+        return [name for name in self.program.graph.outputs if self.builds_our_graph or name in self.program.shown]
+
+    def with_program(self, program: Program, judged_alone: bool = False) -> "Context":
+        return replace(self, searched=program, functional=program if judged_alone else self.functional)
 
     def cut(self, names: Collection[str] | None, also: Collection[str] = ()) -> Cut:
         return cuts.whole(self.program) if names is None else cuts.cut(self.program, names, also)
 
-    def engine(self, cut: Cut, variant: Variant = PLAIN, keep_as: Hashable = None) -> Engine:
-        """An engine that is not built yet or, with `keep_as`, the one that an earlier task left under that key."""
-        if keep_as in self._kept:
-            self._kept.move_to_end(keep_as)
-            return self._kept[keep_as]
-        plan = Plan(self.program, variant.widen) if variant.widen else self.plan
-        engine = Engine(self.program, cut, self.backend, plan, variant, self.settings.cuda_graphs)
-        if keep_as is not None:
-            self._kept[keep_as] = engine
-            budget = max(_KEPT_BYTES, self.program.nbytes(self.program.graph.constants))
-            while len(self._kept) > 1 and sum(self._weight(kept) for kept in self._kept.values()) > budget:
-                self._kept.popitem(last=False)
-        return engine
+    def engine(self, cut: Cut, variant: Variant = PLAIN) -> Engine:
+        return Engine(self.lowering, cut, variant)
 
-    def _weight(self, engine: Engine) -> int:
-        return 2**20 + self.program.nbytes(engine.cut.graph.constants)
+    @contextmanager
+    def lowered_side(self) -> Iterator[None]:
+        """Turns what the backend raises into `Failed`. It waits for the GPU, so that an error surfaces here."""
+        try:
+            with torch.no_grad():
+                yield
+            self._synchronize()
+        except InvalidCut as error:
+            raise Failed(Outcome(Status.UNKNOWN, message=str(error))) from error
+        except (Exception, SystemExit) as error:
+            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+                raise
+            raise Failed(failure(error)) from error
 
-    def runs(self, engine: Engine, sample: int, read: Reader, times: int = _RUNS) -> list[tuple[Values, int]]:
-        """The different results that the engine gives for one sample, and how often it gives each."""
-        inputs = engine.inputs(read)
-        twin = engine.inputs(self.program.reader(sample, twin=True)) if self.settings.cuda_graphs else None
-        seen: list[tuple[Values, int]] = []
-        with lowered_side():
-            if twin is not None:
-                engine.prime(twin, inputs)
-            for _ in range(1 if self.hooks.builds_on_each_run else times):
-                got = engine({name: tensor.clone() for name, tensor in inputs.items()})
-                self.synchronize()
-                if seen and all(_identical(got[name], value) for name, value in seen[-1][0].items()):
-                    seen[-1] = seen[-1][0], seen[-1][1] + 1
-                else:  # a runtime may write its next result into the same memory
-                    seen.append(({k: v.clone() if isinstance(v, Tensor) else v for k, v in got.items()}, 1))
-        return seen
-
-    def run_once(self, engine: Engine, sample: int, read: Reader) -> Values:
-        return self.runs(engine, sample, read, times=1)[0][0]
+    def run(self, engine: Engine, read: Reader) -> Values:
+        inputs = {name: tensor.clone() for name, tensor in engine.inputs(read).items()}
+        with self.lowered_side():
+            return engine(inputs)
 
     def carry_on(self, nodes: Sequence[Node], outputs: Sequence[str], read: Reader) -> Values:
         """Run nodes in PyTorch on values that the backend gave. If they raise, those values were wrong."""
         try:
             got = self.judge.run(Cut(Graph((), (), tuple(nodes), tuple(outputs))), read)
-            self.synchronize()
+            self._synchronize()
         except Exception as error:
             detail = f"PyTorch cannot go on from the lowered values: {failure(error).message}"
             raise Failed(Outcome(Status.MISMATCH, Gap(False, "type", detail=detail))) from error
         return got
 
-    def synchronize(self) -> None:
-        """Wait for the GPU, so that an error surfaces in the trial that caused it."""
-        if self.program.device.type == "cuda":
-            torch.cuda.synchronize(self.program.device)
+    def _synchronize(self) -> None:
+        if self.case.device.type == "cuda":
+            torch.cuda.synchronize(self.case.device)
 
-    def _alone(self, name: str, sample: int, read: Reader) -> Values:
-        unit = next(unit for unit in self.program.units if name in unit)
-        with suppress(Failed):
-            return self.run_once(self.engine(self.cut(unit), keep_as=unit), sample, read)
+    @cached_property
+    def _single_engines(self) -> dict[str, Engine]:
         return {}
 
-    def reader(self, sample: int, carry: str) -> Reader:
-        recorded = self.program.reader(sample)
-        return preferring(self.program.shelf(f"{carry}/{sample}"), recorded) if carry else recorded
+    def _alone(self, name: str, read: Reader) -> Values:
+        program = self.functional
+        assert program
+        if name not in self._single_engines:
+            cut = cuts.cut(program, next(unit for unit in program.units if name in unit))
+            self._single_engines[name] = Engine(replace(self.lowering, program=program), cut)
+        with suppress(Failed):
+            return self.run(self._single_engines[name], read)
+        return {}
 
-    def shelve(self, carry: str, sample: int, values: Values) -> None:
-        for name, value in values.items() if carry else ():
-            if isinstance(value, Tensor):
-                self.program.shelf(f"{carry}/{sample}")[name] = value
 
-
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=3)
 def _load(path: Path) -> Context:
     return Context(*pickle.loads(path.read_bytes()))
-
-
-def _identical(first: Any, second: Any) -> bool:
-    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
-        return first is second
-    return first.dtype == second.dtype and first.device == second.device and torch.equal(first, second)

@@ -1,119 +1,179 @@
-"""Trials that lower one graph on recorded inputs. Each runs in a worker."""
+"""Lowering one cut of the functional graph, and running it on recorded inputs."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from torch import Tensor
 
 from trt_minimize.backends.base import InvalidCut
-from trt_minimize.compare import compare, worst
-from trt_minimize.executor.health import tally
+from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.frontend.case import LATER_CALLS
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import preferring
-from trt_minimize.graph.program import Reader
+from trt_minimize.graph.layout import identical
+from trt_minimize.graph.program import Call, Reader
 from trt_minimize.judge.judge import Values
-from trt_minimize.outcome import Gap, Outcome, Status
+from trt_minimize.outcome import Effect, Gap, Outcome, Status
 from trt_minimize.runtime.engine import Engine
-from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context, Failed
-
-
-@dataclass
-class _Score:
-    """One cut's results over all samples and runs."""
-
-    gaps: list[Gap] = field(default_factory=list)
-    samples: list[str] = field(default_factory=list)
-    rate: tuple[int, int] | None = None
-    spoils: bool = False
+from trt_minimize.trial.score import Score, make_calls
 
 
 def probe(
-    context: Context,
-    names: Collection[str] | None,
-    variant: Variant = PLAIN,
-    also: Collection[str] = (),
-    carry: str = "",
+    context: Context, names: Collection[str] | None, variant: Variant, also: Collection[str], carry: bool
 ) -> Outcome:
-    """Lower `names`, or with None the whole model, as one graph on recorded inputs, and compare all its outputs.
-
-    `carry` names a shelf of lowered values, which take the place of recorded inputs and gain these outputs.
-    """
     cut = context.cut(names, also)
     if not cut.graph.outputs:
         return Outcome(Status.MATCH)
-    engine = context.engine(cut, variant, "whole" if cut.whole and context.settings.fix and variant == PLAIN else None)
-    result = _observe(context, engine, [cut], follow=not cut.whole, carry=carry)
-    result = result if isinstance(result, Outcome) else result[0]
-    return replace(result, spoils=True) if cut.whole and result.status.failed else result
+    run = _Run(context, context.engine(cut, variant), [cut])
+
+    def carrying(call: Call, recorded: Reader) -> Values:
+        carried = context.program.store(f"carried-{call.values}")
+        for name, value in (got := run.engine_on(preferring(carried, recorded))).items():
+            if isinstance(value, Tensor):
+                carried[name] = value
+        return got
+
+    result = run.outcomes(carrying if carry else None)
+    return result if isinstance(result, Outcome) else result[0]
 
 
 def scan(context: Context, units: Sequence[Collection[str]]) -> list[Outcome] | Outcome:
-    """Lower many islands in one graph. Gives an outcome for each, or the one reason why there are none."""
     islands = [context.cut(unit) for unit in units]
-    return _observe(context, context.engine(cuts.pack(islands, context.program)), islands, follow=False)
+    return _Run(context, context.engine(cuts.pack(islands, context.program)), islands).outcomes()
 
 
-def _observe(
-    context: Context, engine: Engine, parts: Sequence[Cut], follow: bool, carry: str = ""
-) -> list[Outcome] | Outcome:
-    scores = [_Score() for _ in parts]
-    broken: list[Outcome] = []
-    for sample, name in enumerate(context.program.samples):
+def verify(context: Context, held: Collection[str]) -> Outcome:
+    """Every other node goes into one graph, so that nodes on both sides of a held one still meet in the backend.
+
+    The results of the held nodes are that graph's inputs. PyTorch computes them from its outputs, and it runs again,
+    until each has passed through all the held nodes before it.
+    """
+    program = context.program
+    if not held:
+        return probe(context, None, Variant(), (), carry=False)
+    cut = context.cut([name for name in program.nodes if name not in held and name not in program.helpers])
+    run = _Run(context, context.engine(cut), [context.cut(None)])
+    in_pytorch = cuts.nodes_to_run(program, {*held, *program.helpers.intersection(program.graph.outputs)})
+    results = [node.name for node in in_pytorch if node.name in program.values]
+    fed = [name for name in cut.graph.inputs if name in held]
+    rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, held))
+
+    def hybrid(_: Call, recorded: Reader) -> Values:
+        values: Values = {}
+        for _round in range(max(rounds, 1)):
+            read = preferring(values, recorded)
+            got = run.engine_on(read) if cut.graph.outputs else {}
+            for name, value in got.items():
+                if not isinstance(value, Tensor) or value.dtype != program.values[name].dtype:
+                    raise Failed(Outcome(Status.MISMATCH, compare(recorded(name), value, Rule())))
+            values = {**got, **context.carry_on(in_pytorch, results, preferring(got, recorded))}
+            if all(identical(values[name], read(name)) for name in fed):
+                break
+        return {name: values[name] for name in context.judged if name in values}
+
+    result = run.outcomes(hybrid)
+    return result if isinstance(result, Outcome) else result[0]
+
+
+class _Run:
+    """One engine over all the calls, judged as the cuts `parts`."""
+
+    def __init__(self, context: Context, engine: Engine, parts: Sequence[Cut]) -> None:
+        self._context, self._engine, self._parts = context, engine, parts
+        self._program = program = context.program
+        self._scores = [Score(program.calls) for _ in parts]
+        self._last: tuple[int, Values, list[dict[str, Gap]]] = -1, {}, []
+        self._returned: deque[tuple[int, str, Tensor, Tensor]] = deque()  # a model output: as it is, and as it was
+        self._index = 0
+
+    def outcomes(self, step: Callable[[Call, Reader], Values] | None = None) -> list[Outcome] | Outcome:
+        """An outcome for each part, or the one reason why there are none. `step` gives the values of one call."""
+        engine, program = self._engine, self._program
+
+        def make_call(index: int, call: Call) -> None:
+            self._index, recorded = index, program.reader(call)
+            self._judge(call, step(call, recorded) if step else self.engine_on(recorded))
+
         try:
-            runs = context.runs(engine, sample, context.reader(sample, carry))
-            for part, score in zip(parts, scores, strict=True):
-                _score(context, part, sample, runs, score, follow)
-        except Failed as failed:
-            broken.append(replace(failed.outcome, samples=(name,)))
+            if broken := make_calls(program.calls, make_call):
+                return replace(broken, static=engine.static)
         except InvalidCut as error:
             return Outcome(Status.UNKNOWN, message=str(error))
-        else:
-            context.shelve(carry, sample, runs[0][0])
-        if tally.spoiled:
-            break
-    if broken:
-        return replace(broken[0], samples=tuple(each.samples[0] for each in broken), static=engine.static)
-    left = engine.left()
-    return [_outcome(context, engine, left, part, score) for part, score in zip(parts, scores, strict=True)]
+        left, outcomes = engine.left(), []
+        for part, score in zip(self._parts, self._scores, strict=True):
+            names = frozenset(node.name for node in part.graph.nodes)
+            # An op counts as left if any piece of it is, so for the whole model ask whether the backend took anything.
+            lowered = bool(names) and engine.compiled if part.whole else not left.issuperset(program.listed(names))
+            outcomes.append(replace(score.outcome(lowered), static=engine.static, left=names & left))
+        return outcomes
+
+    def engine_on(self, read: Reader) -> Values:
+        """Call the engine. It must leave alone the model's inputs, and the model's outputs from earlier calls."""
+        cut, program = self._engine.cut, self._program
+        inputs = {name: tensor.clone() for name, tensor in self._engine.inputs(read).items()}
+        with self._context.lowered_side():
+            live = self._engine(inputs)
+        for name, tensor in inputs.items():
+            if (source := cut.source(name)) in self._context.case.names and not identical(tensor, read(source)):
+                self._damaged(self._index, name, read(source), tensor, f"It writes to the input {source}.")
+        while self._returned and self._returned[0][0] < self._index - LATER_CALLS:
+            self._returned.popleft()
+        for index, name, tensor, before in self._returned:
+            if not identical(tensor, before):
+                self._damaged(index, name, before, tensor, "A later call overwrites its result.")
+        got = {name: value.clone() if isinstance(value, Tensor) else value for name, value in live.items()}
+        returned = (name for name in got if name in program.graph.outputs and isinstance(got[name], Tensor))
+        self._returned.extend((self._index, name, live[name], got[name]) for name in returned)
+        return got
+
+    def _damaged(self, index: int, name: str, before: Tensor, after: Tensor, message: str) -> None:
+        if not (gap := compare(before, after, Rule(lowest(before.dtype, self._program.precision)))).ok:
+            at = int(name.rpartition("_of_")[2]) if name in self._engine.cut.renamed else None
+            for number, (part, score) in enumerate(zip(self._parts, self._scores, strict=True)):
+                if len(self._parts) == 1 or number == at or name in part.graph.outputs:
+                    score.add(index, [gap], message)
+                    score.follow(Effect())
+
+    def _judge(self, call: Call, got: Values) -> None:
+        values, before, known = self._last
+        repeated = values == call.values and all(identical(got[name], before[name]) for name in got)
+        context, all_gaps = self._context, []
+        for at, (part, score) in enumerate(zip(self._parts, self._scores, strict=True)):
+            shown = {name: got[name] for name in context.judged if name in got} if part.whole else got
+            all_gaps.append(gaps := known[at] if repeated else context.judge.gaps(part, call, shown))
+            score.add(self._index, gaps.values())
+            wrong = {name for name, gap in gaps.items() if not gap.ok}
+            if wrong and not (repeated or part.whole or score.is_visible):
+                wrong |= {copy for copy, original in part.copies.items() if original in wrong}
+                score.follow(_effect(context, call, {name: got[name] for name in wrong}))
+        self._last = call.values, got, all_gaps
 
 
-def _score(
-    context: Context, part: Cut, sample: int, runs: list[tuple[Values, int]], score: _Score, follow: bool
-) -> None:
-    failures = 0
-    for got, times in runs:
-        gaps = context.judge.gaps(part, sample, got)
-        score.gaps += gaps.values()
-        if wrong := {name for name, gap in gaps.items() if not gap.ok}:
-            failures += times
-            wrong |= {copy for copy, original in part.copies.items() if original in wrong}
-            score.spoils = score.spoils or (follow and _spoils(context, sample, {name: got[name] for name in wrong}))
-    if failures:
-        score.samples.append(context.program.samples[sample])
-        if failures < (tries := sum(times for _, times in runs)):
-            score.rate = failures, tries
-
-
-def _outcome(context: Context, engine: Engine, all_left: set[str], part: Cut, score: _Score) -> Outcome:
-    names = frozenset(node.name for node in part.graph.nodes)
-    left = names & all_left
-    # An op counts as left if any piece of it is, so for the whole model ask whether the backend took anything.
-    lowered = bool(names) and engine.compiled if part.whole else not left.issuperset(context.program.listed(names))
-    status = Status.MISMATCH if score.samples else Status.MATCH if lowered else Status.NOT_LOWERED
-    gap = worst(score.gaps) if score.gaps else None
-    return Outcome(status, gap, "", tuple(score.samples), score.spoils, score.rate, engine.static, left)
-
-
-def _spoils(context: Context, sample: int, wrong: Values) -> bool:
-    """Whether PyTorch, given these values in place of its own, ends with wrong outputs. It costs no build."""
-    recorded, nodes = context.program.reader(sample), cuts.downstream(context.program, wrong)
+def _effect(context: Context, call: Call, wrong: Values) -> Effect:
+    """What PyTorch makes of these values in place of its own. It costs no build."""
+    program = context.program
+    recorded, nodes = program.reader(call), cuts.downstream(program, wrong)
+    readers = [
+        node.name for node in nodes if node.name in program.values and not wrong.keys().isdisjoint(node.operands)
+    ]
     reached = {*wrong, *(node.name for node in nodes)}
-    outputs = [name for name in context.program.graph.outputs if name in reached]
+    outputs = [name for name in context.judged if name in reached]
     try:
-        got = context.carry_on(nodes, outputs, preferring(wrong, recorded))
+        got = context.carry_on(nodes, [*outputs, *readers], preferring(wrong, recorded))
     except Failed:
-        return True
-    return not all(gap.ok for gap in context.judge.gaps(context.cut(None), sample, got).values())
+        return Effect()
+    gaps = context.judge.gaps(context.cut(None), call, {name: got[name] for name in outputs}).values()
+    rule = Rule(lowest(context.case.rounding, program.precision))
+    return Effect(
+        on_readers=not all(compare(recorded(name), got[name], rule).ok for name in readers),
+        on_outputs=not all(gap.ok for gap in gaps),
+        size=sum(math.inf if gap.relative_l2 is None else gap.relative_l2 for gap in gaps),
+    )
 
 
 def only_rounds(context: Context, producers: Collection[str], consumer: Collection[str]) -> bool:
@@ -122,21 +182,21 @@ def only_rounds(context: Context, producers: Collection[str], consumer: Collecti
     That is so if the two give what PyTorch's consumer gives on the lowered producers' outputs, or what exact
     arithmetic gives: a fused kernel skips the rounding between its ops.
     """
-    both, last = context.cut({*producers, *consumer}), context.cut(consumer)
+    both, last, program = context.cut({*producers, *consumer}), context.cut(consumer), context.program
     together, before = context.engine(both), context.engine(context.cut(producers))
     outputs = set(both.graph.outputs)
 
     def matches(expected: Values, got: Values, read: Reader) -> bool:
         if not outputs <= expected.keys():
             return False
-        same = {name: expected[name].to(context.program.values[name].dtype) for name in outputs}
+        same = {name: expected[name].to(program.values[name].dtype) for name in outputs}
         rules = context.judge.allowing_for_sums(both, read, same)
         return all(compare(same[name], got[name], rules[name]).ok for name in same)
 
     try:
-        for sample in range(len(context.program.samples)):
-            recorded, read = context.program.reader(sample), context.judge.reader(both, sample)
-            got, fed = (context.run_once(engine, sample, recorded) for engine in (together, before))
+        for call in program.calls:
+            recorded, read = program.reader(call), context.judge.reader(both, call)
+            got, fed = (context.run(engine, recorded) for engine in (together, before))
             carried = context.carry_on(last.graph.nodes, last.graph.outputs, preferring(fed, read))
             if not matches({**fed, **carried}, got, read) and not matches(
                 context.judge.in_double(both, read), got, read

@@ -1,30 +1,33 @@
-"""Torch-TensorRT's dynamo path, 2.11 to 2.15. No other module imports `torch_tensorrt`."""
+"""Torch-TensorRT's dynamo path as a backend."""
 
 import dataclasses
 import inspect
-import logging
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
+from torch.export import ExportedProgram
 from torch.torch_version import TorchVersion
 
-from trt_minimize.backends.base import TWIN_CODE, Backend, Lowered, Rewrite, Snippet, Source, Traits
-from trt_minimize.errors import Inconclusive, InputError, summarize, unknown
+from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
+from trt_minimize.backends.tensorrt import options as trt_options
+from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, left_to_pytorch
+from trt_minimize.backends.tensorrt.messages import tensorrt_errors
+from trt_minimize.errors import Inconclusive, summarize
+from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import tag_of
 from trt_minimize.settings import Settings
+from trt_minimize.torch_private import pytree
 
 _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc": True, "decompose_attention": True}
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
-_DTYPE_OPTIONS = ("autocast_low_precision_type", "enabled_precisions")
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-_TENSORRT_LOG = "torch_tensorrt [TensorRT Conversion Context]"
 _INSTALL = "`pip install torch-tensorrt` or `pip install torch-tensorrt-rtx`, in the version that matches torch"
 
 
@@ -33,8 +36,9 @@ class TensorRT(Backend):
         self._trt = trt = _import()
         parameters = inspect.signature(trt.dynamo.compile).parameters
         self._defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
-        for name in settings.options.keys() - self._defaults.keys():  # from 2.14, `compile` would swallow them
-            raise unknown(f"Torch-TensorRT {trt.__version__} option", name, self._defaults)
+        given = trt_options.checked(
+            settings.options, self._defaults, trt.__version__, trt.ENABLED_FEATURES.tensorrt_rtx
+        )
 
         has_cpp = trt.ENABLED_FEATURES.torch_tensorrt_runtime
         if settings.experimental_rt and not has_cpp:
@@ -46,7 +50,7 @@ class TensorRT(Backend):
         chooses = TorchVersion(trt.__version__) < "2.13.0.dev0"  # from then on the runtime is automatic
         if chooses:
             self._options["use_python_runtime"] = not settings.experimental_rt
-        self._options |= {k: _dtypes(k, v) if k in _DTYPE_OPTIONS else v for k, v in settings.options.items()}
+        self._options |= given
         in_python = not has_cpp or (chooses and self._options["use_python_runtime"])
 
         self._device = torch.device(settings.device or "cuda:0")
@@ -61,27 +65,43 @@ class TensorRT(Backend):
                 "runtime": "python" if in_python else "c++",
                 "compile_options": {k: _plain(v) for k, v in self._options.items() if v != self._defaults[k]},
             },
-            rounding=_rounding(effective),
+            rounding=trt_options.rounding(effective),
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             exclusion_option="torch_executed_ops",
             other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
         )
 
+    def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        program = case.load_program()
+        args, kwargs = pytree.tree_map_only(str, lambda _: None, case.example())
+        return self._compile(program, {"arg_inputs": args, "kwarg_inputs": kwargs}, options, cuda_graphs)
+
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        options = {**options, **self._for_cut(source)}
+        return self._compile(source.exported, {"arg_inputs": self._inputs(source)}, options, cuda_graphs)
+
+    def _for_cut(self, source: Source) -> dict[str, Any]:
+        """Options that must change to mean in a cut what they mean in the user's program."""
+        options: dict[str, Any] = {"min_block_size": 1} if source.partial else {}
+        if patterns := self._options.get("autocast_excluded_node_names"):
+            names = {n.name: o.name for n in source.exported.graph.nodes if (o := source.origins.get(tag_of(n) or ""))}
+            chosen = (ours for ours, theirs in names.items() if any(re.match(each, theirs) for each in patterns))
+            options["autocast_excluded_node_names"] = {f"{re.escape(name)}$" for name in chosen}
+        if self._options.get("autocast_calibration_dataloader"):  # its batches are the whole model's inputs
+            options["autocast_calibration_dataloader"] = torch.utils.data.DataLoader([source.inputs], batch_size=None)  # type: ignore[arg-type]
+        return options
+
+    def _compile(
+        self, program: ExportedProgram, inputs: Mapping[str, Any], options: Mapping[str, Any], cuda_graphs: str | None
+    ) -> Lowered:
         merged = {"timing_cache_path": str(Path(self._folder.name, "timing.bin")), **self._options, **options}
         merged["torch_executed_ops"] = {
             op for o in (self._options, options) for op in o.get("torch_executed_ops") or ()
         }
-        if source.partial:
-            merged["min_block_size"] = 1
-        exported = source.exported
-        with _tensorrt_errors(), torch.cuda.device(self._device):
-            module = self._trt.dynamo.compile(exported, arg_inputs=self._inputs(source), device=self._device, **merged)
-        graphs = [child for child in module.modules() if isinstance(child, fx.GraphModule)]
-        left = {tag_of(node) for graph in graphs for node in graph.graph.nodes if node.op == "call_function"}
-        compiled = any("TorchTensorRTModule" in type(child).__name__ for child in module.modules())
-        run = self._replayed(module, cuda_graphs) if cuda_graphs else module
-        return Lowered(run, compiled, frozenset(filter(None, left)))
+        with tensorrt_errors(), inheriting_tags(), torch.cuda.device(self._device):
+            module = self._trt.dynamo.compile(program, **inputs, device=self._device, **merged)
+        run = tensorrt_errors(running=True)(self._replayed(module, cuda_graphs) if cuda_graphs else module.__call__)
+        return Lowered(run, has_engine(module), left_to_pytorch(module))
 
     def _inputs(self, source: Source) -> list[Any]:
         def described(example: torch.Tensor, dims: Mapping[int, tuple[int, int]]) -> Any:
@@ -99,10 +119,10 @@ class TensorRT(Backend):
             with runtime.enable_cudagraphs(module) as target:
                 code = runtime._cudagraphs._PY_RT_CUDAGRAPHS
 
-        def run(*inputs: torch.Tensor) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
             before = self._set_cuda_graphs_mode(code)
             try:
-                return target(*inputs)
+                return target(*args, **kwargs)
             finally:
                 self._set_cuda_graphs_mode(before)
 
@@ -118,15 +138,24 @@ class TensorRT(Backend):
 
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         """The steps of `torch_tensorrt.dynamo.compile` that come before partitioning, one at a time."""
-        from torch_tensorrt.dynamo import CompilationSettings
-        from torch_tensorrt.dynamo.lowering import get_decompositions
-        from torch_tensorrt.dynamo.lowering.passes import ATEN_POST_LOWERING_PASSES, ATEN_PRE_LOWERING_PASSES
+        from torch_tensorrt.dynamo import CompilationSettings, lowering
+        from torch_tensorrt.dynamo.lowering import passes
 
-        options = self._defaults | self._options
+        chosen = self._options | self._for_cut(source)
+        options = self._defaults | chosen
         fields = {field.name for field in dataclasses.fields(CompilationSettings)}
-        settings = CompilationSettings(**{k: v for k, v in self._options.items() if k in fields})
-        table_options = {k: options[k] for k in inspect.signature(get_decompositions).parameters if k in options}
+        settings = CompilationSettings(**{k: v for k, v in chosen.items() if k in fields})
+        table_options = {
+            k: options[k] for k in inspect.signature(lowering.get_decompositions).parameters if k in options
+        }
         program, module = source.exported, source.module
+
+        def prepare() -> Any:
+            """All that `pre_export_lowering` does before its passes, such as calibrating autocast."""
+            nonlocal program
+            with patch.object(passes.ATEN_PRE_LOWERING_PASSES, "passes", []):
+                program = lowering.pre_export_lowering(program, settings)
+            return program.module()
 
         def before(step: Callable[..., Any]) -> fx.GraphModule:
             step(program.graph_module, settings)
@@ -134,7 +163,10 @@ class TensorRT(Backend):
 
         def decompose() -> Any:
             nonlocal module
-            module = program.run_decompositions(get_decompositions(**table_options)).module()
+            table = lowering.get_decompositions(**table_options)
+            if hasattr(lowering, "filter_decomposition_table"):  # from 2.15
+                table = lowering.filter_decomposition_table(table, program.graph_module)
+            module = program.run_decompositions(table).module()
             return module
 
         def after(step: Callable[..., Any]) -> Any:
@@ -143,19 +175,20 @@ class TensorRT(Backend):
             module.recompile()
             return module
 
-        yield from (Rewrite("lowering_pass", p.__name__, partial(before, p)) for p in ATEN_PRE_LOWERING_PASSES.passes)
+        yield Rewrite("lowering_pass", "pre_export_lowering", prepare)
+        for step in passes.ATEN_PRE_LOWERING_PASSES.passes:
+            yield Rewrite("lowering_pass", step.__name__, partial(before, step))
         yield Rewrite("decomposition", None, decompose)
-        yield from (Rewrite("lowering_pass", p.__name__, partial(after, p)) for p in ATEN_POST_LOWERING_PASSES.passes)
+        for step in passes.ATEN_POST_LOWERING_PASSES.passes:
+            yield Rewrite("lowering_pass", step.__name__, partial(after, step))
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
-        options = "".join(f", {name}={value!r}" for name, value in (self._options | {"min_block_size": 1}).items())
+        options = "".join(f", {name}={_code(value)}" for name, value in (self._options | {"min_block_size": 1}).items())
         body = [f"lowered = torch_tensorrt.dynamo.compile(program, arg_inputs=inputs{options})"]
         if cuda_graphs == "full":
             body.append("lowered = torch_tensorrt.runtime.enable_cudagraphs(lowered).__enter__()")
         elif cuda_graphs:
             body.append("torch_tensorrt.runtime.set_cudagraphs_mode(True)")
-        if cuda_graphs:
-            body.append(f"lowered(*{TWIN_CODE})  # capture")
         return Snippet(("import torch_tensorrt",), tuple(body))
 
 
@@ -175,44 +208,11 @@ def _import() -> Any:
     return torch_tensorrt
 
 
-@contextmanager
-def _tensorrt_errors() -> Iterator[None]:
-    """A failed build raises about a missing engine. TensorRT's own reason is in its log: put that first."""
-    messages: list[str] = []
-    handler = logging.Handler(logging.ERROR)
-    handler.emit = lambda record: messages.append(record.getMessage())  # type: ignore[method-assign]
-    logging.getLogger(_TENSORRT_LOG).addHandler(handler)
-    try:
-        yield
-    except Exception as error:
-        if not messages:
-            raise
-        raised = "" if "deserialize_cuda_engine" in str(error) else f" ({summarize(error, 120)})"
-        raise RuntimeError(f"TensorRT: {messages[0].strip()}{raised}") from error
-    finally:
-        logging.getLogger(_TENSORRT_LOG).removeHandler(handler)
-
-
-def _dtypes(option: str, value: Any) -> Any:
-    """A command line has no literal for a dtype, so these options take words: fp16, float16 or torch.float16."""
-    if isinstance(value, set | list | tuple):
-        return {_dtypes("", item) for item in value}
-    dtype = (
-        _DTYPES.get(value) or getattr(torch, value.removeprefix("torch."), None) if isinstance(value, str) else value
-    )
-    if isinstance(value, str) and not isinstance(dtype, torch.dtype):
-        raise InputError(f"{value!r} is not a dtype. Use fp16, bf16 or fp32.")
-    return {dtype} if option == "enabled_precisions" else dtype
-
-
-def _rounding(options: Mapping[str, Any]) -> torch.dtype | None:
-    asked = list(options.get("enabled_precisions") or ())
-    if options.get("enable_autocast"):
-        asked.append(options.get("autocast_low_precision_type") or torch.float16)
-    if options.get("truncate_double"):
-        asked.append(torch.float32)
-    return next((dtype for dtype in (torch.bfloat16, torch.float16, torch.float32) if dtype in asked), None)
+def _code(value: Any) -> str:
+    if isinstance(value, set) and value:
+        return f"{{{', '.join(sorted(map(_code, value)))}}}"
+    return f"torch.ops.{value}" if callable(value) else repr(value)
 
 
 def _plain(value: Any) -> Any:
-    return value if isinstance(value, bool | int | str | None) else repr(value)
+    return value if isinstance(value, bool | int | str | None) else _code(value)

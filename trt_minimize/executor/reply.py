@@ -1,4 +1,4 @@
-"""What an exception in a trial means, for the trial and for the process that it ran in. Imports no torch."""
+"""Running one task, and what its caller learns of it. Imports no torch."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _NO_MEMORY = re.compile("OutOfMemory|out of memory|can't allocate memory|bad_all
 
 
 class OutOfMemory(Exception):
-    """The trial may succeed with fewer workers beside it. It is never held against a node."""
+    """The task may succeed with fewer workers beside it. It is never held against a node."""
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Tally:
     """What happened in this process during the current task."""
 
     builds: int = 0
-    spoiled: bool = False  # the CUDA context can no longer be trusted
+    corrupted: bool = False  # the CUDA context can no longer be trusted
 
 
 tally = Tally()
@@ -33,29 +33,29 @@ tally = Tally()
 @dataclass(frozen=True)
 class Reply:
     value: Any
-    error: Exception | None
-    builds: int
-    spoiled: bool
+    error: Exception | None = None
+    builds: int = 0
+    corrupted: bool = False
 
 
 def failure(error: BaseException) -> Outcome:
-    """The outcome of a trial in which `error` was raised. Raises `OutOfMemory` for that."""
+    """The outcome of a trial in which the backend raised `error`. Raises `OutOfMemory` for that."""
     message = summarize(error)
-    if isinstance(error, OutOfMemory):
-        raise error
-    if _NO_MEMORY.search(message):
+    if isinstance(error, OutOfMemory) or _NO_MEMORY.search(message):
         raise OutOfMemory(message) from error
     if _STICKY.search(message):
-        tally.spoiled = True
+        tally.corrupted = True
         return Outcome(Status.CRASH, message=message.partition("\n")[0])
-    tally.spoiled |= bool(_BROKEN_CAPTURE.search(message))
+    tally.corrupted |= bool(_BROKEN_CAPTURE.search(message))
     return Outcome(Status.ERROR, message=message)
 
 
 def run_task(task: Callable[[], Any]) -> Reply:
-    tally.builds, tally.spoiled = 0, False
+    tally.builds, tally.corrupted = 0, False
+    value, failed = None, None
     try:
-        return Reply(task(), None, tally.builds, tally.spoiled)
+        value = task()
     except Exception as error:
         no_memory = not isinstance(error, InputError | Inconclusive) and _NO_MEMORY.search(summarize(error))
-        return Reply(None, OutOfMemory(str(error)) if no_memory else error, tally.builds, tally.spoiled)
+        failed = OutOfMemory(str(error)) if no_memory else error
+    return Reply(value, failed, tally.builds, tally.corrupted)

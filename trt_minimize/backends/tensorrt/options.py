@@ -1,0 +1,96 @@
+"""Compile options as a command line gives them -> as Torch-TensorRT takes them. Imports no `torch_tensorrt`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from trt_minimize.errors import InputError, unknown
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_COLLECTIONS = (
+    "enabled_precisions",
+    "torch_executed_ops",
+    "torch_executed_modules",
+    "autocast_excluded_nodes",
+    "autocast_excluded_node_names",
+    "autocast_excluded_ops",
+    "disabled_constant_fold_exclusions",
+)
+_WEAK_TYPING = ("enabled_precisions", "use_explicit_typing")
+_INSTEAD = (
+    "For mixed precision, pass --option enable_autocast=true --option autocast_low_precision_type=fp16. "
+    "To cast the whole model, pass --precision fp16."
+)
+
+
+def checked(given: Mapping[str, Any], defaults: Mapping[str, Any], version: str, rtx: bool) -> dict[str, Any]:
+    """Raises `InputError` for an option that this version would swallow or ignore."""
+    for name in given.keys() - defaults.keys() - set(_WEAK_TYPING):
+        raise unknown(f"Torch-TensorRT {version} option", name, defaults)
+    options = {name: _converted(name, value) for name, value in given.items()}
+    narrow = any(dtype not in (torch.float32, "dtype.f32") for dtype in map(_named, options.get(_WEAK_TYPING[0], ())))
+    weak = not options.get("use_explicit_typing", True)
+    asked = "enabled_precisions" if narrow else "use_explicit_typing=False"
+    if (narrow or weak) and TorchVersion(version) >= "2.13.0.dev0":
+        raise InputError(f"{asked} does nothing from Torch-TensorRT 2.13 on, and this is {version}.\n{_INSTEAD}")
+    if (narrow or weak) and rtx:
+        raise InputError(f"{asked} does nothing on TensorRT-RTX, whose builds are always strongly typed.\n{_INSTEAD}")
+    if narrow and (options.get("enable_autocast") or not weak):
+        raise InputError(
+            f"on Torch-TensorRT {version}, enabled_precisions needs --option use_explicit_typing=false, and no "
+            f"autocast. From 2.13 on it does nothing.\n{_INSTEAD}"
+        )
+    return {name: value for name, value in options.items() if name in defaults}
+
+
+def rounding(options: Mapping[str, Any]) -> torch.dtype | None:
+    """The lowest precision to which these options let the builder take floats."""
+    asked = list(options.get("enabled_precisions") or ())
+    if options.get("enable_autocast"):  # without a low type, it casts nothing
+        asked.append(options.get("autocast_low_precision_type"))
+    if options.get("truncate_double"):
+        asked.append(torch.float32)
+    asked = [{"dtype.f16": torch.float16, "dtype.bf16": torch.bfloat16}.get(_named(each), each) for each in asked]
+    return next((dtype for dtype in (torch.bfloat16, torch.float16, torch.float32) if dtype in asked), None)
+
+
+def _named(dtype: Any) -> Any:
+    """Torch-TensorRT has dtypes of its own, which are known here by name."""
+    return dtype if isinstance(dtype, torch.dtype) else str(dtype)
+
+
+def _converted(name: str, value: Any) -> Any:
+    if name == "autocast_low_precision_type":
+        return _dtype(value)
+    if name not in _COLLECTIONS or value is None:
+        return value
+    items = value if isinstance(value, set | frozenset | list | tuple) else [value]  # one word is one item
+    convert = {"enabled_precisions": _dtype, "torch_executed_ops": _op_name, "autocast_excluded_ops": _op}.get(name)
+    return set(map(convert, items) if convert else items)
+
+
+def _dtype(value: Any) -> Any:
+    """A command line has no literal for a dtype, so these options take words: fp16, float16 or torch.float16."""
+    if not isinstance(value, str):
+        return value
+    if not isinstance(dtype := _DTYPES.get(value) or getattr(torch, value.removeprefix("torch."), None), torch.dtype):
+        raise InputError(f"{value!r} is not a dtype. Use fp16, bf16 or fp32.")
+    return dtype
+
+
+def _op(value: Any) -> Any:
+    found: Any = torch.ops
+    try:
+        for part in value.removeprefix("torch.ops.").split(".") if isinstance(value, str) else ():
+            found = getattr(found, part)
+    except AttributeError:
+        found = None
+    if isinstance(value, str) and not callable(found):
+        raise InputError(f"{value!r} is not an op. Name it in full, as in torch.ops.aten.add.Tensor.")
+    return found if isinstance(value, str) else value
+
+
+def _op_name(value: Any) -> Any:
+    return f"torch.ops.{value}" if isinstance(value, str) and value.startswith(("aten.", "prims.")) else value

@@ -1,0 +1,66 @@
+"""Running a fixed model on every call, and timing it beside the user's own build."""
+
+import statistics
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Changes
+from trt_minimize.runtime.hybrid import variant_of, with_elements
+from trt_minimize.settings import PLAIN
+from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.direct import Model, partly_lowered, run_model, users_build
+from trt_minimize.trial.specs import Trial
+
+_TIMED_RUNS = 10
+
+
+@dataclass(frozen=True)
+class Assessment:
+    outcome: Outcome
+    in_pytorch: set[str]
+    latency_ms: float | None
+
+
+@dataclass(frozen=True)
+class Assess(Trial):
+    """Gives an `Assessment` if the model matches with these changes, and otherwise how it fails."""
+
+    changes: Changes
+
+    def run(self, context: Context) -> Assessment | Outcome:
+        changes, program = self.changes, context.program
+        held = with_elements(program, [*changes.pytorch_nodes, *changes.original_nodes])
+        outcome, model = run_model(context, partial(partly_lowered, context, held, variant_of(program, changes)))
+        if outcome.status not in (Status.MATCH, Status.NOT_LOWERED) or not (model and model.hybrid):
+            return outcome
+        return Assessment(outcome, model.hybrid.in_pytorch(), _milliseconds(context, model))
+
+
+@dataclass(frozen=True)
+class UnfixedLatency(Trial):
+    def run(self, context: Context) -> float | None:
+        with suppress(Failed), context.lowered_side():
+            return _milliseconds(context, users_build(context, PLAIN))
+        return None
+
+
+def _milliseconds(context: Context, model: Model) -> float | None:
+    """The median time of the first call, after one that warms up. None if the state cannot be set back for each."""
+    case, times = context.case, []
+    if not model.hybrid and (context.functional is None or context.functional.state):
+        return None
+    with suppress(Failed):
+        for _ in range(1 + _TIMED_RUNS):
+            args, kwargs = case.arguments(case.calls[0], model.cast)
+            with context.lowered_side():
+                for name, tensor in model.hybrid.state.items() if model.hybrid else ():
+                    tensor.copy_(context.program.weight(name))
+            started = time.perf_counter()
+            with context.lowered_side():
+                model.call(*args, **kwargs)
+            times.append(time.perf_counter() - started)
+        return round(1000 * statistics.median(times[1:]), 4)
+    return None

@@ -1,0 +1,113 @@
+"""What the user would really run: their program, their calls in order, and what PyTorch gives for each."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from trt_minimize.frontend.binding import Arguments
+from trt_minimize.frontend.imports import import_module
+from trt_minimize.frontend.moving import export, moved_program
+from trt_minimize.frontend.pt2 import load_pt2
+from trt_minimize.graph.layout import copied, identical
+from trt_minimize.graph.program import Bounds, Call, boxed
+from trt_minimize.graph.shapes import opt_shape, resized
+from trt_minimize.store.tensors import TensorStore
+from trt_minimize.torch_private import pytree
+
+Form = Literal["program", "module"]
+LATER_CALLS = 4  # an output is looked at again after this many more calls, or after the last
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """Where a worker finds the user's model. It has one of the two paths, or both."""
+
+    program: Path | None = None
+    module: Path | None = None
+    code: tuple[str, ...] = ()  # the modules and files that define its classes
+    search_path: tuple[str, ...] = ()
+    any_strides: bool = False  # as in `moved_program`
+    ranged: bool = False  # the ranges of its dynamic sizes come from the samples or from --profile
+    cast: torch.dtype | None = None  # the module is cast, as `module.half()` would
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    folder: Path
+    device: torch.device
+    names: tuple[str, ...]  # of the leaves of a call's arguments
+    calls: tuple[Call, ...] = ()
+    labels: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # by `Call.values`: see `observe`
+    dynamic: Mapping[str, Mapping[int, Bounds]] = field(default_factory=dict)
+    rounding: torch.dtype = torch.float32  # the lowest precision anywhere in the model
+    saved: SavedModel = SavedModel()
+
+    def save_arguments(self, call: Call, arguments: Arguments) -> None:
+        with (self.folder / f"arguments-{call.values}.pt").open("wb") as file:
+            torch.save(arguments, file, pickle_module=cloudpickle)
+
+    def arguments(self, call: Call, cast: bool = False) -> Arguments:
+        """A fresh copy, with the strides and the shared storage that the user gave."""
+        arguments: Arguments = torch.load(self.folder / f"arguments-{call.values}.pt", weights_only=False)
+        dtype = self.saved.cast if cast else None
+        return copied(arguments, lambda x: x.to(dtype) if x.is_floating_point() else x) if dtype else arguments
+
+    def named(self, arguments: Arguments) -> dict[str, Any]:
+        return dict(zip(self.names, pytree.tree_leaves(arguments), strict=True))
+
+    def expected(self, call: Call) -> TensorStore:
+        return TensorStore(self.folder / f"expected-{call.values}", self.device)
+
+    def expected_later(self, index: int) -> TensorStore:
+        """Those outputs of the call at `index` that PyTorch itself overwrites in later calls."""
+        return TensorStore(self.folder / f"later-{index}", self.device)
+
+    def example(self) -> Arguments:
+        """What the model is built for."""
+        leaves, layout = pytree.tree_flatten(self.arguments(self.calls[0], cast=True))
+        for at, name in enumerate(self.names):
+            if self.saved.ranged and self.dynamic.get(name):
+                leaves[at] = resized(leaves[at], opt_shape(leaves[at].shape, self.dynamic[name]))
+        example: Arguments = pytree.tree_unflatten(leaves, layout)
+        return example
+
+    def load_module(self) -> nn.Module:
+        saved = self.saved
+        if saved.module is None:
+            return self.load_program().module(check_guards=False)
+        sys.path += (entry for entry in saved.search_path if entry not in sys.path)
+        for spec in saved.code:
+            import_module(spec)
+        module: nn.Module = torch.load(saved.module, weights_only=False)
+        return module.to(saved.cast) if saved.cast else module
+
+    def load_program(self) -> ExportedProgram:
+        saved = self.saved
+        if saved.program is None:
+            module = self.load_module()
+        else:
+            program = moved_program(load_pt2(saved.program, self.device), self.device, True, saved.any_strides)
+            if not saved.ranged:
+                return program
+            module = program.module(check_guards=False)
+        return export(module, self.example(), (self.dynamic.get(name, {}) for name in self.names))
+
+
+def observe(model: Callable[..., Any], arguments: Arguments, names: Sequence[str]) -> dict[str, Tensor]:
+    """Call a model. Gives its outputs, and the inputs that it wrote to, labelled as "output 0" and "input x"."""
+    inputs = {n: x for n, x in zip(names, pytree.tree_leaves(arguments), strict=True) if isinstance(x, Tensor)}
+    before = {name: tensor.clone() for name, tensor in inputs.items()}
+    leaves = map(boxed, pytree.tree_leaves(model(*arguments[0], **arguments[1])))
+    outputs = {f"output {at}": leaf for at, leaf in enumerate(x for x in leaves if isinstance(x, Tensor))}
+    return outputs | {f"input {name}": x for name, x in inputs.items() if not identical(x, before[name])}
+
+
+def outputs_among(labels: Any) -> list[str]:
+    return [label for label in labels if label.startswith("output")]

@@ -1,0 +1,196 @@
+"""A loaded model and its samples -> the case that gives the verdict, and the two graphs in which faults are sought."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.frontend.binding import Arguments, Binder
+from trt_minimize.frontend.case import Case, Form, SavedModel, outputs_among
+from trt_minimize.frontend.inputs import Sample
+from trt_minimize.frontend.moving import moved_module, moved_program
+from trt_minimize.frontend.reference import CannotRun, run_reference
+from trt_minimize.frontend.subject import Subject
+from trt_minimize.graph.capture import Capture, capture
+from trt_minimize.graph.functional import tagged
+from trt_minimize.graph.ir import Ref, resolve
+from trt_minimize.graph.layout import copied
+from trt_minimize.graph.original import original_program
+from trt_minimize.graph.program import Call, Program
+from trt_minimize.graph.record import DTYPES, record, store_weights
+from trt_minimize.graph.shapes import Symbols
+from trt_minimize.settings import Settings
+from trt_minimize.store.tensors import TensorStore
+from trt_minimize.torch_private import OpOverload, defining_module, pytree, with_weights
+
+
+@dataclass(frozen=True)
+class Prepared:
+    case: Case
+    functional: Program | None  # None if torch cannot make it
+    problem: str  # why the functional graph cannot be searched, if it cannot
+    original: Callable[[], Program]  # made when it is needed
+    rewritten: bool  # the two graphs differ in more than in-place ops on values that nothing else sees
+    has_effects: bool  # it writes to an input or a buffer, or an input is not contiguous
+    imports: tuple[str, ...]  # what the workers must import to know the model's ops
+    notes: list[str]
+
+
+def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: bool, folder: Path) -> Prepared:
+    """`form` is how the backend takes the user's model. When this returns, no part of the result holds a weight."""
+    device, binder = torch.device(settings.device or "cpu"), Binder(subject.exported)
+    own = capture(subject.exported, subject.graph, settings, functional=False)
+    symbols = Symbols(own, settings.profile)
+    model, problem = _functional(subject, settings)
+
+    def place(sample: Sample) -> Arguments:
+        inputs = binder.bind(sample.read(), sample.name)
+        symbols.admit(sample.name, inputs)
+        moving = {name: value for name, value in inputs.items() if name not in own.on_cpu}
+        return binder.arguments(inputs | copied(moving, lambda tensor: tensor.to(device)))
+
+    samples = [Sample(sample.name, partial(place, sample)) for sample in subject.samples]
+    dtypes = (leaf.dtype for leaf in pytree.tree_leaves(own.examples) if isinstance(leaf, Tensor))
+    case = Case(folder, device, binder.names, rounding=lowest(*dtypes))
+    share = model is not None and model.parameters.keys().isdisjoint(model.state)
+    stateful = model is None or bool(model.state)
+    case, saved, notes = _with_reference(case, _ways_to_run(subject, device, share), samples, stateful, repeat)
+    dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
+    saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
+    case = replace(case, dynamic=dynamic, saved=_save(subject, saved, form, settings, folder, notes))
+
+    def inputs_of(call: Call) -> dict[str, Any]:
+        return {name: x for name, x in case.named(case.arguments(call)).items() if name in own.graph.inputs}
+
+    read = TensorStore(folder / "weights", device).__getitem__
+    own, functional = store_weights(own, folder, device), None
+    if model:
+        model = store_weights(model, folder, device)
+        try:
+            functional = record(model, inputs_of, read, symbols, case.calls, settings, folder)
+            problem = _difference(functional, case)
+        except Inconclusive:
+            raise
+        except RuntimeError as error:
+            problem = f"PyTorch cannot run the model's functional form: {error}"
+    strided = any(not x.is_contiguous() for x in inputs_of(case.calls[0]).values() if isinstance(x, Tensor))
+    return Prepared(
+        case=case,
+        functional=functional,
+        problem=problem,
+        original=lambda: original_program(own, inputs_of(case.calls[0]), read, symbols, case.calls, settings, folder),
+        rewritten=model is None or model.rewritten or bool(model.mutations),
+        has_effects=strided or model is None or bool(model.mutations),
+        imports=_op_modules(own, subject),
+        notes=notes,
+    )
+
+
+def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, str]:
+    try:
+        return capture(subject.exported, subject.graph, settings), ""
+    except (InputError, Inconclusive):
+        raise
+    except Exception as error:
+        return None, f"torch cannot bring the model to functional form: {summarize(error, 200)}"
+
+
+def _ways_to_run(subject: Subject, device: torch.device, share: bool) -> Iterator[tuple[Callable[[], Any], SavedModel]]:
+    """The user's module if it runs on `device`; otherwise its export, which can be moved there as a whole."""
+    if subject.module:
+        yield partial(moved_module, subject.module, device, share), SavedModel(module=Path("module.pt"))
+    for any_strides in (False, True):
+        move = partial(moved_program, subject.exported, device, share, any_strides)
+        yield (lambda move=move: move().module(check_guards=False)), SavedModel(any_strides=any_strides)  # type: ignore[misc]
+
+
+def _with_reference(
+    case: Case,
+    ways: Iterable[tuple[Callable[[], Any], SavedModel]],
+    samples: list[Sample],
+    stateful: bool,
+    repeat: bool,
+) -> tuple[Case, SavedModel, list[str]]:
+    refusals = []
+    for new_model, saved in ways:
+        try:
+            case, notes = run_reference(case, new_model, samples, stateful, repeat)
+        except CannotRun as refusal:
+            refusals.append(refusal)
+        else:
+            return case, saved, notes
+    raise refusals[0]
+
+
+def _save(
+    subject: Subject, saved: SavedModel, form: Form | None, settings: Settings, folder: Path, notes: list[str]
+) -> SavedModel:
+    """Write the model for the workers: in the form that the backend takes, or in the other if that cannot be saved."""
+    cast = DTYPES.get(settings.precision or "")
+
+    def as_module() -> SavedModel:
+        assert subject.module and saved.module
+        with (folder / saved.module).open("wb") as file:
+            torch.save(subject.module, file, pickle_module=cloudpickle)
+        code, path = tuple(subject.code), tuple(sys.path)
+        return replace(saved, module=folder / saved.module, code=code, search_path=path, cast=cast)
+
+    def as_program() -> SavedModel:
+        if subject.path is None:
+            exported = subject.exported
+            with tagged(exported.graph), (folder / "program.pt2").open("wb") as file:
+                torch.export.save(with_weights(exported, {**exported.state_dict, **exported.constants}), file)
+        return replace(saved, module=None, program=subject.path or folder / "program.pt2")
+
+    if form is None:
+        return SavedModel()
+    ways = [as_module, as_program] if form == "module" or cast else [as_program, as_module]
+    errors = []
+    for way in (way for way in ways if saved.module or way is as_program):
+        try:
+            return SavedModel() if way is as_program and cast else way()  # an export is cast node by node
+        except OSError:
+            raise
+        except Exception as error:
+            errors.append(summarize(error, 160))
+            notes += [f"The module cannot be pickled ({errors[-1]}), so its export was built."] * (way is as_module)
+    raise InputError(f"the model cannot be saved for its trials: {errors[0]}")
+
+
+def labelled_outputs(program: Program) -> dict[str, str]:
+    """Which of the functional graph's outputs each label of `observe` stands for. A literal has none."""
+    results = [leaf for leaf in program.results if isinstance(leaf, Ref | int | float)]
+    labels = {f"output {at}": leaf.name for at, leaf in enumerate(results) if isinstance(leaf, Ref)}
+    return labels | {f"input {name}": output for name, output in program.mutations.items()}
+
+
+def _difference(program: Program, case: Case) -> str:
+    """How our own graph, run by our own interpreter, departs from the user's model."""
+    names = labelled_outputs(program)
+
+    def agrees(call: Call, label: str) -> bool:
+        if label not in names or label not in case.labels[call.values]:
+            return label in outputs_among(case.labels[call.values])
+        return compare(case.expected(call)[label], program.reader(call)(names[label]), Rule(case.rounding)).ok
+
+    for call in {call.values: call for call in case.calls}.values():
+        for label in dict.fromkeys([*case.labels[call.values], *outputs_among(names)]):
+            if not agrees(call, label):
+                return f"the functional graph does not give the model's own {label} for {call.sample}"
+    return ""
+
+
+def _op_modules(model: Capture, subject: Subject) -> tuple[str, ...]:
+    """The code that registered the model's custom ops here."""
+    ops = [op for name in model.graph.custom_ops() if isinstance(op := resolve(name), OpOverload)]
+    modules = (defining_module(op) or op.namespace for op in ops)
+    packages = (name for name in modules if hasattr(sys.modules.get(name.partition(".")[0]), "__path__"))
+    return tuple(dict.fromkeys([*subject.code, *packages])) if ops else ()

@@ -1,0 +1,41 @@
+"""The caller's own `run_a` and `compare_fn`, in place of the reference and the rule."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from trt_minimize.compare import Rule, compare
+from trt_minimize.errors import InputError, summarize
+from trt_minimize.graph.ir import Graph, to_module
+from trt_minimize.graph.program import Program, Reader, boxed
+from trt_minimize.graph.record import exactly
+from trt_minimize.outcome import Gap
+
+
+def run_reference(run_a: Callable[..., Any], program: Program, graph: Graph, read: Reader) -> dict[str, Any]:
+    module = to_module(graph, {name: read(name) for name in graph.constants}, unwrap=True)
+    try:
+        with exactly():
+            results = run_a(module, list(map(program.unboxed(read), graph.inputs)))
+        results = results if isinstance(results, tuple | list) else [results]
+        return dict(zip(graph.outputs, map(boxed, results), strict=True))
+    except Exception as error:
+        raise InputError(f"run_a raised {summarize(error)}") from error
+
+
+def ask_compare_fn(
+    compare_fn: Callable[..., Any],
+    outputs: Sequence[str],
+    names: list[str],
+    expected: Mapping[str, Any],
+    got: Mapping[str, Any],
+) -> Gap:
+    a, b = (tuple(side.get(name, expected[name]) for name in outputs) for side in (expected, got))
+    try:
+        score, ok = compare_fn(a[0] if len(a) == 1 else a, b[0] if len(b) == 1 else b, names)
+        return Gap(bool(ok), "compare_fn", float(score) if math.isfinite(score) else None)
+    except Exception as error:
+        for name in got.keys() & expected.keys():
+            if (gap := compare(expected[name], got[name], Rule())).metric in ("type", "shape", "dtype"):
+                return gap
+        raise InputError(f"compare_fn must return (score, ok), but the call ended in {summarize(error)}") from error

@@ -1,0 +1,46 @@
+"""The pass for rounding that adds up: no node is wrong, and a range of them must run in PyTorch for a match."""
+
+import math
+from collections.abc import Sequence
+
+from trt_minimize.outcome import Outcome
+from trt_minimize.search.evidence import Asker, Suspect
+from trt_minimize.search.problem import NodeSet
+from trt_minimize.search.shrink import shortest_prefix
+
+_KEPT = 3  # ranges that are followed at each width: those that leave the least error
+
+
+def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    """The shortest range of `nodes` that was found to make the model match when it joins `held`.
+
+    Ranges that match are halved for as long as one of the halves, or the middle, still does. Following several
+    keeps a long range that matches early from hiding a short one. At most 9 builds for each halving.
+    """
+
+    def first(sets: Sequence[NodeSet]) -> int | None:
+        return asker.first("verify", [held | more for more in sets], lambda outcome: outcome.status.right)
+
+    def error(window: Sequence[int]) -> tuple[bool, float]:
+        outcome = asker.ask("verify", held.union(window))
+        return not outcome.status.right, outcome.gap.severity[1] if outcome.gap else 0.0
+
+    if first([frozenset(nodes)]) is None:
+        return None
+    matching = [tuple(nodes)]
+    while len(matching[0]) > 1:
+        asker.evidence.region = frozenset(matching[0])
+        windows = list(dict.fromkeys(half for window in matching for half in _halves(window)))
+        for window in windows:
+            asker.start("verify", held.union(window))
+        if not (narrower := [window for window in sorted(windows, key=error) if not error(window)[0]]):
+            break
+        matching = narrower[:_KEPT]
+    backwards = matching[0][: shortest_prefix(matching[0], first)][::-1]
+    return Suspect(frozenset(backwards[: shortest_prefix(backwards, first)]), failure, "drift")
+
+
+def _halves(window: tuple[int, ...]) -> list[tuple[int, ...]]:
+    width = math.ceil(len(window) / 2)
+    spare = len(window) - width
+    return [window[start : start + width] for start in (0, spare // 2, spare)]

@@ -1,0 +1,155 @@
+"""The order of the passes: scan, verify, and look for more until the model matches."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from trt_minimize.outcome import Status
+from trt_minimize.search.classify import Findings, classify, context, standing
+from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
+from trt_minimize.search.interactions import find_cause
+from trt_minimize.search.necessity import check_necessity, is_flaky, like_groups, start_necessity, try_in_context
+from trt_minimize.search.problem import NONE, Oracle, Progress, Topology
+from trt_minimize.search.scan import scan
+
+
+class Search:
+    """One search, over the nodes in `scope`. Whatever ends it, `findings` says what its evidence shows."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        oracle: Oracle,
+        scope: Sequence[int],
+        progress: Progress,
+        on_suspect: Callable[[Suspect], None] = lambda _: None,
+    ) -> None:
+        self.evidence = Evidence(topology)
+        self._asker = Asker(oracle, self.evidence)
+        self._scope, self._progress, self._on_suspect = scope, progress, on_suspect
+        (self._whole,) = self._asker.start("whole")
+
+    def findings(self) -> Findings:
+        if self._whole.done() and not self._whole.cancelled() and not self._whole.exception():
+            self._read_verdict()
+        return classify(self.evidence)
+
+    def auto(self, scanned: Collection[int] | None = None) -> None:
+        """Scan the nodes in scope, or only those of them in `scanned`, and search on until the model matches."""
+        nodes = [node for node in self._scope if scanned is None or node in scanned]
+        for done, (node, outcome) in enumerate(scan(nodes, self._asker), 1):
+            self._progress.step("scanning nodes", done, len(nodes))
+            self.evidence.scanned[node] = outcome
+            if outcome.status.failed:
+                self._propose(Suspect(frozenset([node]), outcome))
+        self._speculate()
+        self._get_verdict()
+        self._confirm()
+        self._settle(search_on=True)
+
+    def check(self, suspects: Iterable[Suspect]) -> None:
+        """Verify the suspects of a classic traversal, and look for no others."""
+        for suspect in suspects:
+            self._propose(suspect)
+        self._get_verdict()
+        self._settle(search_on=False)
+
+    def _propose(self, suspect: Suspect) -> None:
+        self.evidence.suspects.append(suspect)
+        self.evidence.region = NONE
+        self._on_suspect(suspect)
+
+    def _speculate(self) -> None:
+        """Start the likely next trials, which need not wait for the verdict."""
+        visible = [each for each in standing(self.evidence) if each.outcome.visible]
+        if self._whole.done() and not self._whole.result().status.failed:
+            return
+        if visible and not any(each.outcome.status.broke for each in visible):
+            self._asker.start("verify", nodes_of(visible))
+            start_necessity(visible, self._asker, nodes_of(visible))
+        for group in like_groups(visible, self._asker):
+            self._asker.start("probe", group[0].witness)
+
+    def _read_verdict(self) -> None:
+        self.evidence.left = self._asker.oracle.left(self._asker.ask("whole"))
+
+    def _get_verdict(self) -> None:
+        """A match may be luck. It is repeated if a suspect that would spoil it does not fail on every build alone."""
+        self._progress.step("compiling the whole model")
+        self._read_verdict()
+        if self._whole.result().status is Status.MATCH:
+            alarming = [
+                each
+                for each in standing(self.evidence)
+                if each.outcome.visible and each.outcome.status is not Status.ERROR
+                if not each.nodes <= self.evidence.left
+            ]
+            if any(self._comes_and_goes(group) for group in like_groups(alarming, self._asker)):
+                self._asker.repeat("whole")
+
+    def _comes_and_goes(self, group: list[Suspect]) -> bool:
+        return is_flaky(group, self._asker) or not self._asker.ask("probe", group[0].witness).status.failed
+
+    def _confirm(self) -> None:
+        """Try alone each node that was wrong in a pack and may be listed. If it is right, try it again."""
+        found = classify(self.evidence)
+        listed = [each.witness for each in (*found.culprits, *found.latent, *found.undecided)]
+        for nodes in listed:
+            self._asker.start("probe", nodes)
+        for nodes in listed:
+            if self._asker.ask("probe", nodes).status.right:
+                self._asker.repeat("probe", nodes)
+
+    def _settle(self, search_on: bool) -> None:
+        """Each turn adds a suspect, clears one, or is the last."""
+        whole = self.evidence.outcome("whole")
+        assert whole
+        if whole.status is Status.TIMEOUT and classify(self.evidence).whole is None and search_on:
+            self._add(find_cause(self._scope, NONE, whole, self._asker))
+        if search_on and whole.status.failed:
+            self._scan_in_context()
+        while (found := classify(self.evidence)).whole and found.whole.status.failed:
+            self._progress.step("verifying")
+            if not (self._verify(found) or (search_on and self._search_on(classify(self.evidence)))):
+                break
+        latent = classify(self.evidence).latent
+        try_in_context([each for each in latent if each.outcome.effect.on_readers], self._asker)
+        self.evidence.finished = True
+
+    def _verify(self, found: Findings) -> bool:
+        """Hold the suspects in PyTorch, and test that each is needed. Returns whether that changed who they are."""
+        asker = self._asker
+        asker.start("verify", found.held)
+        if asker.ask("verify", found.held).status is Status.MISMATCH and found.latent:
+            asker.ask("verify", found.held | nodes_of(found.latent))  # harmless one by one, they may not be together
+        if (now := classify(self.evidence)).matched:
+            check_necessity(now, asker)
+        return classify(self.evidence).held != found.held
+
+    def _search_on(self, found: Findings) -> bool:
+        """Look for the cause of a failure that no suspect explains. Returns whether there is a new suspect."""
+        held = NONE if found.matched else found.held | nodes_of(found.latent)
+        if found.matched and not found.unexplained:
+            return False
+        self._progress.step("looking for nodes that fail together")
+        failure = self._asker.ask("verify", held)
+        if not failure.status.failed or (found.matched and not classify(self.evidence).unexplained):
+            return False
+        nodes = [node for node in self._scope if node not in held]
+        return bool(nodes) and self._add(find_cause(nodes, held, failure, self._asker))
+
+    def _add(self, suspect: Suspect | None) -> bool:
+        known = {(each.nodes, each.support, each.source) for each in self.evidence.suspects}
+        if suspect is None or (suspect.nodes, suspect.support, suspect.source) in known:
+            return False
+        self._propose(suspect)
+        return True
+
+    def _scan_in_context(self) -> None:
+        """Try again, between their neighbours, the nodes that cannot be built alone."""
+        right = frozenset(node for node, outcome in self.evidence.scanned.items() if outcome.status.right)
+        pairs = [(each.nodes, context(each, self.evidence) & right) for each in classify(self.evidence).unscanned]
+        for nodes, support in pairs:
+            self._asker.start("probe", nodes | support)
+        for nodes, support in pairs:
+            outcome = self._asker.ask("probe", nodes | support)
+            if outcome.status is Status.MISMATCH and self._asker.ask("probe", support).status.right:
+                self._propose(Suspect(nodes, outcome, support=support))

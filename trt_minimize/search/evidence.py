@@ -1,0 +1,88 @@
+"""What the passes have asked and proposed. They only add to it, and `classify` alone says what it means."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from trt_minimize.outcome import TRIES, Outcome, merge_tries
+from trt_minimize.search.problem import NONE, NodeSet, Oracle, Topology
+
+T = TypeVar("T")
+Kind = Literal["whole", "probe", "verify"]  # the oracle's methods; the nodes of "verify" are those held in PyTorch
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """Nodes that a pass has seen fail."""
+
+    nodes: NodeSet
+    outcome: Outcome
+    source: Literal["scan", "traversal", "interaction", "drift"] = "scan"
+    support: NodeSet = NONE  # innocent nodes that must be lowered beside `nodes` for the failure to show
+
+    @property
+    def witness(self) -> NodeSet:
+        """The set whose trial gave `outcome`."""
+        return self.nodes | self.support
+
+    @property
+    def drift(self) -> bool:
+        return self.source == "drift"
+
+
+@dataclass
+class Evidence:
+    topology: Topology
+    answers: dict[tuple[Kind, NodeSet], dict[int, Outcome]] = field(default_factory=lambda: defaultdict(dict))
+    scanned: dict[int, Outcome] = field(default_factory=dict)
+    suspects: list[Suspect] = field(default_factory=list)  # a later one replaces an earlier one of the same nodes
+    left: NodeSet = NONE  # the nodes that the user's build leaves to PyTorch
+    region: NodeSet = NONE  # the least set of nodes that an unfinished pass has seen fail
+    explained: frozenset[str] = frozenset()  # the signatures of culprits that another search has found
+    finished: bool = False
+
+    def outcome(self, kind: Kind, nodes: NodeSet = NONE) -> Outcome | None:
+        """What all the tries of a trial showed, if there were any."""
+        tries = self.answers.get((kind, nodes))
+        return merge_tries([tries[attempt] for attempt in sorted(tries)]) if tries else None
+
+
+class Asker:
+    """Puts questions to the oracle, and adds each answer to the evidence when it is read.
+
+    Questions are asked in batches and read in order, so the number of workers never changes the evidence.
+    """
+
+    def __init__(self, oracle: Oracle, evidence: Evidence) -> None:
+        self.oracle, self.evidence, self.topology = oracle, evidence, evidence.topology
+
+    def start(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> list[Future[Outcome]]:
+        """Have the trial built, ahead of the time when its answer is needed."""
+        if kind == "whole":
+            return [self.oracle.whole(attempt) for attempt in range(tries)]
+        return [getattr(self.oracle, kind)(nodes, attempt) for attempt in range(tries)]
+
+    def ask(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> Outcome:
+        for attempt, answer in enumerate(self.start(kind, nodes, tries)):
+            self.evidence.answers[kind, nodes][attempt] = answer.result()
+        outcome = self.evidence.outcome(kind, nodes)
+        assert outcome
+        return outcome
+
+    def repeat(self, kind: Kind, nodes: NodeSet = NONE) -> Outcome:
+        return self.ask(kind, nodes, TRIES)
+
+    def first(self, kind: Kind, sets: Sequence[NodeSet], test: Callable[[Outcome], bool], tries: int = 1) -> int | None:
+        """The index of the first set whose outcome passes `test`."""
+        started = [answer for nodes in sets for answer in self.start(kind, nodes, tries)]
+        try:
+            return next((at for at, nodes in enumerate(sets) if test(self.ask(kind, nodes, tries))), None)
+        finally:
+            for answer in started:
+                answer.cancel()
+
+
+def nodes_of(suspects: Iterable[Suspect]) -> NodeSet:
+    return frozenset(node for suspect in suspects for node in suspect.nodes)

@@ -1,0 +1,94 @@
+"""The pass for what no node shows alone: nodes that fail only together, and failures that come and go."""
+
+from collections.abc import Sequence
+
+from trt_minimize.outcome import TRIES, Outcome, Status
+from trt_minimize.search.classify import standing
+from trt_minimize.search.drift import find_drift
+from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+from trt_minimize.search.problem import NodeSet
+from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
+
+_MOST_THAT_HANG = 8  # nodes; a larger graph that times out may only be slow
+
+
+def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    """One reason among `nodes` for `failure`, which is the model's outcome with `held` in PyTorch."""
+    first = _failing(failure, asker, tries=1)
+    region = narrow(nodes, first)
+    if failure.status is Status.TIMEOUT:
+        return _hang(region, first, asker)
+    if len(region) == len(nodes):  # nothing has shown yet that the failure repeats
+        asker.start("probe", frozenset(nodes))
+        if asker.ask("verify", held, tries=2).rate:
+            return _flaky(nodes, failure, asker)
+        if first([frozenset(nodes)]) is None:
+            return _drift(nodes, held, failure, asker)
+
+    region = region[: shortest_prefix(region, first)]
+    producers = frozenset(region[:-1])
+    if failure.status is Status.MISMATCH and producers and asker.oracle.only_rounds(producers, region[-1]):
+        return _drift(nodes, held, failure, asker)
+    witness = shrink(region, first, asker.topology)
+    outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
+    return _flaky(region, outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+
+
+def _failing(failure: Outcome, asker: Asker, tries: int) -> First:
+    """Finds the first set of nodes that fails with the same signature, in a way that the model's user would see."""
+
+    def first(sets: Sequence[NodeSet]) -> int | None:
+        at = asker.first("probe", sets, lambda each: each.visible and each.signature == failure.signature, tries)
+        if at is not None:
+            asker.evidence.region = sets[at]
+        return at
+
+    return first
+
+
+def _blame(witness: NodeSet, outcome: Outcome, asker: Asker) -> Suspect:
+    """Every node of `witness` is needed for this outcome, but some may only set the stage for the fault."""
+    evidence = asker.evidence
+    nodes = witness
+    if leads := witness & asker.topology.leads:
+        nodes = leads
+    elif outcome.status.broke:  # without such a node, the same fault may give a wrong result instead
+        nodes = drop_each(witness, _failing(Outcome(Status.MISMATCH), asker, tries=1))
+    elif untried := {n for n in witness if n in evidence.scanned and not evidence.scanned[n].status.right}:
+        unbuildable = nodes_of(each for each in standing(evidence) if each.outcome.status.broke)
+        nodes = frozenset(n for n in untried if n in unbuildable or not evidence.scanned[n].status.failed) or witness
+    unproven = {
+        n for n in nodes if (less := evidence.outcome("probe", witness - {n})) and less.status is Status.UNKNOWN
+    }
+    nodes = nodes - unproven or nodes
+    return Suspect(nodes, outcome, "interaction", witness - nodes)
+
+
+def _hang(region: Sequence[int], first: First, asker: Asker) -> Suspect | None:
+    """A hang needs few nodes, and other graphs of as many nodes build in time. Otherwise the backend is only slow."""
+    if len(region) > _MOST_THAT_HANG or first([frozenset(region)]) is None:
+        return None
+    witness = shrink(region[: shortest_prefix(region, first)], first, asker.topology)
+    evidence = asker.evidence
+    alike = (evidence.outcome(*key) for key in evidence.answers if key[0] == "probe" and len(key[1]) >= len(witness))
+    if not any(each and each.status.right for each in alike):
+        return None
+    return Suspect(witness, asker.ask("probe", witness), "interaction")
+
+
+def _flaky(nodes: Sequence[int], failure: Outcome, asker: Asker) -> Suspect | None:
+    """A match proves little now, so each question is asked many times."""
+    first = _failing(failure, asker, TRIES)
+    region = narrow(nodes, first)
+    if first([frozenset(region)]) is None:
+        return None
+    witness = shrink(region[: shortest_prefix(region, first)], first, asker.topology)
+    again = asker.ask("probe", witness, 2 * TRIES)
+    repeats = again.status.failed and (again.rate is None or again.rate[0] > 1)
+    return Suspect(witness, again, "interaction") if repeats else None
+
+
+def _drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    if asker.repeat("verify", held).rate:
+        return _flaky(nodes, failure, asker)
+    return find_drift(nodes, held, failure, asker) if failure.status is Status.MISMATCH else None

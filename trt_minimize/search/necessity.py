@@ -1,0 +1,76 @@
+"""The one test of necessity: a suspect is lowered again, in place, with the other suspects still in PyTorch."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from trt_minimize.outcome import TRIES, Status
+from trt_minimize.search.classify import Findings, context, is_right_in_context
+from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+
+
+def like_groups(suspects: Sequence[Suspect], asker: Asker) -> list[list[Suspect]]:
+    """Like suspects in like places, such as a layer's repeats, that also behave alike among their neighbours."""
+    groups: dict[Hashable, list[Suspect]] = defaultdict(list)
+    for each in suspects:
+        behaviour = each.outcome.signature, each.outcome.visible, is_right_in_context(each, asker.evidence)
+        groups[asker.topology.setting(each.nodes), behaviour].append(each)
+    return list(groups.values())
+
+
+def try_in_context(suspects: Sequence[Suspect], asker: Asker) -> None:
+    """Lower each suspect with its neighbours and, if those fail by themselves, lower them without it. Small builds."""
+    suspected, evidence = nodes_of(asker.evidence.suspects), asker.evidence
+    sets = []
+    for each in suspects:
+        if not each.drift and (around := context(each, evidence)):
+            sets += [each.nodes | around, *([around] if around & suspected else [])]
+    for nodes in sets:
+        asker.start("probe", nodes)
+    for nodes in sets:
+        asker.ask("probe", nodes)
+
+
+def start_necessity(suspects: Sequence[Suspect], asker: Asker, held: frozenset[int]) -> list[list[Suspect]]:
+    """Start a model-sized build for each group that needs one, and return those groups."""
+    groups = []
+    for group in like_groups(suspects, asker):
+        rest, broke = held - nodes_of(group), group[0].outcome.status.broke
+        verdict_is_proof = not rest and asker.oracle.faithful
+        if not verdict_is_proof and not (broke and nodes_of(group) <= asker.topology.replaceable):
+            asker.start("verify", rest)
+            groups.append(group)
+    return groups
+
+
+def check_necessity(found: Findings, asker: Asker) -> None:
+    """Test every group of the suspects that are held, and then all that were not needed at once.
+
+    A build that matches may be luck. It is repeated if a suspect that it lowered does not fail on every build alone.
+    """
+    suspects = [*found.culprits, *found.obstacles]
+    suspects.sort(key=lambda each: each.outcome.gap.severity if each.outcome.gap else (True, 0.0))
+    settings = [asker.topology.setting(each.nodes) for each in suspects]
+    try_in_context(
+        [
+            each
+            for each, setting in zip(suspects, settings, strict=True)
+            if settings.count(setting) > 1 or asker.topology.neighbours(each.nodes) & found.held
+        ],
+        asker,
+    )
+    needless: list[Suspect] = []
+    for group in start_necessity(suspects, asker, found.held):
+        rest = found.held - nodes_of(group)
+        if asker.ask("verify", rest).status.right:
+            tries = TRIES if is_flaky(group, asker) else 1
+            needless += group if asker.ask("verify", rest, tries).status.right else []
+    if needless and ((rest := found.held - nodes_of(needless)) or not asker.oracle.faithful):
+        asker.ask("verify", rest)
+
+
+def is_flaky(group: Sequence[Suspect], asker: Asker) -> bool:
+    """Whether the first of a group fails in only some builds. A hang is too costly to repeat."""
+    first = group[0]
+    if first.drift or first.outcome.status is Status.TIMEOUT:
+        return False
+    return any(each.outcome.rate for each in group) or asker.repeat("probe", first.witness).rate is not None

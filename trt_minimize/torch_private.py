@@ -1,0 +1,109 @@
+"""Every use of an API that torch does not promise to keep. One that has moved raises an error that names it."""
+
+import copy
+import importlib
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trt_minimize.errors import Inconclusive
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OperatorBase", "TorchDispatchMode", "pytree"]
+
+PRELOADED = ("torch._dynamo", "torch.export._trace")  # every build imports them, and they take seconds
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise Inconclusive(
+            f"torch {torch.__version__} has no {module}.{name}. This trt-minimize needs torch 2.11 to 2.15."
+        ) from error
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+
+
+def version(tensor: Tensor) -> int:
+    """A count that each write to the tensor's storage raises."""
+    return tensor._version
+
+
+def defining_module(op: OpOverload) -> str | None:
+    """The imported Python module that registered a custom op."""
+    name = schema(op).name
+    if definition := _find("torch._library.custom_ops", "OPDEFS").get(name):
+        return str(definition._init_fn.__module__)
+    files = re.findall(r"registered at (.+\.py):\d+", _find("torch._C", "_dispatch_dump")(name))
+    modules = {vars(module).get("__file__"): key for key, module in list(sys.modules.items()) if module}
+    return next((modules[file] for file in files if not modules.get(file, "torch.").startswith("torch.")), None)
+
+
+def without_effect_tokens(program: ExportedProgram) -> ExportedProgram:
+    result: ExportedProgram = _find("torch.export._remove_effect_tokens_pass", "_remove_effect_tokens")(program)
+    return result
+
+
+def with_weights(program: ExportedProgram, weights: Mapping[str, Any]) -> ExportedProgram:
+    """A program with a graph of its own, no example inputs, and `weights` as its parameters, buffers and constants."""
+    module = copy.deepcopy(program.graph_module)
+    for ours, theirs in zip(module.graph.nodes, program.graph.nodes, strict=True):
+        ours.name = theirs.name  # a copy renames a node that is called `input`
+    module.recompile()
+    result = program._update(
+        module,
+        copy.deepcopy(program.graph_signature),
+        state_dict={name: weights[name] for name in program.state_dict},
+        constants={name: weights[name] for name in program.constants},
+    )
+    result.example_inputs = None
+    return result
+
+
+def prim_decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(_find("torch._decomp", "decomposition_table"))
+
+
+def inductor_options() -> list[str]:
+    return list(_find("torch._inductor", "list_options")())
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    return dict(_find("torch._inductor.decomposition", "select_decomp_table")())
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    _find("torch._dynamo", "maybe_mark_dynamic")(tensor, dim)
+
+
+@contextmanager
+def unlimited_recompiles() -> Iterator[None]:
+    """Past its limit, torch.compile runs a function in PyTorch, and a trial would match with nothing lowered."""
+    with _find("torch._dynamo", "config").patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+        yield
+
+
+@contextmanager
+def loading_devices_as(mapped: Callable[[str], torch.device]) -> Iterator[None]:
+    """`torch.export.load` has no `map_location`. `mapped` gives the device for each type of device in a file."""
+    with ExitStack() as stack:
+        for module in ("torch._export.serde.serialize", "torch.export.pt2_archive._package"):
+            _find(module, "deserialize_device")
+            stack.enter_context(patch(f"{module}.deserialize_device", lambda saved: mapped(saved.type)))
+        yield

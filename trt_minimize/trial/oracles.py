@@ -1,0 +1,138 @@
+"""The search's questions about node ids, as trials on one of the two graphs. Node `i` is the program's unit `i`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from trt_minimize.graph.ir import REGIONS
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.problem import NONE, NodeSet, Topology
+from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.specs import InPlace, OnlyRounds, Probe, Scan, Trial, Verify, Whole
+
+_CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
+_BYTES_PER_COST = 2**23
+
+
+class GraphOracle(ABC):
+    """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
+
+    faithful = False
+
+    def __init__(self, runner: Runner, verdict: Runner) -> None:
+        self.runner, self.context, self.program = runner, runner.context, runner.context.program
+        self.everything = frozenset(range(len(self.program.units)))
+        self.verdict = verdict
+
+    def submit(self, trial: Trial) -> Future[Any]:
+        return self.runner.submit(trial)
+
+    def names(self, nodes: NodeSet) -> frozenset[str]:
+        return frozenset(name for index in nodes for name in self.program.units[index])
+
+    def made_from(self, user_nodes: Collection[str]) -> NodeSet:
+        """The units that hold a node which came from one of the user's `user_nodes`."""
+        origins, units = self.program.origins, enumerate(self.program.units)
+        return frozenset(
+            at for at, unit in units if any(origins[n].name in user_nodes for n in self.program.listed(unit))
+        )
+
+    def topology(self) -> Topology:
+        program = self.program
+        unit_of = {name: index for index, unit in enumerate(program.units) for name in unit}
+        producers, costs, families = [], [], []
+        for index, unit in enumerate(program.units):
+            operands = {operand for name in unit for operand in program.predecessors[name]}
+            first = program.nodes[unit[0]]
+            producers.append(frozenset(unit_of[name] for name in operands if name in unit_of) - {index})
+            size = program.nbytes((*unit, *operands)) / _BYTES_PER_COST
+            costs.append((_CONTRACTION_COST if first.is_contraction else 1.0) + size)
+            families.append("" if unit[-1] in program.constants else first.op)
+        views = frozenset(unit_of[node.name] for node in program.graph.nodes if node.is_view)
+        return Topology(tuple(producers), tuple(costs), tuple(families), replaceable=views)
+
+    def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        return self.verdict.submit(Whole(variant, attempt=attempt))
+
+    def left(self, whole: Outcome) -> NodeSet:
+        return self.made_from(whole.left)
+
+    @abstractmethod
+    def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]: ...
+
+    @abstractmethod
+    def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]: ...
+
+    @abstractmethod
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]: ...
+
+    def probe_carrying(self, nodes: NodeSet) -> Future[Outcome]:
+        return self.submit(Probe(self.names(nodes), carry=True))
+
+    def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
+        return False
+
+
+class FunctionalOracle(GraphOracle):
+    def __init__(self, runner: Runner, verdict: Runner | None, faithful: bool) -> None:
+        """With no `verdict`, the functional graph stands for the user's build."""
+        super().__init__(runner, verdict or runner)
+        self._stands_alone = verdict is None
+        self._is_verdict = verdict is runner and runner.context.builds_our_graph
+        self.faithful = faithful or self._is_verdict or self._stands_alone
+
+    def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        return self.verify(NONE, attempt) if self._stands_alone else super().whole(attempt, variant)
+
+    def left(self, whole: Outcome) -> NodeSet:
+        return NONE if self._stands_alone else super().left(whole)
+
+    def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
+        return self.submit(Scan(tuple(self.program.units[index] for index in pack)))
+
+    def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        if nodes == self.everything and len(nodes) > 1 and variant == PLAIN:
+            return self.verify(NONE, attempt)
+        return self.submit(Probe(self.names(nodes), variant, attempt=attempt))
+
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        if self._is_verdict and not held:
+            return self.whole(attempt)
+        return self.submit(Verify(self.names(held), attempt=attempt))
+
+    def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
+        return self.submit(OnlyRounds(self.names(producers), self.names(frozenset([consumer])))).result() is True
+
+
+class OriginalOracle(GraphOracle):
+    """The units `given` are culprits that the functional graph has shown, and are always held."""
+
+    given: NodeSet = NONE
+
+    def differences(self) -> tuple[NodeSet, NodeSet]:
+        """The units that the functional graph has in another form, and those of them that the caller can see."""
+        program, inner, outer = self.program, set(), set()
+        for at, (name, *_) in enumerate(program.units):
+            if program.is_layout(name) or program.outside_writes(name):
+                outer.add(at)
+            elif name in program.writes or program.nodes[name].op in REGIONS:
+                inner.add(at)
+        return frozenset(inner | outer) - self.given, frozenset(outer) - self.given
+
+    def topology(self) -> Topology:
+        return replace(super().topology(), replaceable=NONE)
+
+    def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
+        """Nodes cannot share a graph here, so each is tried by itself."""
+        refusal: Future[list[Outcome] | Outcome] = Future()
+        refusal.set_result(Outcome(Status.UNKNOWN))
+        return refusal
+
+    def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        return self.submit(InPlace(self.names(nodes - self.given), variant, attempt=attempt))
+
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return self.probe(self.everything - held, attempt)

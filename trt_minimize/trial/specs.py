@@ -1,0 +1,87 @@
+"""The trials that a search asks for. Each is frozen data, which is all that the log keeps and a worker is sent."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from trt_minimize.outcome import Outcome
+from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.trial import direct, probes
+from trt_minimize.trial.context import Context
+
+Names = frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial(ABC):
+    attempt: int = 0  # another attempt is another build of the same trial
+
+    @abstractmethod
+    def run(self, context: Context) -> Any:
+        """In a worker."""
+
+
+@dataclass(frozen=True)
+class Whole(Trial):
+    """The user's own build, called as they call it. It gives the verdict."""
+
+    variant: Variant = PLAIN
+
+    def run(self, context: Context) -> Outcome:
+        return direct.run_model(context, partial(direct.users_build, context, self.variant))[0]
+
+
+@dataclass(frozen=True)
+class Probe(Trial):
+    """`nodes`, or with None the whole functional graph, lowered as one graph on recorded inputs."""
+
+    nodes: Names | None
+    variant: Variant = PLAIN
+    also: Names = frozenset()  # values to compare although nothing outside reads them
+    carry: bool = False  # the outputs of earlier such probes take the place of recorded inputs
+
+    def run(self, context: Context) -> Outcome:
+        return probes.probe(context, self.nodes, self.variant, self.also, self.carry)
+
+
+@dataclass(frozen=True)
+class Scan(Trial):
+    """Many units in one graph, each on its own recorded inputs. It gives an outcome for each, or one for all."""
+
+    units: tuple[tuple[str, ...], ...]
+
+    def run(self, context: Context) -> list[Outcome] | Outcome:
+        return probes.scan(context, self.units)
+
+
+@dataclass(frozen=True)
+class Verify(Trial):
+    """The functional graph with `held` in PyTorch and all else lowered."""
+
+    held: Names
+
+    def run(self, context: Context) -> Outcome:
+        return probes.verify(context, self.held)
+
+
+@dataclass(frozen=True)
+class OnlyRounds(Trial):
+    producers: Names
+    consumer: Names
+
+    def run(self, context: Context) -> bool:
+        return probes.only_rounds(context, self.producers, self.consumer)
+
+
+@dataclass(frozen=True)
+class InPlace(Trial):
+    """The original graph with only `nodes` lowered, called as the user calls their model."""
+
+    nodes: Names
+    variant: Variant = PLAIN
+
+    def run(self, context: Context) -> Outcome:
+        program = context.program
+        held = program.nodes.keys() - self.nodes - program.helpers
+        return direct.run_model(context, partial(direct.partly_lowered, context, held, self.variant))[0]
