@@ -9,7 +9,7 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
 	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt' >/dev/null 2>&1 && echo yes))
 
-.PHONY: demo test agreement lint install-check bench schema
+.PHONY: demo test agreement random lint install-check bench schema
 
 demo: $(if $(READY),,.venv/base $(if $(GPU),.venv/$(EXTRA)))
 	$(if $(READY),$(PYTHON),$(BIN)/python) -m fixtures.demo
@@ -19,6 +19,9 @@ test: .venv/dev
 
 agreement: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m '' tests/test_agreement.py
+
+random: .venv/dev
+	$(BIN)/python tests/random_graphs.py 1000
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -7,7 +7,7 @@ from trt_minimize.search.classify import Findings, classify, context, standing
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.interactions import find_cause
 from trt_minimize.search.necessity import check_necessity, is_flaky, like_groups, start_necessity, try_in_context
-from trt_minimize.search.problem import NONE, Oracle, Progress, Topology
+from trt_minimize.search.problem import NONE, NodeSet, Oracle, Progress, Topology
 from trt_minimize.search.scan import scan
 
 
@@ -126,15 +126,16 @@ class Search:
 
     def _search_on(self, found: Findings) -> bool:
         """Look for the cause of a failure that no suspect explains. Returns whether there is a new suspect."""
-        held = NONE if found.matched else found.held | nodes_of(found.latent)
-        if found.matched and not found.unexplained:
-            return False
         self._progress.step("looking for nodes that fail together")
-        failure = self._asker.ask("verify", held)
-        if not failure.status.failed or (found.matched and not classify(self.evidence).unexplained):
-            return False
-        nodes = [node for node in self._scope if node not in held]
-        return bool(nodes) and self._add(find_cause(nodes, held, failure, self._asker))
+        if found.unexplained:  # the graph that is searched may fail with another message than the user's build
+            self._asker.ask("verify", NONE)
+        if classify(self.evidence).unexplained and self._find_cause(NONE):
+            return True
+        return not found.matched and self._find_cause(found.held | nodes_of(found.latent))
+
+    def _find_cause(self, held: NodeSet) -> bool:
+        failure, nodes = self._asker.ask("verify", held), [node for node in self._scope if node not in held]
+        return failure.status.failed and bool(nodes) and self._add(find_cause(nodes, held, failure, self._asker))
 
     def _add(self, suspect: Suspect | None) -> bool:
         known = {(each.nodes, each.support, each.source) for each in self.evidence.suspects}

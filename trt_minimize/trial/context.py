@@ -1,6 +1,5 @@
 """What a worker holds of one hunt, and the steps that all trials share."""
 
-import errno
 import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -119,8 +118,6 @@ class Context:
         except InvalidCut as error:
             raise Failed(Outcome(Status.UNKNOWN, message=str(error))) from error
         except (Exception, SystemExit) as error:
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                raise
             raise Failed(failure(error)) from error
 
     def run(self, engine: Engine, read: Reader) -> Values:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -31,12 +31,12 @@ def probe(
         return Outcome(Status.MATCH)
     run = _Run(context, context.engine(cut, variant), [cut])
 
-    def carrying(call: Call, recorded: Reader) -> Values:
+    def carrying(call: Call, recorded: Reader) -> Iterator[Values]:
         carried = context.program.store(f"carried-{call.values}")
         for name, value in (got := run.engine_on(preferring(carried, recorded))).items():
             if isinstance(value, Tensor):
                 carried[name] = value
-        return got
+        yield got
 
     result = run.outcomes(carrying if carry else None)
     return result if isinstance(result, Outcome) else result[0]
@@ -51,7 +51,7 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
     """Every other node goes into one graph, so that nodes on both sides of a held one still meet in the backend.
 
     The results of the held nodes are that graph's inputs. PyTorch computes them from its outputs, and it runs again,
-    until each has passed through all the held nodes before it.
+    until each has passed through all the held nodes before it. The outputs of every run are judged.
     """
     program = context.program
     if not held:
@@ -63,7 +63,7 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
     fed = [name for name in cut.graph.inputs if name in held]
     rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, held))
 
-    def hybrid(_: Call, recorded: Reader) -> Values:
+    def hybrid(_: Call, recorded: Reader) -> Iterator[Values]:
         values: Values = {}
         for _round in range(max(rounds, 1)):
             read = preferring(values, recorded)
@@ -72,9 +72,9 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
                 if not isinstance(value, Tensor) or value.dtype != program.values[name].dtype:
                     raise Failed(Outcome(Status.MISMATCH, compare(recorded(name), value, Rule())))
             values = {**got, **context.carry_on(in_pytorch, results, preferring(got, recorded))}
+            yield {name: values[name] for name in context.judged if name in values}
             if all(identical(values[name], read(name)) for name in fed):
                 break
-        return {name: values[name] for name in context.judged if name in values}
 
     result = run.outcomes(hybrid)
     return result if isinstance(result, Outcome) else result[0]
@@ -91,13 +91,14 @@ class _Run:
         self._returned: deque[tuple[int, str, Tensor, Tensor]] = deque()  # a model output: as it is, and as it was
         self._index = 0
 
-    def outcomes(self, step: Callable[[Call, Reader], Values] | None = None) -> list[Outcome] | Outcome:
+    def outcomes(self, step: Callable[[Call, Reader], Iterator[Values]] | None = None) -> list[Outcome] | Outcome:
         """An outcome for each part, or the one reason why there are none. `step` gives the values of one call."""
         engine, program = self._engine, self._program
 
         def make_call(index: int, call: Call) -> None:
             self._index, recorded = index, program.reader(call)
-            self._judge(call, step(call, recorded) if step else self.engine_on(recorded))
+            for got in step(call, recorded) if step else [self.engine_on(recorded)]:
+                self._judge(call, got)
 
         try:
             if broken := make_calls(program.calls, make_call):
@@ -148,7 +149,7 @@ class _Run:
             all_gaps.append(gaps := known[at] if repeated else context.judge.gaps(part, call, shown))
             score.add(self._index, gaps.values())
             wrong = {name for name, gap in gaps.items() if not gap.ok}
-            if wrong and not (repeated or part.whole or score.is_visible):
+            if wrong and not (repeated or part.whole or (score.is_visible and len(self._parts) > 1)):
                 wrong |= {copy for copy, original in part.copies.items() if original in wrong}
                 score.follow(_effect(context, call, {name: got[name] for name in wrong}))
         self._last = call.values, got, all_gaps

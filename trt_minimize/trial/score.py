@@ -15,7 +15,7 @@ _HIDDEN = Effect(on_readers=False, on_outputs=False, size=0.0)
 
 class Score:
     def __init__(self, calls: Sequence[Call]) -> None:
-        self.effect: Effect | None = None  # of the first wrong value, or of the first that reaches the outputs
+        self.effect: Effect | None = None  # of the wrong values that were followed
         self._calls = calls
         self._gaps: dict[int, list[Gap]] = defaultdict(list)
         self._message = ""
@@ -31,7 +31,10 @@ class Score:
         return bool(self.effect and self.effect.on_outputs)
 
     def follow(self, effect: Effect) -> None:
-        self.effect = effect if self.effect is None or effect.on_outputs else self.effect
+        before = self.effect or _HIDDEN
+        self.effect = Effect(
+            before.on_readers or effect.on_readers, before.on_outputs or effect.on_outputs, before.size + effect.size
+        )
 
     def outcome(self, lowered: bool) -> Outcome:
         right = {index: all(gap.ok for gap in gaps) for index, gaps in sorted(self._gaps.items())}
