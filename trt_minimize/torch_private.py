@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
@@ -74,6 +74,22 @@ def with_weights(program: ExportedProgram, weights: Mapping[str, Any]) -> Export
     )
     result.example_inputs = None
     return result
+
+
+@contextmanager
+def tracing_regions_by_node() -> Iterator[None]:
+    """torch calls the body of a `no_grad` or `autocast` region as a whole, so its nodes would lose their `meta`."""
+
+    def by_node(call: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: call(
+            *(fx.Interpreter(each).run if isinstance(each, fx.GraphModule) else each for each in args), **kwargs
+        )
+
+    with ExitStack() as stack:
+        for name in ("WrapWithSetGradEnabled", "WrapWithAutocast"):
+            region = _find("torch._higher_order_ops.wrap", name)
+            stack.enter_context(patch.object(region, "__call__", by_node(region.__call__)))
+        yield
 
 
 def prim_decompositions() -> dict[Any, Callable[..., Any]]:

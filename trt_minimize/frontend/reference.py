@@ -161,18 +161,24 @@ def _scaled(flat: Tensor) -> Tensor:
     return flat * 0.75 if flat.is_floating_point() or flat.is_complex() else flat.clone()
 
 
-def _gently(flat: Tensor) -> Tensor:
-    """Floats keep their order and signs. Integers are rotated, unless they look like a mask or like positions."""
+def _rotated(flat: Tensor) -> Tensor:
+    """Integers are rotated, unless they look like a mask, positions or offsets: a build may rely on their order."""
     if flat.is_floating_point() or flat.is_complex() or not flat.numel():
         return _scaled(flat)
-    return flat.roll(1) if flat.long().max() > 1 and (flat.long().flatten().diff() < 0).any() else flat.clone()
+    steps = flat.long().flatten().diff()
+    ordered = (steps == 1).all() or ((steps >= 0).all() and flat.long().min() == 0)
+    return flat.clone() if ordered or flat.long().max() <= 1 else flat.roll(1)
+
+
+def _shuffled(flat: Tensor) -> Tensor:
+    return _scaled(flat).roll(1) if flat.is_floating_point() else flat.clone()
 
 
 def _shifted(flat: Tensor) -> Tensor:
     return flat + 0.5 if flat.is_floating_point() else ~flat if flat.dtype is torch.bool else flat // 2
 
 
-_VARIATIONS = (_gently, _scaled, lambda flat: _scaled(flat).roll(1), _shifted)
+_VARIATIONS = (_rotated, _scaled, _shuffled, _shifted)  # the least disturbing first
 
 
 def _change(before: dict[str, Tensor], after: dict[str, Tensor]) -> float:

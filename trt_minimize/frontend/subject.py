@@ -21,6 +21,7 @@ from trt_minimize.frontend.tracing import trace
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.shapes import sizes
 from trt_minimize.settings import Settings
+from trt_minimize.torch_private import tracing_regions_by_node
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ def _exported_again(program: ExportedProgram, sample: Sample, device: torch.devi
     shapes = (enumerate(sizes(examples[name])) for name in binder.names)
     dynamic = [{dim: bounds(size) for dim, size in shape if not isinstance(size, int)} for shape in shapes]
     module = moved_program(program, device, share_parameters=True, any_strides=True).module(check_guards=False)
-    return export(module, arguments, dynamic)
+    with tracing_regions_by_node():
+        return export(module, arguments, dynamic)
 
 
 def input_paths(inputs: Any) -> list[Path]:

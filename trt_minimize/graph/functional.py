@@ -10,7 +10,14 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from trt_minimize.graph.ir import REGIONS, TAG, op_name, resolve, tag_of
-from trt_minimize.torch_private import OpOverload, is_composite, prim_decompositions, schema, without_effect_tokens
+from trt_minimize.torch_private import (
+    OpOverload,
+    is_composite,
+    prim_decompositions,
+    schema,
+    tracing_regions_by_node,
+    without_effect_tokens,
+)
 
 # In-place ops whose functional op without the underscore gives the same result, if all operands have one dtype.
 _SWAPPABLE = frozenset(
@@ -75,7 +82,7 @@ def functionalize(program: ExportedProgram, keep_casts: bool) -> tuple[ExportedP
 
 
 def decompose(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
-    with tagged(program.graph):
+    with tagged(program.graph), tracing_regions_by_node():
         result: ExportedProgram = program.run_decompositions(table)
     # Tokens order the checks that ops such as `linalg.solve` make. They are not tensors, and no backend takes them.
     return without_effect_tokens(result) if result.graph_signature.input_tokens else result
