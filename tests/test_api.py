@@ -227,6 +227,12 @@ def test_assert_matches():
         assert_matches(model, x, backend="planted:always_raises")
 
 
+def test_mistyped_setting_is_warned_of():
+    settings = TensorRTMinizerSetting()
+    with pytest.warns(UserWarning, match="Did you mean 'traverse_method'"):
+        settings.traverse_metod = "binary"
+
+
 def test_public_names():
     assert all(hasattr(trt_minimize, name) for name in trt_minimize.__all__)
     assert trt_minimize.TensorRTMinimizerSetting is TensorRTMinizerSetting

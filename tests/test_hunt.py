@@ -394,6 +394,14 @@ class TestGraphs:
 
         hunt(model, *planted("tanh"), "--start", "sin").found("tanh")
 
+    def test_nodes_in_an_autocast_region_keep_their_names(self):
+        def model(m, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return m.layer(x).relu_().tanh_().float()
+
+        result = hunt(Net(model, layer=nn.Sequential(nn.Linear(8, 8))), *planted("linear", "tanh"))
+        assert result.found("linear", "tanh_").field("nodes")[0][0]["module"] == "layer.0"
+
     def test_while_loop(self):
         def model(x):
             loop = torch._higher_order_ops.while_loop
@@ -471,7 +479,9 @@ class TestSamplesAndShapes:
         (folder := tmp_path / "samples").mkdir()
         for name in ("1.pt", "2.pt"):
             torch.save(torch.randn(4, 8), folder / name)
-        (folder / "README.md").write_text("notes")
+        for name in ("README.md", "NOTES.TXT", "Thumbs.db", "desktop.ini", "._1.pt"):
+            (folder / name).write_text("notes")
+        run(save(chain)[0], folder, "--json", folder / "1.pt").refused("would overwrite an input")
         assert run(save(chain)[0], folder, *planted("sin")).found("sin").field("samples") == [["1.pt", "2.pt"]]
 
     def dynamic(self):

@@ -1,6 +1,8 @@
 """Baselines, suites and the views of a report. The faults are planted."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from collections import OrderedDict
@@ -14,6 +16,8 @@ from torch import nn
 
 from support import TESTS, chain, cli, hunt, planted, read, run, save
 from trt_minimize.report.files import schema
+
+RELEASED = TESTS.parent / "fixtures" / "reports"
 
 
 def keep(result, name):
@@ -51,6 +55,81 @@ class TestBaseline:
         old = keep(hunt(chain, *planted({"at": "neg", "by": 1.02})), "old.json")
         result = hunt(chain, *planted({"at": "neg", **fault}), "--baseline", old)
         assert (result.code, result.field("worse")) == (code, [bool(code)])
+
+    PAIR = ({"at": "add", "with": ["mul"], "how": "raise"},)
+
+    def test_new_build_error_around_a_known_fault(self):
+        old = keep(hunt(chain, *planted("tanh")), "old.json")
+        result = hunt(chain, *planted("tanh", *self.PAIR), "--baseline", old)
+        assert (result.code, result.field("status")) == (1, ["new", "known"])
+
+    def test_known_build_error_around_a_new_fault_is_not_fixed(self):
+        old = keep(hunt(chain, *planted(*self.PAIR)), "old.json")
+        result = hunt(chain, *planted("tanh", *self.PAIR), "--baseline", old)
+        assert (result.code, result.field("status"), result.report["fixed"]) == (1, ["known", "new"], [])
+
+    @pytest.mark.parametrize(
+        "change",
+        [{"failure": "build_error", "error": None, "message": "no kernel"}, {"error": {"metric": "non_finite"}}],
+    )
+    def test_whole_model_that_fails_worse_with_the_same_culprits(self, change):
+        old = keep(result := hunt(chain, *planted("tanh")), "old.json")
+        Path("new.json").write_text(json.dumps(result.report | change))
+        assert cli("diff", old, old).code == 0
+        result = cli("diff", old, "new.json")
+        assert result.code == 1 and "The whole model" in result.out
+
+    def test_known_build_error_with_another_message_is_worse(self):
+        old = keep(hunt(chain, *planted({"at": "tanh", "how": "raise", "by": "no kernel for [4, 8]"})), "old.json")
+        for message, code in (("no kernel for [2, 8]", 0), ("bad binding", 1)):
+            assert hunt(chain, *planted({"at": "tanh", "how": "raise", "by": message}), "--baseline", old).code == code
+
+    @pytest.mark.parametrize(
+        "moved",
+        [
+            lambda: nn.Sequential(OrderedDict(model=layers())),
+            lambda: nn.Sequential(*layers().children()),
+            lambda: nn.Sequential(OrderedDict(model=layers(), head=nn.GELU())),
+        ],
+        ids=["wrapped", "renamed", "wrapped with a head"],
+    )
+    def test_move_or_rename_is_no_news(self, moved):
+        old = keep(hunt(layers(), *planted("tanh")), "old.json")
+        result = hunt(moved(), *planted("tanh"), "--baseline", old)
+        assert (result.code, result.field("status"), result.report["fixed"]) == (0, ["known"] * 2, [])
+
+    def test_one_more_copy_of_a_faulty_layer(self):
+        old = keep(hunt(layers(), *planted("tanh")), "old.json")
+        result = hunt(layers("first"), *planted("tanh"), "--baseline", old)
+        assert (result.code, result.field("added_copy")) == (0, [True, False, False])
+        assert "more of a known fault" in result.out and "Changed: the model" in result.out
+
+    @pytest.mark.parametrize(("extra", "faults"), [((), ["tanh"]), (("first",), ["tanh_1"])])
+    def test_layer_that_was_right_is_news(self, extra, faults):
+        old = keep(hunt(layers(), *planted("tanh_1")), "old.json")
+        assert hunt(layers(*extra), *planted(*faults), "--baseline", old).code == 1
+
+    def test_baseline_of_another_model(self):
+        old = keep(hunt(chain, *planted("tanh")), "old.json")
+        result = hunt(lambda x: x.cos().tanh().abs().sqrt(), *planted("tanh"), "--baseline", old)
+        assert (result.code, result.field("status"), result.report["fixed"]) == (1, ["new"], [])
+        assert "it may be another" in result.out
+
+    @pytest.mark.parametrize(("fault", "code"), [("tanh", 0), ("exp", 1)])
+    def test_baseline_of_the_first_release(self, fault, code):
+        faults = fault, {"at": "neg", "how": "raise"}
+        assert hunt(chain, *planted(*faults), "--baseline", RELEASED / "chain.json").code == code
+
+    @pytest.mark.parametrize("ending", [("--device", "cuda:99"), ("--time-limit", 0.001)])
+    def test_only_a_finished_hunt_replaces_its_baseline(self, ending):
+        before = Path(old := keep(hunt(chain, *planted("tanh")), "known.json")).read_text()
+        Path(old).chmod(0o600)
+        slow = planted({"at": "sin", "how": "hang"})
+        result = hunt(chain, *slow, *ending, "--baseline", old, "--json", f"./{old}")
+        assert result.code == 3 and "known.partial.json" in result.out
+        assert Path(old).read_text() == before and read("known.partial.json")["verdict"] == "inconclusive"
+        hunt(chain, "--baseline", old, "--json", old)
+        assert read(old)["verdict"] == "pass" and Path(old).stat().st_mode & 0o777 == 0o600
 
     def test_looser_tolerance_fixes_nothing(self):
         old = keep(hunt(chain, *planted("neg")), "old.json")
@@ -146,6 +225,27 @@ class TestSuite:
         Path("ci/hunts.toml").write_text(SUITE.partition("[[")[0] + 'options = {faults = [{at = "tanh"}]}\n' + hunts)
         assert [entry["report"]["verdict"] for entry in self.suite().report["hunts"]] == ["pass", "fail", "pass"]
 
+    def test_suite_of_the_first_release(self):
+        Path("ci/samples").mkdir()
+        shutil.copy("ci/model.inputs.pt", "ci/samples/1.pt")
+        shutil.copy(RELEASED / "chain.json", "ci/known.json")
+        shutil.copy(RELEASED / "suite.toml", "ci/hunts.toml")
+        hunts = self.suite().report["hunts"]
+        assert [(each["name"], each["report"]["verdict"]) for each in hunts] == [
+            ("half", "pass"),
+            ("model.pt2", "fail"),
+        ]
+
+    def test_entry_with_a_baseline(self):
+        keep(hunt(chain, *planted("tanh")), "ci/known.json")
+        Path("ci/hunts.toml").write_text('[[hunt]]\nmodel = "model.pt2"\nbaseline = "known.json"\nverdict_only = true')
+        self.suite("--json", "ci/known.json").refused("would overwrite an input")
+        assert (result := self.suite()).code == 2 and "Drop one of the two" in result.out
+
+    def test_file_that_is_not_utf8(self):
+        Path("ci/hunts.toml").write_text(SUITE, encoding="utf-16")
+        self.suite().refused("TOML must be UTF-8")
+
     def test_shards_cover_each_hunt_once(self):
         results = [self.suite("--shard", f"{k}/3") for k in (1, 2, 3)]
         names = [[entry["name"] for entry in result.report["hunts"]] for result in results]
@@ -188,6 +288,18 @@ def test_text_stays_text_in_every_view():
         assert not any(tag in html for tag in ("<script", "<img", "<em>"))
     for text in (result.out, page, markdown, Path("junit.xml").read_text()):
         assert "模型 שלום" in text and not set(text) & set("\x1b\x00\u202e")
+
+
+def test_message_is_no_command_and_no_list():
+    fault = {"at": "tanh", "how": "raise", "by": "first\n::error::boom\n  ::stop-commands::x ##[error]boom"}
+    result = hunt(chain, *planted(fault)).found("tanh", kind="build_error")
+    assert "boom" in result.out and not re.search(r"(?m)^\s*::|##\[", result.out)
+    Path("list.json").write_text(
+        json.dumps(result.report | {"notes": [], "changed": [], "message": "x"}).replace('"tanh"', '"10. x"')
+    )
+    cli("show", "list.json", "--markdown", "page.md")
+    page = MarkdownIt().render(Path("page.md").read_text())
+    assert "10. x" in page and "<ol" not in page
 
 
 def test_html_is_one_page_with_a_plot_and_neighbours():

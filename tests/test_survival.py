@@ -236,6 +236,27 @@ def test_without_fork_or_alarms(arguments, code, words):
     assert Path("runs").read_text() == "the script ran\n"
 
 
+FILLS = """
+import errno, os, planted
+
+def backend(gm, inputs):
+    if [node.name for node in gm.graph.nodes if node.op == "call_function"] == ["sin", "mul", "add", "exp", "neg"]:
+        try:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "planted.cache")
+        except OSError as error:
+            raise RuntimeError("the compiler failed") from error
+    return planted.backend(gm, inputs, {"faults": [{"at": "tanh"}]})
+"""
+
+
+@pytest.mark.parametrize("jobs", [0, 1])
+def test_disk_that_fills_during_the_search(jobs):
+    Path("fills.py").write_text(FILLS)
+    result = hunt(chain, "--backend", "fills.py:backend", "--jobs", jobs)
+    assert (result.code, result.names(), result.report["complete"]) == (1, [["tanh"]], False)
+    assert "Set TMPDIR" in result.out
+
+
 def test_time_limit_before_a_verdict():
     hunt(chain, *planted({"at": "tanh", "how": "hang"}), "--time-limit", 1).inconclusive("time limit")
 

@@ -170,7 +170,7 @@ def _graph(program: Program, evidence: Evidence) -> list[model.GraphNode]:
     for name in listed:
         inputs = list(dict.fromkeys(each for operand in program.nodes[name].operands for each in visible(operand)))
         origin = program.origins[name]
-        graph.append(model.GraphNode(name, origin.name, program.nodes[name].op, inputs))
+        graph.append(model.GraphNode(name, origin.name, program.nodes[name].op, inputs, module=origin.module))
         if gap := gaps.get(name):
             graph[-1].error = gap.relative_l2 if gap.value is None else gap.value
             graph[-1].allowed = gap.allowed

@@ -1,6 +1,9 @@
 """The ways a hunt ends without a verdict."""
 
 import difflib
+import errno
+import os
+import traceback
 from collections.abc import Iterable
 
 
@@ -29,3 +32,11 @@ def summarize(error: BaseException, limit: int = 600) -> str:
     """The type and first paragraph of an exception. torch appends pages of context after that."""
     text = f"{type(error).__name__}: {error}".strip().split("\n\n")[0]
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+def no_room(error: BaseException) -> str:
+    """What to tell the user if a full disk caused `error`, however many libraries have wrapped it; else ""."""
+    told = "".join(traceback.format_exception(error))
+    causes = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    cause = next((each for each in causes if f"] {each}" in told or f": {each}" in told), None)
+    return f"The hunt's files cannot be stored: {cause}. Set TMPDIR to a disk with room." if cause else ""

@@ -1,6 +1,5 @@
 """One hunt from start to finish: prepare, canary, search, diagnose, report."""
 
-import errno
 import os
 import shutil
 import tempfile
@@ -21,7 +20,7 @@ from trt_minimize.describe import Searched
 from trt_minimize.diagnose import diagnose
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
-from trt_minimize.errors import Inconclusive, Stopped
+from trt_minimize.errors import Inconclusive, Stopped, no_room
 from trt_minimize.executor.pool import Pool
 from trt_minimize.frontend.prepare import Prepared, prepare
 from trt_minimize.frontend.subject import choose_device, input_paths, load_subject
@@ -69,10 +68,9 @@ class Hunt:
         except (Inconclusive, Stopped) as reason:
             undecided = isinstance(reason, Stopped) and self._report.verdict == "inconclusive"
             ended = str(reason) + " There is no verdict yet." * undecided
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        except Exception as error:
+            if not (ended := no_room(error)):
                 raise
-            ended = f"The hunt's files cannot be stored: {error.strerror}. Set TMPDIR to a disk with room."
         report = self._report
         if ended and report.verdict == "inconclusive":
             report.message = ended

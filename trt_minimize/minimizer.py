@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 from trt_minimize import describe
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
-from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.errors import Inconclusive, InputError, unknown
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.functional import calls_of
@@ -60,6 +61,13 @@ class TensorRTMinimizerSetting:
 
     def __post_init__(self) -> None:
         _check_batch(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A script may keep notes of its own here, so an unknown name is only warned of."""
+        known = [each.name for each in fields(self)]
+        if not (name in known or name.startswith("_") or hasattr(self, name)):
+            warnings.warn(f"{unknown('setting', name, known)} It has no effect.", stacklevel=2)
+        super().__setattr__(name, value)
 
 
 TensorRTMinizerSetting = TensorRTMinimizerSetting  # upstream's spelling

@@ -11,8 +11,8 @@ import click
 from trt_minimize.cli.doctor import doctor
 from trt_minimize.cli.hunt import hunt, suite
 from trt_minimize.cli.saved import diff, show
-from trt_minimize.errors import InputError, summarize
-from trt_minimize.report.wording import printable
+from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
+from trt_minimize.report.wording import inert, printable
 
 _COMMANDS = {"suite": suite, "diff": diff, "show": show, "doctor": doctor}
 _BISECT_SKIP = 125
@@ -34,9 +34,10 @@ def main(arguments: Sequence[str]) -> int:
     except Exception as error:
         if not {"-v", "--verbose"}.isdisjoint(arguments):
             traceback.print_exc()
-        _complain(
+        bug = (
             f"a bug in trt-minimize: {summarize(error)}\nPlease report it, with the output of the same command and -v."
         )
+        _complain(str(error) if isinstance(error, Inconclusive) else no_room(error) or bug)
         code = 3
     # Read from the raw arguments, since a revision with other flags must be skipped too.
     return _BISECT_SKIP if code in (2, 3) and "--bisect" in arguments else code
@@ -55,4 +56,4 @@ def run() -> None:
 
 
 def _complain(message: str) -> None:
-    click.echo("error: " + printable(message).replace("\n", "\n       "), err=True)
+    click.echo(inert("error: " + printable(message).replace("\n", "\n       ")), err=True)

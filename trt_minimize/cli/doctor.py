@@ -11,7 +11,7 @@ from trt_minimize import __version__
 from trt_minimize.cli.flags import command
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
-from trt_minimize.report.wording import printable
+from trt_minimize.report.wording import inert, printable
 from trt_minimize.settings import Settings
 
 _FRONT_ENDS = ("torch-tensorrt", "torch-tensorrt-rtx")
@@ -42,7 +42,7 @@ def doctor(backend: str) -> int:
         except Inconclusive as error:
             facts["canary"] = f"FAILED. {str(error).partition(chr(10))[0]}"
     for name, fact in facts.items():
-        click.echo(printable(f"{name + ':':20}{fact}"))
+        click.echo(inert(printable(f"{name + ':':20}{fact}")))
     for advice in mismatches(versions) if backend == "tensorrt" else ():
         click.echo(f"To mend: {advice}")
     return 0 if facts["canary"] == "passed" else 3

@@ -141,3 +141,9 @@ def settings_from(flags: Mapping[str, Any]) -> Settings:
     if settings.strategy == "skip" and not settings.skip:
         raise InputError("--strategy skip needs at least one --skip NODE.")
     return settings
+
+
+def check_has_culprits(settings: Settings) -> None:
+    """For a hunt that has a baseline."""
+    if settings.verdict_only:
+        raise InputError("--baseline compares culprits, and --verdict-only looks for none. Drop one of the two.")

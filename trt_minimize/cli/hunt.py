@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from trt_minimize import __version__
-from trt_minimize.cli.flags import GROUPS, PATH, command, settings_from
+from trt_minimize.cli.flags import GROUPS, PATH, check_has_culprits, command, settings_from
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import open_session
 from trt_minimize.cli.suite_file import read_suite
@@ -42,8 +42,8 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     """
     settings = settings_from(flags)
     outputs, earlier = Outputs(flags, _sources(model, inputs, settings)), _baseline(flags, Report)
-    if earlier and settings.verdict_only:
-        raise InputError("--baseline compares culprits, and --verdict-only looks for none. Drop one of the two.")
+    if earlier:
+        check_has_culprits(settings)
     if settings.repro:
         check_writable(settings.repro, folder=True)
     with open_session(flags) as session:
@@ -64,21 +64,25 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 def suite(file: Path, shard: slice, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     plans = read_suite(file)
-    sources = [file, *(path for plan in plans for path in _sources(plan.model, plan.inputs, plan.settings))]
+    sources = [file, *(path for plan in plans for path in plan.files)]
     outputs, earlier = Outputs(flags, sources), _baseline(flags, Suite)
     result = Suite()
     with open_session(flags) as session:
         for plan in plans[shard]:
             result.hunts.append(entry := Entry(plan.name, error=plan.error))
             try:
+                if earlier:
+                    check_has_culprits(plan.settings)
                 entry.report = None if plan.error else session.hunt(plan.model, plan.inputs, plan.settings)
             except InputError as error:
                 entry.error = str(error)
             except Exception as error:
-                entry.report = Report(model=plan.model, message=f"A bug in trt-minimize: {summarize(error)}")
+                entry.report = Report(
+                    model=plan.model, message=f"A bug in trt-minimize: {summarize(error)}", finished=False
+                )
             if entry.report and plan.baseline:
                 baseline.compare(plan.baseline, entry.report)
-    return session.exit_code(_finish(result, earlier, outputs))
+    return session.exit_code(_finish(result, earlier, outputs, partial=len(result.hunts) < len(plans)))
 
 
 def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[str | Path]:
@@ -86,10 +90,10 @@ def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[s
     return [function_source(model) or model, function_source(settings.backend) or "", *settings.imports, *inputs]
 
 
-def _finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs) -> int:
+def _finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs, partial: bool = False) -> int:
     if earlier:
         baseline.compare(earlier, result)
-    outputs.deliver(result)
+    outputs.deliver(result, partial)
     return result.exit_code
 
 

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from trt_minimize.errors import InputError
+from trt_minimize.frontend.formats import may_be_sample, samples_in
 from trt_minimize.report import table
 from trt_minimize.report.files import check_writable, to_json, write_atomically
 from trt_minimize.report.html import to_html
 from trt_minimize.report.junit import to_junit
 from trt_minimize.report.markdown import to_markdown
-from trt_minimize.report.model import Report, Suite
+from trt_minimize.report.model import Report, Suite, is_finished
+from trt_minimize.report.wording import inert, printable
 
 _VIEWS = {"json": to_json, "junit": to_junit, "markdown": to_markdown, "html": to_html}
 _STDOUT = Path("-")
@@ -25,20 +27,32 @@ class Outputs:
 
     def __init__(self, flags: Mapping[str, Any], sources: Iterable[str | Path]) -> None:
         self._paths: dict[str, Path] = {view: flags[view] for view in _VIEWS if flags[view] is not None}
-        taken = {os.path.realpath(source): "an input of this command" for source in sources if "\0" not in str(source)}
-        if flags.get("baseline") not in (None, flags["json"]):  # --json may bring the baseline up to date
-            taken[os.path.realpath(flags["baseline"])] = "the baseline"
-        for view, path in self._paths.items():
+        inputs = [Path(source) for source in sources if str(source) and "\0" not in str(source)]
+        folders = [path for path in inputs if os.path.isdir(path)]  # noqa: PTH112
+        inputs += (sample for folder in folders for sample in samples_in(folder))
+        taken = {os.path.realpath(source): "an input of this command" for source in inputs}
+        baseline = flags.get("baseline") and os.path.realpath(flags["baseline"])
+        self._updates_baseline = "json" in self._paths and os.path.realpath(self._paths["json"]) == baseline
+        if baseline and not self._updates_baseline:
+            taken[baseline] = "the baseline"
+        for flag, path in (self._paths | ({"log": flags["log"]} if flags.get("log") else {})).items():
             if other := taken.get(os.path.realpath(path)):
-                raise InputError(f"--{view} {path} would overwrite {other}.")
-            taken[os.path.realpath(path)] = f"the output of --{view}"
+                raise InputError(f"--{flag} {path} would overwrite {other}.")
+            if may_be_sample(path) and path != _STDOUT and path.resolve().parent in map(Path.resolve, folders):
+                raise InputError(f"--{flag} {path} would be taken for a sample in the next hunt of that folder.")
+            taken[os.path.realpath(path)] = f"the output of --{flag}"
             if path != _STDOUT:
                 check_writable(path)
 
-    def deliver(self, result: Report | Suite) -> None:
-        """Write every output that can be written, then raise for the first that could not."""
-        failures = []
-        for view, path in self._paths.items():
+    def deliver(self, result: Report | Suite, partial: bool = False) -> None:
+        """Write every output that can be written, then raise for the first that could not.
+
+        A baseline is replaced only by a finished hunt, and not by one that is `partial` in any other way.
+        """
+        failures, paths = [], dict(self._paths)
+        if self._updates_baseline and (partial or not is_finished(result)):
+            paths["json"] = paths["json"].with_name(f"{paths['json'].stem}.partial.json")
+        for view, path in paths.items():
             try:
                 if path != _STDOUT:
                     write_atomically(path, _VIEWS[view](result))
@@ -48,8 +62,11 @@ class Outputs:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        with suppress(OSError, SystemExit):  # the reader has gone; rich exits for that
+        with suppress(OSError):  # the reader has gone
             sys.stdout.writelines(piped)
             table.show(result, table.console_for(sys.stderr if piped else sys.stdout))
+            if paths != self._paths:
+                kept = f"This run is partial, so the baseline was kept. The new report is {paths['json']}."
+                print(inert(printable(kept)), file=sys.stderr if piped else sys.stdout)
         if failures:
             raise failures[0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from trt_minimize.cli.flags import GROUPS, HUNT_GROUPS, settings_from
+from trt_minimize.cli.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report.files import check_writable, read_report
@@ -22,6 +22,7 @@ else:
 
 _FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
 _KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
+_FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports")
 _OWN_KEYS = ("name", "model", "inputs", "baseline")
 
 
@@ -33,6 +34,7 @@ class Plan:
     settings: Settings = field(default_factory=Settings)
     baseline: Report | None = None
     error: str | None = None  # why this hunt cannot run; the others still do
+    files: tuple[Path, ...] = ()  # whatever its entry may name, which no output may replace
 
 
 def read_suite(path: Path) -> list[Plan]:
@@ -40,6 +42,8 @@ def read_suite(path: Path) -> list[Plan]:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, and TOML must be UTF-8.\nSave it again as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a TOML file: {error}.") from error
     for key in data.keys() - {"defaults", "hunt"}:
@@ -58,6 +62,11 @@ def read_suite(path: Path) -> list[Plan]:
             plans.append(_plan(name, defaults, _canonical(table), path.parent))
         except (OSError, ValueError) as error:  # `InputError`, or a path that no system takes
             plans.append(Plan(name, error=str(error)))
+        words = (
+            word for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS for word in _listed(value)
+        )
+        named_files = (path.parent / (function_source(word) or word) for word in words if isinstance(word, str))
+        plans[-1] = replace(plans[-1], files=tuple(named_files))
     # Baselines find a hunt by its name, so none may repeat.
     named: dict[str, Plan] = {}
     for plan in plans:
@@ -100,9 +109,12 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     earlier = read_report(folder / str(table["baseline"])) if "baseline" in table else None
     if not isinstance(earlier, Report | None):
         raise InputError(f"{table['baseline']} is the report of a suite. Pass it to the command as --baseline.")
+    settings = settings_from(flags)
+    if earlier:
+        check_has_culprits(settings)
     inputs = tuple(folder / str(item) for item in _listed(table.get("inputs", [])))
     is_module = function_source(str(folder / model)) and ":" in model
-    return Plan(name, near(model) if is_module else str(folder / model), inputs, settings_from(flags), earlier)
+    return Plan(name, near(model) if is_module else str(folder / model), inputs, settings, earlier)
 
 
 def _words(key: str, value: Any) -> list[str]:

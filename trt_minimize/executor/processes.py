@@ -19,6 +19,8 @@ _SIGNALS = {-number: number.name for number in signal.Signals}
 class Worker:
     def __init__(self, launcher: Launcher, log: Path | None, threads: int) -> None:
         self._launcher, self._log = launcher, log
+        if log:
+            log.touch()
         self._pid, self._connection = launcher.start(log, threads)
         self.alive = True
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
 from trt_minimize.outcome import Outcome, Status
 
 _STICKY = re.compile(
@@ -39,7 +39,9 @@ class Reply:
 
 
 def failure(error: BaseException) -> Outcome:
-    """The outcome of a trial in which the backend raised `error`. Raises `OutOfMemory` for that."""
+    """The outcome of a trial in which the backend raised `error`. A full disk or memory is no fault, and raises."""
+    if advice := no_room(error):
+        raise Inconclusive(advice) from error
     message = summarize(error)
     if isinstance(error, OutOfMemory) or _NO_MEMORY.search(message):
         raise OutOfMemory(message) from error

@@ -89,13 +89,15 @@ def _preload() -> None:
 
 def _redirect_output(log: Path | None) -> None:
     if log:
-        handle = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        handle = os.open(log, os.O_WRONLY | os.O_APPEND)
         os.dup2(handle, 1)
         os.dup2(handle, 2)
 
 
 def _work(connection: Connection, folder: Path, threads: int) -> None:
-    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+    with suppress(OSError):  # on a full disk, the first task that writes says so
+        folder = Path(tempfile.mkdtemp(dir=folder))
+    os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     sys.modules["torch"].set_num_threads(threads)
     with suppress(EOFError, ConnectionError):
         while True:
@@ -103,5 +105,6 @@ def _work(connection: Connection, folder: Path, threads: int) -> None:
             reply = run_task(lambda: pickle.loads(task)())  # noqa: B023
             if reply.error and not isinstance(reply.error, InputError | Inconclusive | OutOfMemory | OSError):
                 reply = replace(reply, error=RuntimeError("".join(traceback.format_exception(reply.error))))
-            sys.stdout.flush()
+            with suppress(OSError):
+                sys.stdout.flush()
             connection.send(reply)

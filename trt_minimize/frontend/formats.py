@@ -1,5 +1,6 @@
 """Telling what a file is by its content, and refusing early what cannot be used. Imports no torch."""
 
+import re
 import zipfile
 from enum import Enum
 from pathlib import Path
@@ -11,6 +12,7 @@ MAX_INPUT_BYTES = 32 * GIB
 MAX_MODEL_BYTES = 1024 * GIB
 MAX_EXPANSION = 100  # how many times its own size an archive may unpack to, once it passes 1 GiB
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # opens the format that came before zip
+_NOT_SAMPLES = frozenset(".md .txt .json .jsonl .csv .py .ini .db .toml .yaml .yml .log .xml .html".split())  # noqa: SIM905
 SWAPPED = "The model comes first and its inputs second: are the two swapped?"
 EXPORT_ADVICE = 'torch.export.save(torch.export.export(model, inputs), "model.pt2")'
 
@@ -53,6 +55,20 @@ def recognise(path: Path, limit: int) -> Format:
             "Pass the PyTorch model that it came from, or use `polygraphy debug reduce`."
         )
     raise InputError(f"{path} is not a file that torch.save, torch.export.save, NumPy or safetensors wrote.")
+
+
+def samples_in(folder: Path) -> list[Path]:
+    """In the order of their names, with numbers as they are counted: 10.pt comes after 9.pt."""
+
+    def as_counted(path: Path) -> list[int | str]:
+        return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path.name))]
+
+    return sorted((path for path in folder.iterdir() if path.is_file() and may_be_sample(path)), key=as_counted)
+
+
+def may_be_sample(path: Path) -> bool:
+    """Notes, and the files that Windows and macOS leave in folders, are not."""
+    return not path.name.startswith(".") and path.suffix.lower() not in _NOT_SAMPLES
 
 
 def check_size(what: object, size: int, limit: int) -> None:

@@ -20,7 +20,6 @@ from trt_minimize.frontend.formats import Format
 
 MAX_DEPTH = 64
 MAX_ITEMS = 100_000
-_NOT_SAMPLES = (".md", ".txt", ".json", ".csv", ".py", ".ini", ".db", ".toml", ".yaml", ".yml", ".log")
 
 
 @dataclass(frozen=True)
@@ -39,26 +38,13 @@ def find_samples(paths: Sequence[Path], trusted: bool) -> list[Sample]:
     """The files given, and those in the folders given. A sample has its file's name, or its path if two share one."""
     files: list[Path] = []
     for path in paths:
-        found = (
-            [p for p in sorted(path.iterdir(), key=_as_counted) if p.is_file() and _may_be_sample(p)]
-            if path.is_dir()
-            else [path]
-        )
+        found = formats.samples_in(path) if path.is_dir() else [path]
         if not found:
             raise InputError(f"the folder {path} holds no input files.")
         files += found
     files = list(dict.fromkeys(files))
     distinct = len({file.name for file in files}) == len(files)
     return [Sample(file.name if distinct else str(file), partial(load_inputs, file, trusted)) for file in files]
-
-
-def _as_counted(path: Path) -> list[Any]:
-    """A key that puts 10.pt after 9.pt."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path.name))]
-
-
-def _may_be_sample(path: Path) -> bool:
-    return not path.name.startswith((".", "~$")) and path.suffix.lower() not in _NOT_SAMPLES
 
 
 def load_inputs(path: Path, trusted: bool) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trt_minimize.compare import Rule, compare, lowest
-from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case, Form, SavedModel, outputs_among
 from trt_minimize.frontend.inputs import Sample
@@ -157,9 +157,9 @@ def _save(
     for way in (way for way in ways if saved.module or way is as_program):
         try:
             return SavedModel() if way is as_program and cast else way()  # an export is cast node by node
-        except OSError:
-            raise
         except Exception as error:
+            if no_room(error):
+                raise
             errors.append(summarize(error, 160))
             notes += [f"The module cannot be pickled ({errors[-1]}), so its export was built."] * (way is as_module)
     raise InputError(f"the model cannot be saved for its trials: {errors[0]}")

@@ -1,11 +1,14 @@
 """Sorting a report's culprits into new, known and fixed, against an earlier report."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from trt_minimize.errors import InputError
-from trt_minimize.report.model import Culprit, Report, Suite, entries
+from trt_minimize.outcome import signature
+from trt_minimize.report.matching import Matcher
+from trt_minimize.report.model import Culprit, Error, Report, Suite, entries
 
 _GROWTH = 10.0
 _STRUCTURAL = ("type", "shape", "dtype", "non_finite")
@@ -20,50 +23,94 @@ def compare(old: Report | Suite, new: Report | Suite) -> None:
     for entry in entries(new):
         earlier = before.get(entry.name) if isinstance(old, Suite) else old
         if entry.report:
-            _mark(earlier or Report(), entry.report)
-            entry.report.changed = list(dict.fromkeys(_changes(earlier, entry.report))) if earlier else []
+            matcher = Matcher(earlier or Report(), entry.report)
+            _mark(earlier or Report(), entry.report, matcher)
+            entry.report.changed = list(dict.fromkeys(_changes(earlier, entry.report, matcher))) if earlier else []
 
 
-def _mark(old: Report, new: Report) -> None:
-    unmatched = list(old.culprits) if old.verdict == "fail" else []
-    for culprit in new.culprits:
-        match = next((each for each in unmatched if _same(each, culprit)), None)
-        culprit.status, culprit.worse = ("known", _grew(match, culprit)) if match else ("new", False)
-        if match:
-            unmatched.remove(match)
+def _mark(old: Report, new: Report, matcher: Matcher) -> None:
+    known = old.culprits if old.verdict == "fail" else []
+    pairs = [
+        (a, b) for a in range(len(known)) for b in range(len(new.culprits)) if known[a].kind == new.culprits[b].kind
+    ]
+    closeness = {(a, b): matcher.closeness(known[a], new.culprits[b]) for a, b in pairs}
+    matched: dict[int, int] = {}  # a new culprit -> the known one that it is
+    for a, b in sorted(filter(closeness.get, pairs), key=lambda pair: -closeness[pair]):
+        if b not in matched and a not in matched.values():
+            matched[b] = a
+    copies: dict[int, int] = {}  # a new culprit -> the known one that it is one more copy of
+    used: Counter[object] = Counter()
+    for a, b in pairs:
+        culprit = new.culprits[b]
+        if (
+            b not in matched | copies
+            and a in matched.values()
+            and used[culprit.fault] < matcher.spare_copies(known[a], culprit)
+        ):
+            copies[b] = a
+            used[culprit.fault] += 1
+
+    for b, culprit in enumerate(new.culprits):
+        match = known[(matched | copies)[b]] if b in matched | copies else None
+        culprit.status, culprit.added_copy = "known" if match else "new", b in copies
+        culprit.worse = match is not None and (_grew(match.error, culprit.error) or _way(match) != _way(culprit))
     for culprit in new.latent:
-        culprit.status = "known" if any(_same(each, culprit) for each in old.culprits + old.latent) else "new"
+        seen = any(each.kind == culprit.kind and matcher.closeness(each, culprit) for each in known + old.latent)
+        culprit.status = "known" if seen else "new"
+    new.regression = _regression(old, new)
 
     # Only a complete search shows that a fault is gone, and one that is still wrong in some way is not.
-    searched = new.complete and not any(new.settings.get(name) for name in _NARROWING)
+    searched = new.complete and matcher.same_model and not any(new.settings.get(name) for name in _NARROWING)
     searched &= all(old.settings.get(name) == new.settings.get(name) for name in ("rtol", "atol"))
-    still = {place for culprit in new.culprits + new.latent for place in _places(culprit)}
-    new.fixed = [replace(each, status="fixed") for each in unmatched if searched and still.isdisjoint(_places(each))]
+    unexplained = {_whole_way(new)} - set(map(_way, new.culprits))
+    still = [node for culprit in new.culprits + new.latent + new.suspects for node in culprit.nodes]
+
+    def is_gone(each: Culprit) -> bool:
+        nodes = ((replace(each, nodes=[a]), replace(each, nodes=[b])) for a in each.nodes for b in still)
+        return _way(each) not in unexplained and not any(matcher.closeness(*pair) for pair in nodes)
+
+    gone = (each for a, each in enumerate(known) if searched and a not in matched.values() and is_gone(each))
+    new.fixed = [replace(each, status="fixed") for each in gone]
 
 
-def _places(culprit: Culprit) -> set[tuple[str, str, int]]:
-    """What identifies its nodes when they are renumbered or get new weights."""
-    return {(node.op, node.module, node.occurrence) for node in culprit.nodes}
+def _regression(old: Report, new: Report) -> str:
+    """How the whole model fails worse than the baseline's did, or in another way."""
+    if new.verdict != "fail":
+        return ""
+    if old.verdict != "fail":
+        return "The whole model did not fail in the baseline."
+    if _whole_way(new) not in {_whole_way(old), *map(_way, old.culprits)}:
+        return "The whole model fails in a way that the baseline's did not."
+    return "The whole model's error is much larger than the baseline's." if _grew(old.error, new.error) else ""
 
 
-def _same(old: Culprit, new: Culprit) -> bool:
-    if old.kind == new.kind == "drift":  # the ends of the range move with the weights
-        return not _places(old).isdisjoint(_places(new))
-    return old.kind == new.kind and _places(old) == _places(new)
+def _way(culprit: Culprit) -> str:
+    return signature("wrong_value" if culprit.kind == "drift" else culprit.kind, culprit.message)
 
 
-def _grew(old: Culprit, new: Culprit) -> bool:
-    if old.error is None or new.error is None or old.error.metric in _STRUCTURAL:
+def _whole_way(report: Report) -> str | None:
+    """Reports of the first release do not have `failure`. Theirs is that of the culprit with the same message."""
+    if report.verdict != "fail":
+        return None
+    kinds = (each.kind for each in report.culprits if each.message == report.message)
+    return signature(report.failure or ("wrong_value" if report.error else next(kinds, "build_error")), report.message)
+
+
+def _grew(old: Error | None, new: Error | None) -> bool:
+    if old is None or new is None or old.metric in _STRUCTURAL:
         return False
-    if new.error.metric in _STRUCTURAL:
+    if new.metric in _STRUCTURAL:
         return True
-    before, after = old.error.value, new.error.value
-    if old.error.metric != new.error.metric:
-        before, after = old.error.relative_l2, new.error.relative_l2
+    before, after = (old.value, new.value) if old.metric == new.metric else (old.relative_l2, new.relative_l2)
     return bool(before and after and after >= _GROWTH * before)
 
 
-def _changes(old: Report, new: Report) -> Iterator[str]:
+def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:
+    if not matcher.unchanged:
+        sizes = f"its graph had {len(old.graph)} nodes and has {len(new.graph)}"
+        yield f"the model: {sizes}" + (
+            "" if matcher.same_model else ", with so little in common that it may be another"
+        )
     for before, after in ((old.environment, new.environment), (old.settings, new.settings)):
         for key in dict.fromkeys([*before, *after]):
             if before.get(key) != after.get(key):

@@ -17,7 +17,8 @@ _REQUIRED = {Report: ["schema_version", "verdict", "complete", "culprits"], Suit
 
 
 def to_json(result: Report | Suite) -> str:
-    return json.dumps(dataclasses.asdict(result), indent=1, allow_nan=False) + "\n"
+    text = json.dumps(dataclasses.asdict(result), indent=1, allow_nan=False)
+    return text.replace("##", "#\\u0023") + "\n"  # on stdout, a CI system could take "##[" for a command
 
 
 def read_report(path: Path) -> Report | Suite:

@@ -41,10 +41,10 @@ def _bullets(lines: list[str]) -> list[str]:
 def escape(text: str) -> str:
     """`text` on one line, with nothing in it that Markdown, HTML or GitHub would act on."""
     text = html.escape(wording.printable(text.strip()), quote=False)
-    active = r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]"
-    return re.sub(active, r"\\\g<0>", text).replace("\n", "<br>")
+    active = r"[\\`*\[\]|~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]"
+    return re.sub(r"^\d+(?=[.)])", r"\g<0>\\", re.sub(active, r"\\\g<0>", text)).replace("\n", "<br>")
 
 
 def fenced(code: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}{language}\n{wording.printable(code.rstrip())}\n{fence}"
+    return f"{fence}{language}\n{wording.inert(wording.printable(code.rstrip()))}\n{fence}"

@@ -68,7 +68,8 @@ class Culprit:
     descent: Descent | None = None
     repro: Repro | None = None
     status: Literal["new", "known", "fixed"] | None = None
-    worse: bool = False  # known, but its error grew tenfold
+    worse: bool = False  # known, but its error grew tenfold, or it fails with another message
+    added_copy: bool = False  # known, as one more copy of a faulty layer that the baseline has
 
     @property
     def fault(self) -> tuple[object, ...]:
@@ -125,6 +126,7 @@ class GraphNode:
     inputs: list[str] = field(default_factory=list)
     error: float | None = None
     allowed: float | None = None
+    module: str = ""
 
 
 @dataclass
@@ -148,6 +150,7 @@ class Report:
     region: list[Node] = field(default_factory=list)  # what a search that was stopped had narrowed a fault to
     fixed: list[Culprit] | None = None  # a list when the report was compared with a baseline
     changed: list[str] = field(default_factory=list)  # the versions and settings that differ from the baseline's
+    regression: str = ""  # how the whole model fails worse than the baseline's did, or in another way
     failure: Kind | None = None  # how the whole model fails
     error: Error | None = None  # of the whole model
     message: str = ""  # why the hunt is inconclusive, or how the whole model broke
@@ -172,7 +175,11 @@ class Report:
     def exit_code(self) -> int:
         if self.verdict != "fail":
             return 0 if self.verdict == "pass" else 3
-        if self.fixed is None or any(culprit.status == "new" or culprit.worse for culprit in self.culprits):
+        if (
+            self.fixed is None
+            or self.regression
+            or any(culprit.status == "new" or culprit.worse for culprit in self.culprits)
+        ):
             return 1
         return 0 if self.complete else 3  # known faults may be hiding a new one
 
@@ -201,6 +208,13 @@ class Suite:
         return min((entry.exit_code for entry in self.hunts if entry.exit_code), default=0)
 
 
+def is_finished(result: Report | Suite) -> bool:
+    """Whether every hunt ran to its end and gave a verdict."""
+    return all(
+        each.report and each.report.finished and each.report.verdict != "inconclusive" for each in entries(result)
+    )
+
+
 def entries(result: Report | Suite) -> list[Entry]:
     return result.hunts if isinstance(result, Suite) else [Entry(result.model or "model", result)]
 
@@ -209,5 +223,5 @@ def faults(culprits: list[Culprit]) -> list[list[Culprit]]:
     """The culprits, with repeats of one fault together."""
     groups: dict[tuple[object, ...], list[Culprit]] = {}
     for culprit in culprits:
-        groups.setdefault((culprit.fault, culprit.status, culprit.worse), []).append(culprit)
+        groups.setdefault((culprit.fault, culprit.status, culprit.worse, culprit.added_copy), []).append(culprit)
     return list(groups.values())

@@ -30,6 +30,13 @@ def as_text(result: Report | Suite) -> str:
 
 
 def show(result: Report | Suite, console: Console) -> None:
+    with console.capture() as captured:
+        _show(result, console)
+    console.file.write(wording.inert(captured.get()))
+    console.file.flush()
+
+
+def _show(result: Report | Suite, console: Console) -> None:
     if isinstance(result, Report):
         _show_report(result, console)
         return
@@ -81,5 +88,4 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _say(console: Console, text: str, style: str = "") -> None:
-    """Later lines are indented: at the margin, a CI system could take a message for a command."""
     console.print(_text(text.replace("\n", "\n  "), style), soft_wrap=True)

@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return "".join(char if char == "\n" or _is_safe(char) else ascii(char)[1:-1] for char in text)
 
 
+def inert(text: str) -> str:
+    """`text` with nothing in it that the runner of a CI system would take for a command, even after an indent."""
+    return re.sub(r"(?m)^([^\S\n]*)::", r"\1\\::", re.sub(r"##(?=\w*\[)", r"#\\#", text))
+
+
 def _is_safe(char: str) -> bool:
     steers = unicodedata.bidirectional(char) in ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
     return not steers and unicodedata.category(char) not in ("Cc", "Cs", "Cn", "Zl", "Zp")
@@ -112,6 +117,8 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
     lines = [first.message] if first.message else []
     if first.kind == "drift":
         lines.append("No node is wrong: honest rounding grows over this range until the outputs miss.")
+    if first.added_copy:
+        lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
     if first.failure_rate is not None:
         lines.append(f"Flaky: it failed in {first.failure_rate:.0%} of tries.")
     if len(report.samples) > 1:
@@ -179,8 +186,10 @@ def summary(report: Report) -> list[str]:
             lines.append(f"The whole model: {report.message}")
     if report.fixed is not None:
         new, worse = sum(c.status == "new" for c in report.culprits), sum(c.worse for c in report.culprits)
-        known = f"{len(report.culprits) - new} known" + (f" ({worse} now ten times worse)" if worse else "")
-        lines.append(f"Against the baseline: {new} new, {known}, {len(report.fixed)} fixed.")
+        known = f"{len(report.culprits) - new} known" + (f" ({worse} now worse)" if worse else "")
+        lines.append(
+            f"Against the baseline: {new} new, {known}, {len(report.fixed)} fixed. {report.regression}".strip()
+        )
     lines += (f"Changed: {change}" for change in report.changed)
     if (coverage := report.coverage).nodes:
         left = ", ".join(coverage.in_pytorch[:5]) + ", ..." * (len(coverage.in_pytorch) > 5)

@@ -1,0 +1,81 @@
+"""Whether a culprit in one report stands where a culprit of an earlier report stood, however the model was edited."""
+
+from collections import Counter, defaultdict
+
+from trt_minimize.report.model import Culprit, Node, Report
+
+_SAME_MODEL = 0.5  # the share of their kinds of node that two versions of one model have in common
+
+
+class _Graph:
+    def __init__(self, report: Report) -> None:
+        nodes = report.graph
+        self.nodes = {node.aten_name: node for node in nodes}
+        self.position = {name: at for at, name in enumerate(self.nodes)}
+        self.structure = [(node.op, [self.position.get(name) for name in node.inputs]) for node in nodes]
+        # A kind of node is an op with the ops that feed it.
+        self._kinds = {n.aten_name: (n.op, *(self.nodes[i].op for i in n.inputs if i in self.nodes)) for n in nodes}
+        self.kinds = Counter(self._kinds.values())
+        self._readers = defaultdict(set)
+        for node in nodes:
+            for name in node.inputs:
+                self._readers[name].add(node.op)
+
+    def lists(self, node: Node) -> bool:
+        return node.aten_name in self.nodes and self.nodes[node.aten_name].op == node.op
+
+    def kind(self, node: Node) -> tuple[str, ...] | None:
+        return self._kinds[node.aten_name] if self.lists(node) else None
+
+    def neighbours(self, node: Node) -> object:
+        """None if it has none to be known by."""
+        kind, readers = self.kind(node), self._readers[node.aten_name]
+        return (kind, readers) if kind and (kind[1:] or readers) else None
+
+
+class Matcher:
+    def __init__(self, old: Report, new: Report) -> None:
+        self._old, self._new = _Graph(old), _Graph(new)
+        before, after = self._old.kinds.keys(), self._new.kinds.keys()
+        self.unchanged = not (before and after) or self._old.structure == self._new.structure
+        self.likeness = 1.0 if self.unchanged else 2 * len(before & after) / (len(before) + len(after))
+        self.same_model = self.likeness >= _SAME_MODEL
+
+    def closeness(self, old: Culprit, new: Culprit) -> int:
+        """2 for the same place, 1 for one that has moved or been renamed, and 0 for another."""
+        if old.kind == new.kind == "drift":  # the ends of the range move with the weights
+            return max((self._closeness(a, b) for a in old.nodes for b in new.nodes), default=0)
+        if len(old.nodes) != len(new.nodes):
+            return 0
+        return min(map(self._closeness, old.nodes, new.nodes), default=0)
+
+    def spare_copies(self, old: Culprit, new: Culprit) -> int:
+        """How many more of the code at `old` the model has than it had, if `new` is that code too."""
+        pairs = list(zip(old.nodes, new.nodes, strict=False))
+        alike = all(a.op == b.op and a.source == b.source for a, b in pairs)
+        if not (self.same_model and alike and pairs and len(old.nodes) == len(new.nodes)):
+            return 0
+        kinds = [self._new.kind(b) for a, b in pairs if a.source or self._old.kind(a) == self._new.kind(b)]
+        return min((self._new.kinds[kind] - self._old.kinds[kind] for kind in kinds if kind), default=0)
+
+    def _closeness(self, old: Node, new: Node) -> int:
+        if old.op != new.op:
+            return 0
+        same_count, same_line = old.occurrence == new.occurrence, bool(old.source) and old.source == new.source
+        same_path = bool(old.module) and same_count and _within(old.module, new.module)
+        same_neighbours = self._old.neighbours(old) is not None and self._old.neighbours(old) == self._new.neighbours(
+            new
+        )
+        signs = same_line + same_path + same_neighbours
+        if old.module == new.module and same_count and (self.same_model or signs > 1):
+            return 2
+        if self.unchanged and self._old.lists(old) and self._new.lists(new):
+            return int(self._old.position[old.aten_name] == self._new.position[new.aten_name])
+        remains = any(n.op == old.op and old.module and _within(old.module, n.module) for n in self._new.nodes.values())
+        return int(signs + self.same_model > 1 and (same_path or (same_count and not remains)))
+
+
+def _within(first: str, second: str) -> bool:
+    """Whether one module path is the other, or the other inside a wrapper."""
+    shorter, longer = sorted((first, second), key=len)
+    return bool(shorter) and f".{longer}".endswith(f".{shorter}")
