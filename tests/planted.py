@@ -23,6 +23,7 @@ import time
 from pathlib import Path
 
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 _calls = itertools.count()
 _builds = collections.Counter()
@@ -70,6 +71,7 @@ def backend(gm, example_inputs, options=None):
         with Path(options["log"]).open("a") as log:
             print(os.getpid(), *(node.name for node in gm.graph.nodes if node.op == "call_function"), file=log)
     examples = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder")]
+    examples = [x for x in examples if isinstance(x, torch.Tensor)]
     dynamic = any(isinstance(size, torch.SymInt) for x in examples if x is not None for size in x.shape)
 
     returned = set().union(*map(_labels, gm.graph.output_node().all_input_nodes))
@@ -150,8 +152,19 @@ def stateless(gm, example_inputs):
 
 
 def compiler(gm, example_inputs, options=None):
-    """For torch.compile: `backend`, on the graph as dynamo gives it."""
-    return backend(gm, example_inputs, options)
+    """For torch.compile: `backend`, after the graph that dynamo gives is traced to ATen ops."""
+    examples = [node.meta["example_value"] for node in gm.graph.find_nodes(op="placeholder")]
+    dynamic = any(isinstance(x, torch.SymInt) for x in examples)
+    faults = [
+        fault | {"dynamic": False} for fault in (options or {}).get("faults", ()) if dynamic or not fault.get("dynamic")
+    ]
+
+    def run(*inputs):
+        return backend(
+            make_fx(gm)(*(x.clone() if isinstance(x, torch.Tensor) else x for x in inputs)), inputs, {"faults": faults}
+        )(*inputs)
+
+    return run
 
 
 torch._dynamo.register_backend(stateless, name="planted_stateless")

@@ -7,7 +7,12 @@ from support import TESTS
 LAYERS = [
     "__main__",
     "cli",
+    "capturing",
     "minimizer",
+    "hunts",
+    "suite_file",
+    "flags",
+    "script",
     "hunt",
     "scope",
     "diagnose",
@@ -40,3 +45,9 @@ def test_imports_run_down_the_layers():
         imported = re.findall(r"from trt_minimize(?:\.| import )([a-z]\w*)", file.read_text())
         upward += [(file.name, name) for name in imported if LAYERS.index(name) < LAYERS.index(layer)]
     assert upward == []
+
+
+def test_private_torch_apis_sit_in_one_module():
+    package = TESTS.parent / "trt_minimize"
+    private = re.compile(r"(?<![\w\"])torch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _|\._schema\b")
+    assert {file.name for file in package.rglob("*.py") if private.search(file.read_text())} == {"torch_private.py"}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from trt_minimize.errors import Inconclusive, InputError
 
 if TYPE_CHECKING:
+    from trt_minimize.capturing import capture
     from trt_minimize.minimizer import (
         TensorRTMinimizer,
         TensorRTMinimizerSetting,
@@ -27,6 +28,7 @@ __all__ = [
     "TensorRTMinizerSetting",
     "apply_fix",
     "assert_matches",
+    "capture",
     "lower_mod_default",
 ]
 
@@ -34,4 +36,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(".runtime.apply" if name == "apply_fix" else ".minimizer", __name__), name)
+    module = {"apply_fix": ".runtime.apply", "capture": ".capturing"}.get(name, ".minimizer")
+    return getattr(importlib.import_module(module, __name__), name)

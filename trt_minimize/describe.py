@@ -12,6 +12,7 @@ from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.report import model
+from trt_minimize.report.merge import NOTHING_LOWERED
 from trt_minimize.search.classify import Findings
 from trt_minimize.search.evidence import Evidence, Suspect
 from trt_minimize.search.problem import NodeSet
@@ -55,6 +56,8 @@ def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) ->
     gaps = (outcome.gap for outcome in first.evidence.scanned.values() if outcome.gap)
     report.tolerance_rules = sorted({*report.tolerance_rules, *(rule for gap in gaps for rule in gap.rules)})
 
+    if report.failure == "build_error" and (asked.backend, asked.route) == ("tensorrt", "compile"):
+        report.notes.append("Under torch.compile, Torch-TensorRT may hide this failure and run the graph in PyTorch.")
     whole = first.findings.whole
     if asked.level != "aten" and whole and whole.status.failed != (report.verdict == "fail"):
         report.suspects, report.culprits = report.suspects + report.culprits, []
@@ -92,7 +95,7 @@ def give_verdict(report: model.Report, program: Program | None, whole: Outcome) 
     report.error, report.message = error(whole.gap), whole.message
     report.tolerance_rules = list(whole.gap.rules if whole.gap else ())
     if whole.status is Status.NOT_LOWERED:
-        report.message = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
+        report.message = NOTHING_LOWERED
     elif whole.status is Status.UNKNOWN:
         report.message = f"The whole model could not be tried: {whole.message}"
     else:

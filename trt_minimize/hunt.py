@@ -22,8 +22,8 @@ from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, Stopped, no_room
 from trt_minimize.executor.pool import Pool
-from trt_minimize.frontend.prepare import Prepared, prepare
-from trt_minimize.frontend.subject import choose_device, input_paths, load_subject
+from trt_minimize.frontend.prepare import Prepared, prepare, prepare_unexported
+from trt_minimize.frontend.subject import NotExportable, choose_device, input_paths, load_subject
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program
@@ -33,7 +33,7 @@ from trt_minimize.report.model import Report, Stats
 from trt_minimize.scope import between, find_scope
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.driver import Search
-from trt_minimize.search.evidence import Suspect
+from trt_minimize.search.evidence import Suspect, nodes_of
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
 from trt_minimize.store.log import TrialLog
@@ -44,14 +44,24 @@ from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.specs import Probe, Whole
 
 _GPU_BYTES_PER_WORKER = 2**30 + 2**29  # a CUDA context and a builder, before any weights
+# The ops of a script's graph -> its culprits. A recompile for other shapes likely has the same.
+Hints = dict[tuple[str, ...], frozenset[int]]
 
 
 class Hunt:
     def __init__(
-        self, model: Any, inputs: Any, settings: Settings, hooks: Hooks, pool: Pool, progress: Progress, log: TrialLog
+        self,
+        model: Any,
+        inputs: Any,
+        settings: Settings,
+        hooks: Hooks,
+        pool: Pool,
+        progress: Progress,
+        log: TrialLog,
+        hints: Hints,
     ) -> None:
         self._model, self._inputs, self._settings, self._hooks = model, inputs, settings, hooks
-        self._pool, self._progress, self._log = pool, progress, log
+        self._pool, self._progress, self._log, self._hints = pool, progress, log, hints
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         self._report = Report(model=self._path or type(model).__name__, settings=describe.settings(settings))
         self._started = time.monotonic()
@@ -124,14 +134,23 @@ class Hunt:
         """When this returns, nothing in this process holds the weights of a model that came from a file."""
         settings, report = self._settings, self._report
         self._progress.step("loading the model")
-        subject = load_subject(self._model, self._inputs, settings, device)
-        self._user_names = list(calls_of(subject.graph))
-        between(self._user_names, settings.start, settings.end, settings.skip)
-        report.samples = [sample.name for sample in subject.samples]
-        report.notes += subject.notes
-        self._progress.step("running the model in PyTorch")
-        form = None if self._hooks.lower else preferred_form(settings)
-        prepared = prepare(subject, settings, form, not self._hooks.builds_on_each_run, folder)
+        form, repeat = None if self._hooks.lower else preferred_form(settings), not self._hooks.builds_on_each_run
+        try:
+            subject = load_subject(self._model, self._inputs, settings, device)
+        except NotExportable as refusal:
+            if not settings.route:
+                raise
+            if form != "module":
+                raise Inconclusive(f"This backend takes only exported graphs, and {refusal}") from refusal
+            report.samples = [sample.name for sample in refusal.samples]
+            prepared = prepare_unexported(refusal, settings, repeat, folder)
+        else:
+            self._user_names = list(calls_of(subject.graph))
+            between(self._user_names, settings.start, settings.end, settings.skip)
+            report.samples = [sample.name for sample in subject.samples]
+            report.notes += subject.notes
+            self._progress.step("running the model in PyTorch")
+            prepared = prepare(subject, settings, form, repeat, folder)
         self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *prepared.imports))))
         report.calls = describe.calls(prepared.case.calls)
         report.notes += prepared.notes
@@ -201,7 +220,9 @@ class Hunt:
         settings, scope = self._settings, find_scope(oracle.program, self._user_names, self._settings)
         search = self._start(oracle, scope.nodes)
         if settings.strategy == "auto":
-            search.auto()
+            ops = tuple(node.op for node in oracle.program.graph.nodes)
+            search.auto(self._hints.get(ops) if settings.route else None, scan_rest=True)
+            self._hints[ops] = nodes_of(search.findings().culprits) | self._hints.get(ops, frozenset())
         else:
             self._progress.step(f"{settings.strategy} traversal")
             search.check(traverse(settings, scope.steps, scope.skipped, oracle))

@@ -4,8 +4,8 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import KW_ONLY, dataclass, field, fields
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,14 @@ from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hooks import Hooks
-from trt_minimize.hunt import Hunt
+from trt_minimize.hunts import Hunter
 from trt_minimize.outcome import Status
 from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
 from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report
 from trt_minimize.scope import between
-from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
-from trt_minimize.store.log import TrialLog
 from trt_minimize.torch_private import pytree
 
 
@@ -76,6 +74,20 @@ TensorRTMinizerSetting = TensorRTMinimizerSetting  # upstream's spelling
 def _check_batch(settings: TensorRTMinimizerSetting) -> None:
     if settings.use_experimental_rt and not settings.explicit_batch_dimension:
         raise InputError("use_experimental_rt needs explicit_batch_dimension=True: that runtime has no implicit batch.")
+
+
+def as_settings(given: TensorRTMinimizerSetting) -> Settings:
+    if given.repro is not None:
+        check_writable(Path(given.repro), folder=True)
+    shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "fix", "find_all")
+    return Settings(
+        **{name: getattr(given, name) for name in shared},
+        experimental_rt=given.use_experimental_rt,
+        options=dict(given.options),
+        strategy=given.traverse_method,
+        accumulate_error=given.accumulate_error,
+        repro=None if given.repro is None else Path(given.repro),
+    )
 
 
 def lower_mod_default(
@@ -140,8 +152,8 @@ class TensorRTMinimizer:
         find_last_node: bool | None = None,
     ) -> Report:
         """Hunt, and return all that was found. Its attributes are the keys of the JSON report, as `to_dict()` is."""
-        with self._hunt(start, end, skip_nodes, find_last_node) as hunt:
-            report = hunt.run()
+        with self._hunter(start, end, skip_nodes, find_last_node) as (hunter, settings):
+            report = hunter.hunt(self.module, self.sample_input, settings)
         self._printable.append(table.as_text(report))
         return report
 
@@ -155,7 +167,8 @@ class TensorRTMinimizer:
 
     def run_nodes(self, start: str | None = None, end: str | None = None) -> bool:
         """Lower the nodes from `start` to `end` as one graph. Returns whether it matches PyTorch."""
-        with self._hunt(start, end, (), None) as hunt:
+        with self._hunter(start, end, (), None) as (hunter, settings):
+            hunt = hunter.prepare(self.module, self.sample_input, settings)
             outcome = hunt.run_range(self.settings.return_intermediate)
         if outcome.status in (Status.UNKNOWN, Status.NOT_LOWERED):
             raise Inconclusive(f"The nodes were not lowered. {outcome.message}".strip())
@@ -188,9 +201,10 @@ class TensorRTMinimizer:
         with hushed():
             return load_subject(self.module, self.sample_input, settings, choose_device(settings)).graph
 
-    def _hunt(
+    @contextmanager
+    def _hunter(
         self, start: str | None, end: str | None, skip: Sequence[str] | None, find_last_node: bool | None
-    ) -> AbstractContextManager[Hunt]:
+    ) -> Iterator[tuple[Hunter, Settings]]:
         given, hooks = self.settings, self._hooks()
         _check_batch(given)
         if not given.explicit_batch_dimension and hooks.lower is None:
@@ -199,28 +213,16 @@ class TensorRTMinimizer:
             raise InputError("the skip traversal needs skip_nodes.")
         if hooks.lower and (given.fix or given.repro):
             raise InputError("fix and repro write code that names the backend. Give it as backend='module:function'.")
-        if given.repro is not None:
-            check_writable(Path(given.repro), folder=True)
-        shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "fix", "find_all")
-        settings = Settings(
-            **{name: getattr(given, name) for name in shared},
-            experimental_rt=given.use_experimental_rt,
-            options=dict(given.options),
+        settings = replace(
+            as_settings(given),
             device=str(given.device) if given.device else self._home() if hooks.lower else None,
-            strategy=given.traverse_method,
             start=start,
             end=end,
             skip=(skip,) if isinstance(skip, str) else tuple(skip or ()),
             find_last_node=find_last_node,
-            accumulate_error=given.accumulate_error,
-            repro=None if given.repro is None else Path(given.repro),
         )
-        return self._running(settings, hooks)
-
-    @contextmanager
-    def _running(self, settings: Settings, hooks: Hooks) -> Iterator[Hunt]:
         with hushed(), open_pool(self._jobs) as pool:
-            yield Hunt(self.module, self.sample_input, settings, hooks, pool, Progress(), TrialLog())
+            yield Hunter(pool, hooks=hooks), settings
 
     def _hooks(self) -> Hooks:
         run_a, run_b = (

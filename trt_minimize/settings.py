@@ -12,12 +12,20 @@ STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "de
 PRECISIONS = ("fp16", "bf16")
 LEVELS = ("aten", "core", "prims")
 CUDA_GRAPH_MODES = ("full", "piecewise")
+ROUTES = ("export", "compile")  # by which a script reached its backend
+SUITE_VERSION = 2
+MAX_CALLS, MAX_MIB = 16, 2048  # what is kept of a script: calls of each graph, and inputs in all
 RULES = ("ties", "cancellation", "tf32", "fp16_sums")  # the exceptions to the tolerance that a backend may claim
 # The settings that decide what is compiled, and so must go with a fix.
-APPLIED = ("backend", "experimental_rt", "precision", "options", "device", "cuda_graphs", "profile", "imports")
+APPLIED = ("backend", "experimental_rt", "precision", "options", "device", "cuda_graphs", "profile", "imports", "route")
 
 Shape = tuple[int, ...]
 Profile = Mapping[str, tuple[Shape, Shape, Shape]]  # input name -> its min, opt and max shapes
+
+
+def is_pickled(option: Any) -> bool:
+    """A script's option that has no literal is kept as {"pickle": file}."""
+    return isinstance(option, dict) and option.keys() == {"pickle"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Settings:
     profile: Profile = field(default_factory=dict)
     imports: tuple[str, ...] = ()
     trust_inputs: bool = False
+    route: str | None = None  # no flag: a captured case has one, and its options reach the backend as they were given
 
     rtol: float | None = None
     atol: float | None = None
@@ -57,6 +66,7 @@ class Settings:
         for what, value, choices in (
             ("strategy", self.strategy, STRATEGIES),
             ("precision", self.precision, PRECISIONS),
+            ("route", self.route, ROUTES),
             ("level", self.level, LEVELS),
             ("CUDA graph mode", self.cuda_graphs, CUDA_GRAPH_MODES),
         ):

@@ -11,14 +11,14 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
-from torch._ops import HigherOrderOperator, OperatorBase, OpOverload
+from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trt_minimize.errors import Inconclusive
 
-__all__ = ["HigherOrderOperator", "OpOverload", "OperatorBase", "TorchDispatchMode", "pytree"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "TorchDispatchMode", "pytree"]
 
 PRELOADED = ("torch._dynamo", "torch.export._trace")  # every build imports them, and they take seconds
 
@@ -104,15 +104,42 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(_find("torch._inductor.decomposition", "select_decomp_table")())
 
 
+def inductor_mode_options(mode: str | None) -> dict[str, Any]:
+    return dict(_find("torch._inductor", "list_mode_options")(mode or "default"))
+
+
+def find_backend(backend: Any) -> Any:
+    """The function that `torch.compile` would call for a name, or for a function."""
+    return _find("torch._dynamo", "lookup_backend")(backend)
+
+
+def enter_autocast() -> Any:
+    """The function by which a dynamo graph opens an autocast region."""
+    return _find("torch.amp.autocast_mode", "_enter_autocast")
+
+
+def exit_autocast() -> Any:
+    return _find("torch.amp.autocast_mode", "_exit_autocast")
+
+
+def has_plain_signature(graph: fx.Graph) -> bool:
+    """Whether the graph's code takes its placeholders as they are, and not from nested containers."""
+    return type(graph._codegen) is fx.graph.CodeGen
+
+
 def mark_dynamic(tensor: Tensor, dim: int) -> None:
     _find("torch._dynamo", "maybe_mark_dynamic")(tensor, dim)
 
 
-@contextmanager
-def unlimited_recompiles() -> Iterator[None]:
-    """Past its limit, torch.compile runs a function in PyTorch, and a trial would match with nothing lowered."""
-    with _find("torch._dynamo", "config").patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
-        yield
+def compile_always(module: Any, **arguments: Any) -> Callable[..., Any]:
+    """`torch.compile`, without the limit on recompiles past which it would run the module in PyTorch."""
+    compiled, config = torch.compile(module, **arguments), _find("torch._dynamo", "config")
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+            return compiled(*args, **kwargs)
+
+    return run
 
 
 @contextmanager

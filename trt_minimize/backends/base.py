@@ -54,8 +54,10 @@ class Source:
         return all(not isinstance(sizes(example)[dim], int) for example, dims in traced for dim in dims)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lowered:
+    """A backend that builds in the first call fills in the last two fields then."""
+
     run: Callable[..., Any]
     compiled: bool = True  # False if the backend handed everything back to PyTorch
     left: frozenset[str] = frozenset()  # tags of the nodes that PyTorch still runs, in whole or in part

@@ -1,6 +1,7 @@
 """Backends that follow the torch.compile convention: `function(gm, example_inputs) -> callable`."""
 
 import inspect
+import pickle
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,15 +33,15 @@ class Function(Backend):
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         run = self._compile(case.load_module(), [], options, cuda_graphs)
-        return Lowered(_marking(run, [case.dynamic.get(name, ()) for name in case.names]))
+        return Lowered(marking(run, [case.dynamic.get(name, ()) for name in case.names]))
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         if not source.dynamic:
             return Lowered(self._compile(source.module, list(source.inputs), options, cuda_graphs))
         traced = source.traced_inputs()  # a plug-in learns of dynamic sizes from `meta["val"]`, or from marks
         FakeTensorProp(source.module, traced[0].fake_mode).propagate_dont_convert_inputs(*traced)
-        examples = _marking(lambda *marked: list(marked), source.dynamic)(*source.inputs)
-        return Lowered(_marking(self._compile(source.module, examples, options, cuda_graphs), source.dynamic))
+        examples = marking(lambda *marked: list(marked), source.dynamic)(*source.inputs)
+        return Lowered(marking(self._compile(source.module, examples, options, cuda_graphs), source.dynamic))
 
     def _compile(
         self, module: Any, examples: list[Tensor], options: Mapping[str, Any], cuda_graphs: str | None
@@ -100,17 +101,23 @@ class Compiler(Function):
 
     def __init__(self, settings: Settings) -> None:
         name, known = settings.backend, torch.compiler.list_backends(exclude_tags=())
-        if name not in known:
+        function = pickle.loads(Path(name).read_bytes()) if name.endswith(".pickle") else name
+        if function is name and name not in known:
             raise unknown("backend", name, [*known, "tensorrt"])
         for option in settings.options if name == "inductor" else ():
             if option not in torch_private.inductor_options():
                 raise unknown("inductor option", option, torch_private.inductor_options())
 
         def compile_(module: fx.GraphModule, _: Sequence[Tensor], **options: Any) -> Callable[..., Any]:
-            compiled = torch.compile(module, backend=name, **options)
-            return torch_private.unlimited_recompiles()(lambda *args, **kwargs: compiled(*args, **kwargs))
+            run = torch_private.compile_always(module, backend=function, **options)
+            if not settings.options.get("triton.cudagraphs"):
+                return run
+            # In this mode, it is documented that a call overwrites the results of the one before.
+            return lambda *args, **kwargs: torch_private.pytree.tree_map_only(
+                Tensor, Tensor.clone, run(*args, **kwargs)
+            )
 
-        super().__init__(name, compile_, settings.options)
+        super().__init__(getattr(function, "__name__", name), compile_, settings.options)
         self._name, self.keeps_parameters = name, True
         if name in ("inductor", "aot_eager"):
             self.traits = Traits({"backend": name}, rules=_FP32_SUMS)
@@ -123,7 +130,10 @@ class Compiler(Function):
             yield Rewrite("decomposition", None, lambda: trace(*source.inputs))
 
     def _code(self, dynamic: bool) -> Snippet:
-        arguments = f"backend={self._name!r}{', dynamic=True' * dynamic}{self._options_argument()}"
+        backend = repr(self._name)
+        if self._name.endswith(".pickle"):
+            backend = f"__import__('pickle').loads({Path(self._name).read_bytes()!r})"
+        arguments = f"backend={backend}{', dynamic=True' * dynamic}{self._options_argument()}"
         return Snippet((), (f"lowered = torch.compile({_GRAPH}, {arguments})",))
 
 
@@ -138,7 +148,7 @@ def import_lines(spec: str, alias: str | None = None) -> tuple[str, ...]:
     return "import importlib", f"sys.path.append({str(root)!r})", statement
 
 
-def _marking(function: Callable[..., Any], dynamic: Sequence[Iterable[int]]) -> Callable[..., Any]:
+def marking(function: Callable[..., Any], dynamic: Sequence[Iterable[int]]) -> Callable[..., Any]:
     """torch.compile builds in the first call, so it is the arguments of a call that must be marked as dynamic."""
 
     def marked(*args: Any, **kwargs: Any) -> Any:

@@ -11,10 +11,11 @@ import click
 from trt_minimize.cli.doctor import doctor
 from trt_minimize.cli.hunt import hunt, suite
 from trt_minimize.cli.saved import diff, show
+from trt_minimize.cli.script import run_script
 from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
 from trt_minimize.report.wording import inert, printable
 
-_COMMANDS = {"suite": suite, "diff": diff, "show": show, "doctor": doctor}
+_COMMANDS = {"run": run_script, "suite": suite, "diff": diff, "show": show, "doctor": doctor}
 _BISECT_SKIP = 125
 
 

@@ -8,9 +8,9 @@ from importlib import metadata
 import click
 
 from trt_minimize import __version__
-from trt_minimize.cli.flags import command
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
+from trt_minimize.flags import command
 from trt_minimize.report.wording import inert, printable
 from trt_minimize.settings import Settings
 

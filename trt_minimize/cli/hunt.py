@@ -1,28 +1,31 @@
 """The commands that hunt: one model, or a suite of them."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trt_minimize import __version__
-from trt_minimize.cli.flags import GROUPS, PATH, check_has_culprits, command, settings_from
 from trt_minimize.cli.outputs import Outputs
-from trt_minimize.cli.session import open_session
-from trt_minimize.cli.suite_file import read_suite
+from trt_minimize.cli.session import Session, open_session
 from trt_minimize.errors import InputError, summarize
+from trt_minimize.flags import GROUPS, PATH, check_has_culprits, command, settings_from
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report import baseline
 from trt_minimize.report.files import check_writable, read_report
+from trt_minimize.report.merge import settle_unlowered
 from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.settings import Settings
+from trt_minimize.suite_file import Plan, read_suite
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
 
 \b
 Other commands, each with its own --help:
+  trt-minimize run SCRIPT.py        Hunt in whatever a script compiles.
   trt-minimize suite HUNTS.toml     Run many hunts on one pool.
   trt-minimize diff OLD NEW         Compare two reports.
   trt-minimize show REPORT          Show or convert a saved report.
@@ -41,14 +44,14 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     INPUTS are files or folders with one sample in each file. A .pt2 may use its own example inputs.
     """
     settings = settings_from(flags)
-    outputs, earlier = Outputs(flags, _sources(model, inputs, settings)), _baseline(flags, Report)
+    outputs, earlier = Outputs(flags, _sources(model, inputs, settings)), baseline_of(flags, Report)
     if earlier:
         check_has_culprits(settings)
     if settings.repro:
         check_writable(settings.repro, folder=True)
     with open_session(flags) as session:
         report = session.hunt(model, inputs, settings)
-    return session.exit_code(_finish(report, earlier, outputs))
+    return session.exit_code(finish(report, earlier, outputs))
 
 
 def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
@@ -63,26 +66,33 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 @click.option("--shard", metavar="K/N", default="1/1", callback=_shard, help="Run every Nth hunt, from the Kth.")
 def suite(file: Path, shard: slice, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
-    plans = read_suite(file)
+    listed = read_suite(file)
+    plans = listed.plans
     sources = [file, *(path for plan in plans for path in plan.files)]
-    outputs, earlier = Outputs(flags, sources), _baseline(flags, Suite)
-    result = Suite()
+    outputs, earlier = Outputs(flags, sources), baseline_of(flags, Suite)
     with open_session(flags) as session:
-        for plan in plans[shard]:
-            result.hunts.append(entry := Entry(plan.name, error=plan.error))
-            try:
-                if earlier:
-                    check_has_culprits(plan.settings)
-                entry.report = None if plan.error else session.hunt(plan.model, plan.inputs, plan.settings)
-            except InputError as error:
-                entry.error = str(error)
-            except Exception as error:
-                entry.report = Report(
-                    model=plan.model, message=f"A bug in trt-minimize: {summarize(error)}", finished=False
-                )
-            if entry.report and plan.baseline:
-                baseline.compare(plan.baseline, entry.report)
-    return session.exit_code(_finish(result, earlier, outputs, partial=len(result.hunts) < len(plans)))
+        result = Suite(hunts=hunt_all(session, plans[shard], earlier), notes=listed.notes, partial=listed.partial)
+    return session.exit_code(finish(result, earlier, outputs, partial=len(result.hunts) < len(plans)))
+
+
+def hunt_all(session: Session, plans: Sequence[Plan], earlier: Report | Suite | None) -> list[Entry]:
+    """A broken entry is reported, and the rest still run."""
+    entries = []
+    for plan in plans:
+        entries.append(entry := Entry(plan.name, error=plan.error))
+        try:
+            if earlier:
+                check_has_culprits(plan.settings)
+            entry.report = None if plan.error else session.hunt(plan.model, plan.inputs, plan.settings)
+        except InputError as error:
+            entry.error = str(error)
+        except Exception as error:
+            bug = f"A bug in trt-minimize: {summarize(error)}"
+            entry.report = Report(model=plan.model, message=bug, finished=False)
+        if entry.report and plan.baseline:
+            baseline.compare(plan.baseline, entry.report)
+    settle_unlowered(Suite(hunts=entries))
+    return entries
 
 
 def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[str | Path]:
@@ -90,14 +100,14 @@ def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[s
     return [function_source(model) or model, function_source(settings.backend) or "", *settings.imports, *inputs]
 
 
-def _finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs, partial: bool = False) -> int:
+def finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs, partial: bool = False) -> int:
     if earlier:
         baseline.compare(earlier, result)
     outputs.deliver(result, partial)
     return result.exit_code
 
 
-def _baseline(flags: dict[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:
+def baseline_of(flags: dict[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:
     if flags["baseline"] is None:
         return None
     if not isinstance(earlier := read_report(flags["baseline"]), kind):

@@ -44,6 +44,10 @@ class Outputs:
             if path != _STDOUT:
                 check_writable(path)
 
+    @property
+    def takes_stdout(self) -> bool:
+        return _STDOUT in self._paths.values()
+
     def deliver(self, result: Report | Suite, partial: bool = False) -> None:
         """Write every output that can be written, then raise for the first that could not.
 

@@ -6,8 +6,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from threading import Thread
 from typing import IO, Any
@@ -17,7 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trt_minimize.cli.alarm import Alarm
-from trt_minimize.errors import InputError
+from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
@@ -29,18 +30,18 @@ from trt_minimize.store.log import TrialLog
 class Session:
     def __init__(self, pool: Pool, progress: Progress, alarm: Alarm, log: TrialLog) -> None:
         self._pool, self._progress, self._alarm, self._log = pool, progress, alarm, log
+        self.folder, self._hints = pool.folder, dict[Any, Any]()
+        self._warming: Thread | None = None
 
     def hunt(self, model: str, inputs: Sequence[Path], settings: Settings) -> Report:
         try:
             with self._alarm.armed():
                 self._progress.step("starting")
-                # On a thread, where no signal handler runs: torch aborts if an exception interrupts its import.
-                (importing := Thread(target=importlib.import_module, args=["torch"], daemon=True)).start()
-                importing.join()
-                from trt_minimize.hooks import Hooks
-                from trt_minimize.hunt import Hunt
+                (self._warming or _import_in_background()).join()
+                from trt_minimize.hunts import Hunter
 
-                return Hunt(model, list(inputs) or None, settings, Hooks(), self._pool, self._progress, self._log).run()
+                hunter = Hunter(self._pool, self._progress, self._log, hints=self._hints)
+                return hunter.hunt(model, list(inputs) or None, settings)
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
                 return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
@@ -48,8 +49,39 @@ class Session:
                 raise InputError(f"the code of {model} called sys.exit({error.code!r}).") from error
             raise
 
+    @contextmanager
+    def waiting(self, settings: Settings) -> Iterator[None]:
+        """While a script runs, this process and the workers get ready to hunt with the likely `settings`."""
+
+        def warm_up() -> None:
+            from trt_minimize.frontend.subject import choose_device
+            from trt_minimize.trial.canary import warm_up
+
+            with suppress(InputError, Inconclusive):
+                warm_up(replace(settings, device=str(choose_device(settings))), self._pool)
+
+        self._warming = _import_in_background(warm_up)
+        with self._alarm.armed():
+            yield
+
+    def go_on_after(self, number: int) -> None:
+        """Hunt although this signal has come. The exit code still tells of it."""
+        if self._alarm.signal == number:
+            self._alarm.reason = None
+
     def exit_code(self, code: int) -> int:
         return 128 + self._alarm.signal if self._alarm.signal else code
+
+
+def _import_in_background(then: Callable[[], None] = lambda: None) -> Thread:
+    """On a thread, where no signal handler runs: torch aborts if an exception interrupts its import."""
+
+    def run() -> None:
+        importlib.import_module("trt_minimize.hunts")
+        then()
+
+    (thread := Thread(target=run, daemon=True)).start()
+    return thread
 
 
 @contextmanager
@@ -118,13 +150,13 @@ class _Bars(Progress):
         self._task, self._doing = self._bars.add_task("", total=None), ""
 
     def __enter__(self) -> "_Bars":
-        self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bars.stop()
 
     def step(self, doing: str, done: int = 0, total: int | None = None) -> None:
+        self._bars.start()  # not before the first step: a script may be writing to the terminal
         if doing != self._doing:
             self._bars.remove_task(self._task)
             self._task, self._doing = self._bars.add_task(doing, total=total), doing

@@ -48,6 +48,7 @@ class Case:
     dynamic: Mapping[str, Mapping[int, Bounds]] = field(default_factory=dict)
     rounding: torch.dtype = torch.float32  # the lowest precision anywhere in the model
     saved: SavedModel = SavedModel()
+    part: bool = False  # one graph of a larger program, which may well give only zeros
 
     def save_arguments(self, call: Call, arguments: Arguments) -> None:
         with (self.folder / f"arguments-{call.values}.pt").open("wb") as file:

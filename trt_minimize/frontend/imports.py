@@ -42,6 +42,12 @@ def function_source(spec: str) -> str | None:
     return spec.rpartition(":")[0] if ":" in spec and not os.path.exists(spec) else None  # noqa: PTH110
 
 
+def absolute(spec: str) -> str:
+    """`file.py` or `file.py:function` as it is named from any folder. A module's name stays as it is."""
+    file, suffix, function = spec.rpartition(".py")
+    return f"{Path(file + suffix).resolve()}{function}" if suffix and function[:1] in ("", ":") else spec
+
+
 def _import_name(name: str) -> ModuleType:
     use_working_folder()
     return importlib.import_module(name)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.frontend import formats
+from trt_minimize.frontend import formats, saved_graph
 from trt_minimize.frontend.formats import EXPORT_ADVICE, SWAPPED, Format
 from trt_minimize.frontend.imports import find_function, function_source, import_module, use_working_folder
 from trt_minimize.frontend.pt2 import gpu_to, load_pt2
@@ -36,7 +36,10 @@ def load_model(spec: str, imports: Sequence[str], device: torch.device) -> tuple
             f"{path} is {found.value}: tensors, with no graph.\n{SWAPPED}\n"
             f"If these are weights, load them into the model and save that: {EXPORT_ADVICE}"
         )
-    return check_model(_unpickle(path, imports, device), str(path)), None
+    loaded = _unpickle(path, imports, device)
+    if isinstance(loaded, dict) and saved_graph.FORMAT in loaded:
+        return saved_graph.load_graph(loaded, path, device, gpu_to(device)), None
+    return check_model(loaded, str(path)), None
 
 
 def check_model(model: Any, name: str) -> Model:

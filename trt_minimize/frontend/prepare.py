@@ -7,18 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
+from trt_minimize.frontend import saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case, Form, SavedModel, outputs_among
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.moving import moved_module, moved_program
 from trt_minimize.frontend.reference import CannotRun, run_reference
-from trt_minimize.frontend.subject import Subject
+from trt_minimize.frontend.subject import NotExportable, Subject
 from trt_minimize.graph.capture import Capture, capture
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.ir import Ref, resolve
@@ -59,7 +59,7 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
 
     samples = [Sample(sample.name, partial(place, sample)) for sample in subject.samples]
     dtypes = (leaf.dtype for leaf in pytree.tree_leaves(own.examples) if isinstance(leaf, Tensor))
-    case = Case(folder, device, binder.names, rounding=lowest(*dtypes))
+    case = Case(folder, device, binder.names, rounding=lowest(*dtypes), part=bool(settings.route))
     share = model is not None and model.parameters.keys().isdisjoint(model.state)
     stateful = model is None or bool(model.state)
     case, saved, notes = _with_reference(case, _ways_to_run(subject, device, share), samples, stateful, repeat)
@@ -92,6 +92,22 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         imports=_op_modules(own, subject),
         notes=notes,
     )
+
+
+def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool, folder: Path) -> Prepared:
+    """A graph that dynamo made and torch.export refuses. It has a verdict, and cannot be searched."""
+    device, module = torch.device(settings.device or "cpu"), refusal.module
+    leaves = pytree.tree_leaves(refusal.samples[0].read())
+    dtypes = (x.dtype for x in (*leaves, *module.parameters()) if isinstance(x, Tensor))
+    case = Case(folder, device, tuple(map(str, range(len(leaves)))), rounding=lowest(torch.float32, *dtypes), part=True)
+    case, notes = run_reference(case, partial(moved_module, module, device, True), refusal.samples, False, repeat)
+    saved_graph.save(module, path := folder / "module.pt")
+    case = replace(case, saved=SavedModel(module=path, cast=DTYPES.get(settings.precision or "")))
+
+    def original() -> Program:
+        raise RuntimeError("torch.export refuses it.")
+
+    return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, (), notes)
 
 
 def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, str]:
@@ -138,8 +154,7 @@ def _save(
 
     def as_module() -> SavedModel:
         assert subject.module and saved.module
-        with (folder / saved.module).open("wb") as file:
-            torch.save(subject.module, file, pickle_module=cloudpickle)
+        saved_graph.save(subject.module, folder / saved.module)
         code, path = tuple(subject.code), tuple(sys.path)
         return replace(saved, module=folder / saved.module, code=code, search_path=path, cast=cast)
 

@@ -194,7 +194,8 @@ def _weaknesses(case: Case) -> list[str]:
             flaws.setdefault(label, set()).add(_flaw(case.expected(call)[label]))
     weak = {label: found for label, found in flaws.items() if None not in found}
     notes = [f"PyTorch's own {label} is {' or '.join(sorted(map(str, found)))}." for label, found in weak.items()]
-    if not any(found & {None, "partly NaN"} for found in flaws.values()):
+    usable = {None, "partly NaN", *(("all zeros", "empty") if case.part else ())}
+    if not any(found & usable for found in flaws.values()):
         said = " ".join(notes) or "The model returns no tensor."
         raise Inconclusive(f"{said} There is no reference to compare with: check the weights and the inputs.")
     return notes

@@ -4,6 +4,7 @@ import os
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,25 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import Inconclusive, InputError
-from trt_minimize.frontend.binding import Binder
+from trt_minimize.frontend.binding import Binder, readings
 from trt_minimize.frontend.imports import function_source, import_module
 from trt_minimize.frontend.inputs import Sample, find_samples
 from trt_minimize.frontend.models import check_model, load_model
 from trt_minimize.frontend.moving import export, homes, moved_module, moved_program
-from trt_minimize.frontend.tracing import trace
+from trt_minimize.frontend.tracing import Untraceable, trace
 from trt_minimize.graph.functional import tagged
+from trt_minimize.graph.layout import copied
 from trt_minimize.graph.shapes import sizes
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import tracing_regions_by_node
+
+
+class NotExportable(InputError):
+    """The model runs in PyTorch, and torch.export refuses it. Each of `samples` reads as its arguments."""
+
+    def __init__(self, reason: str, module: nn.Module, samples: list[Sample], code: list[str]) -> None:
+        super().__init__(reason)
+        self.module, self.samples, self.code = module, samples, code
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
     """`model` is a module, an exported program or a path. `inputs` is one sample, one or more paths, or None."""
     for spec in settings.imports:
         import_module(spec)
-    embedded, code, path = None, [], None
+    embedded, code, path, notes = None, [], None, list[str]()
     if isinstance(model, str | os.PathLike):
         code = [source] if (source := function_source(os.fspath(model))) else []
         path = None if code else Path(model).resolve()
@@ -55,6 +65,7 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         samples = [Sample.of("inputs", inputs)]
     elif embedded is not None:
         samples = [Sample.of("example inputs", embedded)]
+        notes = ["The script never called this module, so it was hunted on its example inputs."] * bool(settings.route)
     else:
         raise InputError(
             "the model comes with no example inputs.\nSave some with torch.save, and pass that file as INPUTS."
@@ -62,11 +73,15 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
 
     if isinstance(model, ExportedProgram):
         if homes(model) != {device} and "wrap_with_autocast" in model.graph_module.code:
-            return Subject(_exported_again(model, samples[0], device), model.graph, samples, [], code)
-        return Subject(model, model.graph, samples, [], code, path=path)
-    exported, module = _trace(model, samples, settings, device)
+            return Subject(_exported_again(model, samples[0], device), model.graph, samples, notes, code)
+        return Subject(model, model.graph, samples, notes, code, path=path)
+    try:
+        exported, module = _trace(model, samples, settings, device)
+    except Untraceable as refusal:
+        placed = [Sample(each.name, partial(_placed, each, refusal.reading, device)) for each in samples]
+        raise NotExportable(str(refusal), moved_module(model, device, share_parameters=True), placed, code) from refusal
     in_training = any(part.training and not isinstance(part, fx.GraphModule) for part in model.modules())
-    notes = ["The model was in training mode. It was hunted in eval mode."] if in_training else []
+    notes += ["The model was in training mode. It was hunted in eval mode."] * in_training
     if not code:
         names = {type(part).__module__ for part in model.modules()}
         code = sorted(
@@ -74,6 +89,10 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         )
     graph = model.graph if isinstance(model, fx.GraphModule) else exported.graph
     return Subject(exported, graph, samples, notes, code, module)
+
+
+def _placed(sample: Sample, reading: int, device: torch.device) -> Any:
+    return copied(readings(sample.read())[reading], lambda tensor: tensor.to(device, copy=True))
 
 
 def _trace(

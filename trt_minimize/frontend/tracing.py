@@ -25,6 +25,8 @@ from trt_minimize.torch_private import pytree
 class Untraceable(InputError):
     """The inputs fit, so no other reading of them can help."""
 
+    reading = 0  # which of `readings` they fit by
+
 
 def trace(
     module: nn.Module, samples: Sequence[Sample], profile: Profile, device: torch.device | None
@@ -35,14 +37,15 @@ def trace(
     """
     first, home = samples[0], _home(module) or device
     errors = []
-    for reading in readings(first.read()):
+    for at, reading in enumerate(readings(first.read())):
         try:
             call = fitted(module, reading, first.name)
             # Copies, since export takes one tensor in two places for one input.
             call = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(home or tensor.device, copy=True), call)
             static = _export(module, call, first.name)
             break
-        except Untraceable:
+        except Untraceable as refusal:
+            refusal.reading = at
             raise
         except InputError as error:
             errors.append(error)
@@ -112,12 +115,7 @@ def _explain(module: nn.Module, call: Arguments, sample: str, error: Exception) 
             f"{sample}: PyTorch itself cannot run the model on these inputs: {summarize(eager_error)}\n"
             f"given {given}{failing_line(eager_error)}"
         )
-    advice = "Change that code until torch.export.export takes the model."
-    if "data-dependent" in str(error):
-        advice = "For a branch on a tensor's value, use torch.cond or torch.where."
-    elif "Cache" in summarize(error):
-        advice = "For a transformers model, set config.use_cache = False."
-    return Untraceable(f"the model cannot be exported: {summarize(error, 300)}{failing_line(error)}\n{advice}")
+    return Untraceable(f"the model cannot be exported: {summarize(error, 300)}{failing_line(error)}")
 
 
 def failing_line(error: Exception) -> str:

@@ -12,6 +12,8 @@ _COUNTS = {"tests": ".//testcase", "failures": ".//failure", "errors": ".//error
 def to_junit(result: Report | Suite) -> str:
     root = Xml.Element("testsuites", name="trt-minimize")
     root.extend(map(_suite, entries(result)))
+    if isinstance(result, Suite) and result.partial:
+        root.append(_suite(Entry("the script", error=" ".join(result.notes))))
     for element in (root, *root):
         element.attrib.update({name: str(len(element.findall(path))) for name, path in _COUNTS.items()})
     Xml.indent(root)

@@ -12,6 +12,7 @@ def to_markdown(result: Report | Suite) -> str:
     if isinstance(result, Suite):
         lines += ["## trt-minimize suite", ""]
         lines += _table(("Hunt", "Result"), [(entry.name, wording.entry_result(entry)) for entry in result.hunts])
+        lines += _bullets(result.notes)
     for entry in entries(result):
         lines += [f"## {escape(entry.name)}", ""]
         lines += _report(entry.report) if entry.report else [f"**Broken:** {escape(entry.error or '')}", ""]

@@ -56,6 +56,7 @@ class Culprit:
     error: Error | None = None
     message: str = ""
     samples: list[str] = field(default_factory=list)
+    graph: str = ""  # which of the model's graphs holds it, where torch.compile made several
     first_call: int | None = None  # the first of the report's `calls` that shows it, counted from 1
     flaky: bool = False
     failure_rate: float | None = None
@@ -201,15 +202,24 @@ class Entry:
 class Suite:
     schema_version: int = SCHEMA_VERSION
     hunts: list[Entry] = field(default_factory=list)
+    script: str | None = None  # the command whose graphs these are
+    notes: list[str] = field(default_factory=list)
+    partial: bool = False  # the script failed, or compiled something that could not be hunted
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as the JSON file has it."""
+        return asdict(self)
 
     @property
     def exit_code(self) -> int:
         """A failure outranks a broken entry, which outranks an inconclusive one."""
-        return min((entry.exit_code for entry in self.hunts if entry.exit_code), default=0)
+        return min((entry.exit_code for entry in self.hunts if entry.exit_code), default=3 if self.partial else 0)
 
 
 def is_finished(result: Report | Suite) -> bool:
     """Whether every hunt ran to its end and gave a verdict."""
+    if isinstance(result, Suite) and result.partial:
+        return False
     return all(
         each.report and each.report.finished and each.report.verdict != "inconclusive" for each in entries(result)
     )

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trt_minimize.report import wording
+from trt_minimize.report.merge import as_one
 from trt_minimize.report.model import Report, Suite
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -40,7 +41,13 @@ def _show(result: Report | Suite, console: Console) -> None:
     if isinstance(result, Report):
         _show_report(result, console)
         return
-    overview = Table("Hunt", "Result", "Exit", box=box.SIMPLE_HEAD)
+    overview = Table("Graph" if result.script else "Hunt", "Result", "Exit", box=box.SIMPLE_HEAD)
+    if result.script:  # one program: its faults are shown once, however many graphs hold them
+        for entry in result.hunts:
+            overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
+        console.print(*[overview] * bool(result.hunts))
+        _show_report(as_one(result), console)
+        return
     for entry in result.hunts:
         console.rule(_text(entry.name))
         if entry.report:
@@ -49,6 +56,8 @@ def _show(result: Report | Suite, console: Console) -> None:
             _say(console, f"error: {entry.error}", "red")
         overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
     console.print(overview)
+    for note in result.notes:
+        _say(console, f"Note: {note}")
 
 
 def _show_report(report: Report, console: Console) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 
 from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults
@@ -51,7 +52,8 @@ def sections(report: Report) -> list[tuple[str, list[Row]]]:
 def _row(group: list[Culprit], report: Report) -> Row:
     first = group[0]
     nodes = [node for culprit in group for node in culprit.nodes]
-    names = _span(first.nodes) + (f"\nand {len(group) - 1} more like it" if len(group) > 1 else "")
+    most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
+    names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
     worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
@@ -123,8 +125,10 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
         lines.append(f"Flaky: it failed in {first.failure_rate:.0%} of tries.")
     if len(report.samples) > 1:
         lines.append("Exposed by " + ", ".join(dict.fromkeys(name for each in group for name in each.samples)) + ".")
-    if first.first_call and first.first_call > 1 and report.calls:
-        lines.append(f"It first goes wrong in {_call(report, first.first_call)}.")
+    if graphs := dict.fromkeys(each.graph for each in group if each.graph):
+        lines.append(f"It is in {', '.join(graphs)}.")
+    if (call := min((each.first_call or 1 for each in group), default=1)) > 1 and report.calls:
+        lines.append(f"It first goes wrong in {_call(report, call)}.")
     if first.needs_dynamic:
         lines.append("It needs the dynamic build: with fixed shapes it is right.")
     if first.static_cut:
@@ -148,7 +152,7 @@ def _call(report: Report, number: int) -> str:
     sample = report.calls[number - 1] if 0 < number <= len(report.calls) else "unknown"
     if sample.endswith(" (varied)"):
         return f"call {number}, whose inputs are {sample.removesuffix(' (varied)')} with other values"
-    return f"call {number} ({sample})"
+    return sample if sample == f"call {number}" else f"call {number} ({sample})"
 
 
 def backend_name(report: Report) -> str:
@@ -178,7 +182,7 @@ def summary(report: Report) -> list[str]:
             lines.append("No culprit was looked for: --verdict-only stops here.")
         else:
             lines.append(f"{count}, NOT verified complete: there may be more.")
-        if report.first_call and (report.first_call > 1 or len(report.samples) > 1):
+        if report.first_call and (report.first_call > 1 or len(report.samples) != 1):
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:
             lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")

@@ -32,9 +32,20 @@ class Search:
             self._read_verdict()
         return classify(self.evidence)
 
-    def auto(self, scanned: Collection[int] | None = None) -> None:
-        """Scan the nodes in scope, or only those of them in `scanned`, and search on until the model matches."""
-        nodes = [node for node in self._scope if scanned is None or node in scanned]
+    def auto(self, first: Collection[int] | None = None, scan_rest: bool = False) -> None:
+        """Scan the nodes in scope, and search on until the model matches.
+
+        With `first`, only those nodes are scanned; and the others, with `scan_rest`, if those do not explain it all.
+        """
+        self._scan([node for node in self._scope if first is None or node in first])
+        if rest := [node for node in self._scope if scan_rest and node not in self.evidence.scanned]:
+            self._settle(search_on=False)
+            if not classify(self.evidence).complete:
+                self.evidence.finished = False
+                self._scan(rest)
+        self._settle(search_on=True)
+
+    def _scan(self, nodes: Sequence[int]) -> None:
         for done, (node, outcome) in enumerate(scan(nodes, self._asker), 1):
             self._progress.step("scanning nodes", done, len(nodes))
             self.evidence.scanned[node] = outcome
@@ -43,7 +54,6 @@ class Search:
         self._speculate()
         self._get_verdict()
         self._confirm()
-        self._settle(search_on=True)
 
     def check(self, suspects: Iterable[Suspect]) -> None:
         """Verify the suspects of a classic traversal, and look for no others."""

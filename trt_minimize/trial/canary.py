@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from trt_minimize.backends import open_backend
+from trt_minimize.backends import is_plug_in, open_backend
 from trt_minimize.backends.base import Backend, Source, Traits
 from trt_minimize.backends.generic import Function
 from trt_minimize.compare import Rule, compare
@@ -30,9 +30,7 @@ class Canary:
     """Starts at once, and is asked for its result later."""
 
     def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
-        plug_in = settings.backend if ":" in settings.backend else None
-        isolation = settings.imports, plug_in, settings.device
-        pool.set_up(partial(_warm_up, settings, hooks), settings.timeout + _IMPORT_SECONDS[not plug_in], isolation)
+        warm_up(settings, pool, hooks)
         self._ask = lambda op: pool.submit(partial(_try_op, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
         self._first = self._ask(_OPS[0])
 
@@ -49,6 +47,13 @@ class Canary:
         )
 
 
+def warm_up(settings: Settings, pool: Pool, hooks: Hooks | None = None) -> None:
+    """Have every worker open the backend before its next trial."""
+    plug_in = settings.backend if is_plug_in(settings.backend) else None
+    isolation, seconds = (settings.imports, plug_in, settings.device), settings.timeout + _IMPORT_SECONDS[not plug_in]
+    pool.set_up(partial(_open, settings, hooks or Hooks()), seconds, isolation)
+
+
 def backend_for(settings: Settings, hooks: Hooks) -> Backend:
     for spec in settings.imports:
         import_module(spec)
@@ -59,7 +64,7 @@ def backend_for(settings: Settings, hooks: Hooks) -> Backend:
     return backend
 
 
-def _warm_up(settings: Settings, hooks: Hooks) -> None:
+def _open(settings: Settings, hooks: Hooks) -> None:
     """Pay for a worker's imports and its CUDA context while the parent loads the model."""
     with suppress(InputError, Inconclusive):  # the canary reports these
         backend_for(settings, hooks)

@@ -5,19 +5,21 @@ import inspect
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.torch_version import TorchVersion
 
 from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
+from trt_minimize.backends.generic import marking
 from trt_minimize.backends.tensorrt import options as trt_options
+from trt_minimize.backends.tensorrt.compile_route import compile_lazily
 from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, left_to_pytorch
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.errors import Inconclusive, summarize
@@ -36,9 +38,9 @@ class TensorRT(Backend):
         self._trt = trt = _import()
         parameters = inspect.signature(trt.dynamo.compile).parameters
         self._defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
-        given = trt_options.checked(
-            settings.options, self._defaults, trt.__version__, trt.ENABLED_FEATURES.tensorrt_rtx
-        )
+        given, self._route = trt_options.converted(settings.options), settings.route
+        if not settings.route:  # a script's options reach Torch-TensorRT as they are, whatever it makes of them
+            given = trt_options.checked(given, self._defaults, trt.__version__, trt.ENABLED_FEATURES.tensorrt_rtx)
 
         has_cpp = trt.ENABLED_FEATURES.torch_tensorrt_runtime
         if settings.experimental_rt and not has_cpp:
@@ -46,12 +48,12 @@ class TensorRT(Backend):
                 "--experimental-rt needs Torch-TensorRT's C++ runtime, and this install has none. "
                 "Install a full wheel that was built for this torch, or drop the flag."
             )
-        self._options: dict[str, Any] = {"min_block_size": 1}
+        self._options: dict[str, Any] = {} if settings.route else {"min_block_size": 1}
         chooses = TorchVersion(trt.__version__) < "2.13.0.dev0"  # from then on the runtime is automatic
-        if chooses:
+        if chooses and not settings.route:
             self._options["use_python_runtime"] = not settings.experimental_rt
         self._options |= given
-        in_python = not has_cpp or (chooses and self._options["use_python_runtime"])
+        in_python = not has_cpp or (chooses and self._options.get("use_python_runtime", False))
 
         self._device = torch.device(settings.device or "cuda:0")
         self._folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")  # processes must not share a timing cache
@@ -63,21 +65,27 @@ class TensorRT(Backend):
                 "torch_tensorrt": trt.__version__,
                 library: sys.modules["tensorrt"].__version__,
                 "runtime": "python" if in_python else "c++",
-                "compile_options": {k: _plain(v) for k, v in self._options.items() if v != self._defaults[k]},
+                "compile_options": {k: _plain(v) for k, v in self._options.items() if v != self._defaults.get(k)},
             },
-            rounding=trt_options.rounding(effective),
+            rounding=trt_options.rounding(
+                effective | {"enable_autocast": False} if settings.route == "compile" else effective
+            ),
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             exclusion_option="torch_executed_ops",
             other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
         )
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        if self._route == "compile":
+            return self._lazily(case.load_module(), [case.dynamic.get(name, ()) for name in case.names], options)
         program = case.load_program()
         args, kwargs = pytree.tree_map_only(str, lambda _: None, case.example())
         return self._compile(program, {"arg_inputs": args, "kwarg_inputs": kwargs}, options, cuda_graphs)
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         options = {**options, **self._for_cut(source)}
+        if self._route == "compile":
+            return self._lazily(source.module, source.dynamic or [()] * len(source.inputs), options)
         return self._compile(source.exported, {"arg_inputs": self._inputs(source)}, options, cuda_graphs)
 
     def _for_cut(self, source: Source) -> dict[str, Any]:
@@ -91,15 +99,21 @@ class TensorRT(Backend):
             options["autocast_calibration_dataloader"] = torch.utils.data.DataLoader([source.inputs], batch_size=None)  # type: ignore[arg-type]
         return options
 
+    def _merged(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        merged = {"timing_cache_path": str(Path(self._folder.name, "timing.bin")), **self._options, **options}
+        excluded = {op for each in (self._options, options) for op in each.get("torch_executed_ops") or ()}
+        return merged | {"torch_executed_ops": excluded, "device": self._device}
+
+    def _lazily(self, module: nn.Module, dynamic: Sequence[Iterable[int]], options: Mapping[str, Any]) -> Lowered:
+        lowered = compile_lazily(module, self._merged(options))
+        lowered.run = marking(lowered.run, dynamic)
+        return lowered
+
     def _compile(
         self, program: ExportedProgram, inputs: Mapping[str, Any], options: Mapping[str, Any], cuda_graphs: str | None
     ) -> Lowered:
-        merged = {"timing_cache_path": str(Path(self._folder.name, "timing.bin")), **self._options, **options}
-        merged["torch_executed_ops"] = {
-            op for o in (self._options, options) for op in o.get("torch_executed_ops") or ()
-        }
         with tensorrt_errors(), inheriting_tags(), torch.cuda.device(self._device):
-            module = self._trt.dynamo.compile(program, **inputs, device=self._device, **merged)
+            module = self._trt.dynamo.compile(program, **inputs, **self._merged(options))
         run = tensorrt_errors(running=True)(self._replayed(module, cuda_graphs) if cuda_graphs else module.__call__)
         return Lowered(run, has_engine(module), left_to_pytorch(module))
 
@@ -183,7 +197,14 @@ class TensorRT(Backend):
             yield Rewrite("lowering_pass", step.__name__, partial(after, step))
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
-        options = "".join(f", {name}={_code(value)}" for name, value in (self._options | {"min_block_size": 1}).items())
+        chosen = self._options | {"min_block_size": 1}
+        if self._route == "compile":
+            listed = ", ".join(
+                f"{k!r}: {_code(v)}" for k, v in (chosen | {"pass_through_build_failures": True}).items()
+            )
+            call = f'lowered = torch.compile(module, backend="tensorrt", dynamic={dynamic}, options={{{listed}}})'
+            return Snippet(("import torch_tensorrt",), ("module = program.module(check_guards=False)", call))
+        options = "".join(f", {name}={_code(value)}" for name, value in chosen.items())
         body = [f"lowered = torch_tensorrt.dynamo.compile(program, arg_inputs=inputs{options})"]
         if cuda_graphs == "full":
             body.append("lowered = torch_tensorrt.runtime.enable_cudagraphs(lowered).__enter__()")

@@ -25,11 +25,14 @@ _INSTEAD = (
 )
 
 
-def checked(given: Mapping[str, Any], defaults: Mapping[str, Any], version: str, rtx: bool) -> dict[str, Any]:
+def converted(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _converted(name, value) for name, value in given.items()}
+
+
+def checked(options: Mapping[str, Any], defaults: Mapping[str, Any], version: str, rtx: bool) -> dict[str, Any]:
     """Raises `InputError` for an option that this version would swallow or ignore."""
-    for name in given.keys() - defaults.keys() - set(_WEAK_TYPING):
+    for name in options.keys() - defaults.keys() - set(_WEAK_TYPING):
         raise unknown(f"Torch-TensorRT {version} option", name, defaults)
-    options = {name: _converted(name, value) for name, value in given.items()}
     narrow = any(dtype not in (torch.float32, "dtype.f32") for dtype in map(_named, options.get(_WEAK_TYPING[0], ())))
     weak = not options.get("use_explicit_typing", True)
     asked = "enabled_precisions" if narrow else "use_explicit_typing=False"

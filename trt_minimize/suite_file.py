@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from trt_minimize.cli.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.errors import InputError, unknown
+from trt_minimize.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.model import Report
-from trt_minimize.settings import Settings
+from trt_minimize.settings import SUITE_VERSION, Settings, is_pickled
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,7 +23,8 @@ else:
 _FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
 _KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
 _FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports")
-_OWN_KEYS = ("name", "model", "inputs", "baseline")
+_OWN_KEYS = ("name", "model", "inputs", "baseline", "route")
+_HEAD_KEYS = ("version", "notes", "partial")
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,23 @@ class Plan:
     error: str | None = None  # why this hunt cannot run; the others still do
     files: tuple[Path, ...] = ()  # whatever its entry may name, which no output may replace
 
+    def with_settings(self, given: Settings) -> "Plan":
+        """A captured case under the flags `given`, but for what the script decided."""
+        own = self.settings
+        decided = {name: getattr(own, name) for name in ("backend", "route", "profile", "trust_inputs")}
+        options, imports = {**own.options, **given.options}, own.imports or given.imports
+        settings = replace(given, **decided, options=options, imports=imports, device=given.device or own.device)
+        return replace(self, settings=settings)
 
-def read_suite(path: Path) -> list[Plan]:
+
+@dataclass(frozen=True)
+class Listing:
+    plans: list[Plan]
+    notes: list[str]
+    partial: bool  # it comes from a script, and holds only part of what that compiled
+
+
+def read_suite(path: Path, may_be_empty: bool = False) -> Listing:
     try:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -46,11 +62,14 @@ def read_suite(path: Path) -> list[Plan]:
         raise InputError(f"{path} is not UTF-8 text, and TOML must be UTF-8.\nSave it again as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a TOML file: {error}.") from error
-    for key in data.keys() - {"defaults", "hunt"}:
+    if data.get("version", 1) not in range(1, SUITE_VERSION + 1):
+        raise InputError(f"{path} has version {data['version']!r}, and this trt-minimize reads up to {SUITE_VERSION}.")
+    for key in data.keys() - {"defaults", "hunt", *_HEAD_KEYS}:
         raise unknown(f"table in {path}", key, ("defaults", "hunt"))
-    defaults, hunts = data.get("defaults", {}), data.get("hunt")
+    defaults, hunts = data.get("defaults", {}), data.get("hunt", [])
+    enough = hunts or may_be_empty
     if not (
-        isinstance(defaults, dict) and isinstance(hunts, list) and hunts and all(isinstance(h, dict) for h in hunts)
+        isinstance(defaults, dict) and isinstance(hunts, list) and enough and all(isinstance(h, dict) for h in hunts)
     ):
         raise InputError(f"{path} needs one or more [[hunt]] tables, and may have one [defaults] table.")
     defaults = _canonical(defaults)
@@ -73,7 +92,7 @@ def read_suite(path: Path) -> list[Plan]:
         names = itertools.chain([plan.name], (f"{plan.name} ({copy})" for copy in itertools.count(2)))
         name = next(name for name in names if name not in named)
         named[name] = replace(plan, name=name)
-    return list(named.values())
+    return Listing(list(named.values()), [*map(str, _listed(data.get("notes", [])))], bool(data.get("partial")))
 
 
 def _canonical(table: dict[str, Any]) -> dict[str, Any]:
@@ -100,9 +119,15 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
 
     def near(spec: str) -> str:
         """A file among module names is relative to the suite."""
-        return str(folder / spec) if spec.partition(":")[0].endswith(".py") else spec
+        return str(folder / spec) if spec.partition(":")[0].endswith((".py", ".pickle")) else spec
 
-    flags |= {"backend": near(flags["backend"]), "imports": tuple(map(near, flags["imports"]))}
+    flags |= {
+        "backend": near(flags["backend"]),
+        "imports": tuple(map(near, flags["imports"])),
+        "route": table.get("route"),
+    }
+    pickles = {key: value["pickle"] for key, value in flags["options"].items() if is_pickled(value)}
+    flags["options"] |= {key: {"pickle": near(file)} for key, file in pickles.items()}
     if flags["repro"]:
         flags["repro"] = folder / flags["repro"]
         check_writable(flags["repro"], folder=True)

@@ -130,9 +130,10 @@ class Command(click.Command):
                 formatter.write_dl(rows)
 
 
-def command(*groups: str, **details: Any) -> Callable[[Callable[..., int]], click.Command]:
+def command(*groups: str, interspersed: bool = True, **details: Any) -> Callable[[Callable[..., int]], click.Command]:
     flags: list[click.Parameter] = [flag for group in groups for flag in GROUPS[group]]
     context = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    context |= {"allow_interspersed_args": interspersed, "ignore_unknown_options": not interspersed}
     return click.command(cls=Command, params=flags, context_settings=context, **details)
 
 

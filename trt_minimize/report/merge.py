@@ -1,0 +1,88 @@
+"""The hunts of one program's graphs, taken together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trt_minimize.report.model import Coverage, Culprit, Report, Stats, Suite
+
+NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
+_CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
+
+
+def script_call(sample: str) -> int | None:
+    """Which call of the compiled function a captured sample was part of."""
+    return int(match[1]) if (match := _CALL.match(sample)) else None
+
+
+def settle_unlowered(suite: Suite) -> None:
+    """A graph that the backend leaves to PyTorch is right, as long as some other graph of the program was lowered."""
+    reports = [entry.report for entry in suite.hunts if entry.report and "route" in entry.report.settings]
+    if any(report.verdict != "inconclusive" for report in reports):
+        for report in (each for each in reports if each.message == NOTHING_LOWERED):
+            report.verdict, report.complete, report.message = "pass", True, ""
+            report.notes.append("The backend leaves this whole graph to PyTorch.")
+
+
+def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
+    """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers."""
+    named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
+    reports = [report for _, report in named]
+
+    def number(report: Report, index: int | None) -> int | None:
+        return script_call(report.calls[index - 1]) if index and report.calls else None
+
+    def name(sample: str) -> str:
+        at = script_call(sample)
+        return sample if at is None else samples[at - 1] if at <= len(samples) else f"call {at}"
+
+    def listed(section: str) -> list[Culprit]:
+        found: list[tuple[str, Report, Culprit]] = [(n, r, c) for n, r in named for c in getattr(r, section) or ()]
+        return [
+            replace(each, graph=graph, samples=[*map(name, each.samples)], first_call=number(report, each.first_call))
+            for graph, report, each in found
+        ]
+
+    def earliest(report: Report) -> tuple[int, int]:
+        return ("fail", "inconclusive", "pass").index(report.verdict), number(report, report.first_call) or 0
+
+    leading = min(reports, key=earliest, default=Report(message="No graph was compiled."))
+    if leading.verdict == "pass":
+        leading = max(reports, key=lambda each: (each.error and each.error.value) or 0)
+    last = max((script_call(sample) or 0 for report in reports for sample in report.samples), default=0)
+    notes = [
+        f"{graph}: {each.message}" for graph, each in named if each.verdict == "inconclusive" and each is not leading
+    ]
+    notes += [f"{graph}: {note}" for graph, each in named for note in (*each.notes, each.regression) if note]
+    fixes = [(graph, each.fix) for graph, each in named if each.fix]
+    notes += [
+        f"{graph}: {'a verified fix is to' if fix.verified else 'no fix:'} {fix.description}" for graph, fix in fixes
+    ]
+    untested = suite.partial and leading.verdict == "pass"
+    return replace(
+        leading,
+        verdict="inconclusive" if untested else leading.verdict,
+        message="Every graph that was hunted matches, but not all of the program was." if untested else leading.message,
+        complete=all(each.complete for each in reports) and bool(reports) and not suite.partial,
+        finished=all(each.finished for each in reports),
+        culprits=listed("culprits"),
+        latent=listed("latent"),
+        suspects=listed("suspects"),
+        fixed=None if leading.fixed is None else listed("fixed"),
+        unscanned=[entry for each in reports for entry in each.unscanned],
+        regression="",
+        first_call=number(leading, leading.first_call),
+        notes=suite.notes + notes,
+        fix=None,
+        coverage=Coverage(
+            sum(each.coverage.nodes for each in reports),
+            sum(each.coverage.lowered for each in reports),
+            [node for each in reports for node in each.coverage.in_pytorch],
+        ),
+        samples=list(samples),
+        calls=list(samples) or [f"call {at}" for at in range(1, last + 1)],
+        stats=Stats(
+            sum(r.stats.builds for r in reports), round(sum(r.stats.seconds for r in reports), 2), leading.stats.jobs
+        ),
+        graph=[node for each in reports for node in each.graph] if samples else [],
+    )
