@@ -236,11 +236,6 @@ class TestInputs:
         run(model, "x.npz").refused("100 times")
 
 
-class Branching(nn.Module):
-    def forward(self, x):
-        return x if x.sum() > 0 else -x
-
-
 def truncated(path):
     torch.save(nn.Linear(8, 8), path)
     Path(path).write_bytes(Path(path).read_bytes()[:300])
@@ -270,7 +265,6 @@ BAD_MODELS = {
     "missing": (lambda path: None, "No such file"),
     "folder": (lambda path: Path(path).mkdir(), "directory"),
     "custom op": (with_op(b"torch.ops.mine.special"), "mine::special", "--import"),
-    "not exportable": (lambda path: torch.save(Branching(), path), "test_files.py:", "x.sum() > 0", "torch.cond"),
 }
 
 

@@ -221,6 +221,14 @@ def test_build_error_of_the_whole_model_needs_a_culprit_with_its_signature():
     assert [(each.witness, each.outcome) for each in found.culprits] == [({2, 6}, BROKEN)] and found.complete
 
 
+@pytest.mark.parametrize(("faults", "culprits"), [({2, 6}, [{6}]), ({2}, [{2}])])
+def test_node_that_the_real_build_leaves_to_pytorch_is_blamed_only_if_nothing_else_is(faults, culprits):
+    oracle = Formula(9, lambda nodes: WRONG if faults & nodes else RIGHT)
+    oracle.left = lambda _: frozenset([2])
+    found, _ = search(9, None, oracle=oracle)
+    assert (blamed(found), found.latent, found.complete) == (culprits, [], True)
+
+
 def test_drift_range_is_the_shortest():
     def bug(nodes):
         error = sum(0.01 for node in nodes if node < 60) + 0.39 * (99 in nodes)

@@ -81,7 +81,7 @@ def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> l
         return notes
     if found.matched and not report.culprits:
         return ["Only the whole build fails: the same nodes are right when they are rebuilt for the search."]
-    return ["The failure that remains could not be traced to any node. It may be too rare to repeat."]
+    return []
 
 
 def unless_slow(whole: Outcome) -> Outcome:
@@ -111,9 +111,11 @@ def give_verdict(report: model.Report, program: Program | None, whole: Outcome) 
     if program:
         listed = program.listed(program.nodes)
         left = [name for name in listed if program.origins[name].name in whole.left]
-        added = sorted(name for name in whole.left if " " in name)
+        added = sorted(whole.left - {origin.name for origin in program.origins.values()})
         ran = whole.status in (Status.MATCH, Status.MISMATCH)
-        report.coverage = model.Coverage(len(listed), len(listed) - len(left) if ran else 0, left + added)
+        report.coverage = model.Coverage(
+            len(listed), max(0, len(listed) - len(left + added)) if ran else 0, left + added
+        )
 
 
 def culprit(program: Program, suspect: Suspect) -> model.Culprit:

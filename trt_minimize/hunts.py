@@ -66,11 +66,8 @@ class Hunter:
         folder = Path(tempfile.mkdtemp(dir=self.pool.folder))
         samples = refusal.samples
         options = {"min_block_size": 1} if settings.backend == "tensorrt" else {}
-        overrides = {
-            "backend": absolute(settings.backend),
-            "options": options,
-            "import": [*map(absolute, settings.imports)],
-        }
+        overrides: dict[str, Any] = {"backend": absolute(settings.backend), "options": options}
+        overrides["import"] = [*map(absolute, settings.imports)]
         recorder = Recorder(folder, overrides, max_calls=max(len(samples), Recorder.max_calls))
         try:
             with capturing(recorder), torch.no_grad():

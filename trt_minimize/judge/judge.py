@@ -166,6 +166,9 @@ class Judge:
     def _compare(self, cut: Cut, name: str, each: Call, expected: Tensor, got: Any, rule: Rule) -> Gap:
         program = self._program
         gap, node = compare(expected, got, rule), program.nodes.get(name)
+        is_predicate = self._settings.route == "compile" and expected.dtype is torch.bool and not expected.dim()
+        if is_predicate and gap.metric == "shape" and got.numel() == 1:  # a graph ends there for Python to branch on it
+            return replace(compare(expected, got.reshape(()), rule), rules=("predicate",))
         if node and node.is_uninitialised and gap.metric not in ("type", "shape", "dtype"):
             return Gap(True, "exact", 0.0, 0.0)
         if gap.ok and gap.max_abs and not rule.overridden:

@@ -196,7 +196,9 @@ def summary(report: Report) -> list[str]:
         )
     lines += (f"Changed: {change}" for change in report.changed)
     if (coverage := report.coverage).nodes:
-        left = ", ".join(coverage.in_pytorch[:5]) + ", ..." * (len(coverage.in_pytorch) > 5)
+        ops = Counter(re.sub(r"(_\d+)?( \(as lowered\))?$", "", name) for name in coverage.in_pytorch)
+        left = ", ".join(op + f" ({count} nodes)" * (count > 1) for op, count in ops.most_common(5))
+        left += ", ..." * (len(ops) > 5)
         lines.append(
             f"{coverage.lowered} of {plural(coverage.nodes, 'node')} ran in {backend_name(report)}"
             + (f"; PyTorch ran {left}." if left else ".")

@@ -78,10 +78,12 @@ class Engine:
         return self.named(run(*self.arguments(inputs)))
 
     def arguments(self, inputs: dict[str, Tensor]) -> list[Tensor]:
-        """Contiguous, except the model's own inputs in a cut of its original graph."""
+        """With the same strides in every call, except the model's own inputs in a cut of its original graph."""
         as_given = self._program.graph.inputs if self._program.original else ()
         cast = ((name, self._cast(name, inputs[name])) for name in self._tensors)
-        return [tensor if name in as_given else tensor.contiguous() for name, tensor in cast]
+        return [
+            tensor if name in as_given else tensor.flatten().contiguous().view(tensor.shape) for name, tensor in cast
+        ]
 
     def named(self, results: Any) -> dict[str, Any]:
         results = results if isinstance(results, tuple | list) else [results]

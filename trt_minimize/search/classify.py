@@ -40,7 +40,11 @@ def classify(evidence: Evidence) -> Findings:
     if whole is None or not (whole.status.failed or whole.status is Status.MATCH):
         return Findings(whole, unscanned=untried, undecided=suspects)
 
-    fallback = [each for each in suspects if not each.outcome.status.broke and each.nodes <= evidence.left]
+    # A node that was lowered alone, and that the user's build leaves to PyTorch, is innocent. But a lowering pass may
+    # have spoiled it there too, so it stays a suspect if it is the only kind that there is.
+    fallback = [each for each in suspects if _was_lowered(each) and each.nodes <= evidence.left]
+    if whole.status.failed and not any(each.outcome.visible for each in suspects if each not in fallback):
+        fallback = []
     possible = [each for each in suspects if each not in fallback and not _builds_in_place(each, evidence, whole)]
     matched = _fewest_that_match(evidence, possible, nodes_of(fallback)) if whole.status.failed else NONE
     needed = [each for each in possible if (each.outcome.visible if matched is None else each.nodes <= matched)]
@@ -55,6 +59,9 @@ def classify(evidence: Evidence) -> Findings:
     notes = []
     if (last := evidence.outcome("verify", held)) and last.status in (Status.UNKNOWN, Status.TIMEOUT) and held:
         notes.append(f"The list of culprits could not be verified: {last.message}.")
+    elif last and last.status.failed and matched is None and evidence.finished:
+        said = f" It fails with: {last.message}" if last.status.broke else ""
+        notes.append(f"With the culprits in PyTorch the model still fails, and no node was found to explain it.{said}")
     if obstacles:
         notes.append("The list could not be verified with every other node lowered: see `unscanned`.")
     if unexplained and matched is not None and culprits:
@@ -114,6 +121,10 @@ def _builds_in_place(suspect: Suspect, evidence: Evidence, whole: Outcome) -> bo
     builds = (evidence.outcome(kind, held) for kind, held in evidence.answers if _lowers(kind, held, suspect))
     lucky = suspect.outcome.rate or suspect.nodes <= evidence.topology.replaceable
     return not lucky and any(each and each.status is Status.MISMATCH for each in builds)
+
+
+def _was_lowered(suspect: Suspect) -> bool:
+    return suspect.outcome.status is Status.MISMATCH and not suspect.outcome.left
 
 
 def _lowers(kind: str, held: NodeSet, suspect: Suspect) -> bool:

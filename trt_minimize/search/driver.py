@@ -6,7 +6,15 @@ from trt_minimize.outcome import Status
 from trt_minimize.search.classify import Findings, classify, context, standing
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.interactions import find_cause
-from trt_minimize.search.necessity import check_necessity, is_flaky, like_groups, start_necessity, try_in_context
+from trt_minimize.search.necessity import (
+    check_necessity,
+    in_doubt,
+    is_flaky,
+    like_groups,
+    start_in_context,
+    start_necessity,
+    try_in_context,
+)
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Progress, Topology
 from trt_minimize.search.scan import scan
 
@@ -46,11 +54,17 @@ class Search:
         self._settle(search_on=True)
 
     def _scan(self, nodes: Sequence[int]) -> None:
+        early = True
         for done, (node, outcome) in enumerate(scan(nodes, self._asker), 1):
             self._progress.step("scanning nodes", done, len(nodes))
             self.evidence.scanned[node] = outcome
             if outcome.status.failed:
                 self._propose(Suspect(frozenset([node]), outcome))
+            elif early and (families := {self._family(each.nodes) for each in self.evidence.suspects}):
+                # Like nodes share a pack, so the first suspects are often all of them.
+                if early := self._family([node]) in families:
+                    continue
+                self._speculate()
         self._speculate()
         self._get_verdict()
         self._confirm()
@@ -61,6 +75,9 @@ class Search:
             self._propose(suspect)
         self._get_verdict()
         self._settle(search_on=False)
+
+    def _family(self, nodes: Collection[int]) -> str:
+        return self.evidence.topology.families[min(nodes)]
 
     def _propose(self, suspect: Suspect) -> None:
         self.evidence.suspects.append(suspect)
@@ -128,6 +145,7 @@ class Search:
         """Hold the suspects in PyTorch, and test that each is needed. Returns whether that changed who they are."""
         asker = self._asker
         asker.start("verify", found.held)
+        start_in_context(in_doubt(found.culprits, asker), asker)
         if asker.ask("verify", found.held).status is Status.MISMATCH and found.latent:
             asker.ask("verify", found.held | nodes_of(found.latent))  # harmless one by one, they may not be together
         if (now := classify(self.evidence)).matched:
@@ -136,7 +154,6 @@ class Search:
 
     def _search_on(self, found: Findings) -> bool:
         """Look for the cause of a failure that no suspect explains. Returns whether there is a new suspect."""
-        self._progress.step("looking for nodes that fail together")
         if found.unexplained:  # the graph that is searched may fail with another message than the user's build
             self._asker.ask("verify", NONE)
         if classify(self.evidence).unexplained and self._find_cause(NONE):
@@ -144,6 +161,7 @@ class Search:
         return not found.matched and self._find_cause(found.held | nodes_of(found.latent))
 
     def _find_cause(self, held: NodeSet) -> bool:
+        self._progress.step("looking for nodes that fail together")
         failure, nodes = self._asker.ask("verify", held), [node for node in self._scope if node not in held]
         return failure.status.failed and bool(nodes) and self._add(find_cause(nodes, held, failure, self._asker))
 

@@ -1,11 +1,12 @@
 """The one test of necessity: a suspect is lowered again, in place, with the other suspects still in PyTorch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from trt_minimize.outcome import TRIES, Status
 from trt_minimize.search.classify import Findings, context, is_right_in_context
 from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+from trt_minimize.search.problem import NodeSet
 
 
 def like_groups(suspects: Sequence[Suspect], asker: Asker) -> list[list[Suspect]]:
@@ -17,20 +18,34 @@ def like_groups(suspects: Sequence[Suspect], asker: Asker) -> list[list[Suspect]
     return list(groups.values())
 
 
-def try_in_context(suspects: Sequence[Suspect], asker: Asker) -> None:
+def start_in_context(suspects: Sequence[Suspect], asker: Asker) -> list[NodeSet]:
     """Lower each suspect with its neighbours and, if those fail by themselves, lower them without it. Small builds."""
-    suspected, evidence = nodes_of(asker.evidence.suspects), asker.evidence
-    sets = []
+    suspected, sets = nodes_of(asker.evidence.suspects), []
     for each in suspects:
-        if not each.drift and (around := context(each, evidence)):
+        if not each.drift and (around := context(each, asker.evidence)):
             sets += [each.nodes | around, *([around] if around & suspected else [])]
     for nodes in sets:
         asker.start("probe", nodes)
-    for nodes in sets:
+    return sets
+
+
+def try_in_context(suspects: Sequence[Suspect], asker: Asker) -> None:
+    for nodes in start_in_context(suspects, asker):
         asker.ask("probe", nodes)
 
 
-def start_necessity(suspects: Sequence[Suspect], asker: Asker, held: frozenset[int]) -> list[list[Suspect]]:
+def in_doubt(suspects: Sequence[Suspect], asker: Asker) -> list[Suspect]:
+    """Those for which a model-sized build does not speak: it has like suspects, or a held one as its neighbour."""
+    topology, held = asker.topology, nodes_of(suspects)
+    settings = Counter(topology.setting(each.nodes) for each in suspects)
+    return [
+        each
+        for each in suspects
+        if settings[topology.setting(each.nodes)] > 1 or topology.neighbours(each.nodes) & held
+    ]
+
+
+def start_necessity(suspects: Sequence[Suspect], asker: Asker, held: NodeSet) -> list[list[Suspect]]:
     """Start a model-sized build for each group that needs one, and return those groups."""
     groups = []
     for group in like_groups(suspects, asker):
@@ -49,15 +64,7 @@ def check_necessity(found: Findings, asker: Asker) -> None:
     """
     suspects = [*found.culprits, *found.obstacles]
     suspects.sort(key=lambda each: each.outcome.gap.severity if each.outcome.gap else (True, 0.0))
-    settings = [asker.topology.setting(each.nodes) for each in suspects]
-    try_in_context(
-        [
-            each
-            for each, setting in zip(suspects, settings, strict=True)
-            if settings.count(setting) > 1 or asker.topology.neighbours(each.nodes) & found.held
-        ],
-        asker,
-    )
+    try_in_context(in_doubt(suspects, asker), asker)
     needless: list[Suspect] = []
     for group in start_necessity(suspects, asker, found.held):
         rest = found.held - nodes_of(group)

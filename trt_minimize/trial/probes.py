@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from torch import Tensor
 
@@ -63,8 +64,11 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
     fed = [name for name in cut.graph.inputs if name in held]
     rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, held))
 
-    def hybrid(_: Call, recorded: Reader) -> Iterator[Values]:
-        values: Values = {}
+    settled: dict[int, Values] = {}  # a repeated call starts where the last one ended, and so needs one run
+
+    def hybrid(call: Call, recorded: Reader) -> Iterator[Values]:
+        values, recorded = settled.pop(call.values, {}), cache(recorded)
+        settled.clear()
         for _round in range(max(rounds, 1)):
             read = preferring(values, recorded)
             got = run.engine_on(read) if cut.graph.outputs else {}
@@ -72,6 +76,7 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
                 if not isinstance(value, Tensor) or value.dtype != program.values[name].dtype:
                     raise Failed(Outcome(Status.MISMATCH, compare(recorded(name), value, Rule())))
             values = {**got, **context.carry_on(in_pytorch, results, preferring(got, recorded))}
+            settled[call.values] = values
             yield {name: values[name] for name in context.judged if name in values}
             if all(identical(values[name], read(name)) for name in fed):
                 break

@@ -37,4 +37,4 @@ def left_to_pytorch(module: nn.Module) -> frozenset[str]:
     graphs = (child.graph for child in module.modules() if isinstance(child, fx.GraphModule))
     calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
     computing = (node for node in calls if (op := op_name(node.target)) != GETITEM and ":" not in op)
-    return frozenset(tag_of(node) or f"{node.name} (added by a lowering pass)" for node in computing)
+    return frozenset(tag_of(node) or f"{node.name} (as lowered)" for node in computing)
