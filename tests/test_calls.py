@@ -2,6 +2,7 @@
 
 import json
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from fixtures import agreement
 from support import TESTS, Net, chain, hunt, planted, run, save
 from trt_minimize import TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
+from trt_minimize.backends import generic
 
 STATELESS = ("--backend", "planted_stateless", "--import", "planted")
 
@@ -46,6 +48,22 @@ def test_fault_from_the_second_call_on_beside_another_culprit():
 
 def test_pair_on_both_sides_of_another_culprit():
     hunt(chain, *planted("tanh", {"at": "add", "with": ["mul"]})).found(["mul", "add"], "tanh")
+
+
+def test_second_call_fault_beside_a_number_that_pytorch_computes():
+    faults = {"at": "item", "how": "raise"}, {"at": "cos", "with": ["sin"], "from_call": 5}
+    assert hunt(lambda x: chain(x.sin().cos().abs()) * x.sum().item(), *planted(*faults)).names() == [["sin", "cos"], ["item"]]
+
+
+@pytest.mark.parametrize(("by", "kinds"), [(1.0, ["wrong_value"]), (1.00005, ["drift", "wrong_value"])])
+def test_verification_in_parts_still_adds_up_their_errors(by, kinds, monkeypatch):
+    """A plug-in is given the trait that TensorRT has. Each half of the chain matches alone."""
+    monkeypatch.setattr(generic, "Traits", partial(generic.Traits, partitions=True))
+    model = nn.Sequential(*(Net(torch.tanh if at == 60 else torch.abs) for at in range(121)))
+    result = hunt(model, *planted("tanh", {"at": "abs", "by": by}), "--log", "log", inputs=[torch.rand(4, 8) / 9])
+    assert (sorted(result.field("kind")), result.report["complete"]) == (kinds, True)
+    held = [len(json.loads(line)["trial"]["held"]) for line in Path("log").read_text().splitlines() if "Verify" in line]
+    assert held[:2] == [61, 61]
 
 
 def test_verification_does_not_cut_through_a_unit():

@@ -180,7 +180,9 @@ class Hunt:
             else verdict.with_context(verdict.context.with_program(program))
         )
         faithful = not (prepared.rewritten or prepared.has_effects or prepared.case.saved.cast)
-        return FunctionalOracle(runner, verdict, faithful)
+        oracle = FunctionalOracle(runner, verdict, faithful)
+        oracle.in_parts = self._traits.partitions
+        return oracle
 
     def _hunt(self, prepared: Prepared, verdict: Runner) -> None:
         settings, report = self._settings, self._report

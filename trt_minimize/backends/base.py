@@ -87,6 +87,7 @@ class Traits:
     environment: dict[str, Any] = field(default_factory=dict)
     rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own, outputs included
     rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
+    partitions: bool = False  # nodes on either side of one that PyTorch runs go into different engines
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one

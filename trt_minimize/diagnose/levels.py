@@ -109,5 +109,6 @@ def _decomposed(
             origins[name] = replace(origin, occurrence=origin.occurrence * len(pieces[parent]) + index)
             if fine.nodes[name].op != op:
                 parents[name] = op
-    finer = replace(context.with_program(replace(fine, origins=origins), judged_alone=True), settings=settings)
+    fine = replace(fine, origins=origins)
+    finer = replace(context, settings=settings, functional=fine, searched=fine, is_whole_model=False)
     return FunctionalOracle(oracle.runner.with_context(finer), None, faithful=True), parents

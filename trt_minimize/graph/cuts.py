@@ -54,10 +54,11 @@ def cut(program: Program, names: Collection[str], also: Collection[str] = (), in
     ]
 
     # A compiler may merge a tensor and its copy into one output. Only the model's own outputs may provoke that.
-    first: dict[str, str] = {}
+    # Of equal values the last is returned, since it has been through the others.
+    last: dict[str, str] = {}
     copies = {}
-    for name in needed:
-        same = first.setdefault(_original(program, name, own), name)
+    for name in reversed(needed):
+        same = last.setdefault(_original(program, name, own), name)
         if same != name and name not in returned and name not in also:
             copies[name] = same
 

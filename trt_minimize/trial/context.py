@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from uuid import uuid4
@@ -45,6 +45,7 @@ class Context:
     hooks: Hooks
     functional: Program | None  # the graph by which results are judged, if it agrees with the user's model
     searched: Program | None  # the graph that the trials cut
+    is_whole_model: bool = True  # that graph takes the case's arguments, and is no part or decomposition of it
 
     def __reduce__(self) -> tuple[Callable[[Path], "Context"], tuple[Path]]:
         return _load, (self._saved,)
@@ -52,7 +53,7 @@ class Context:
     @cached_property
     def _saved(self) -> Path:
         path = self.case.folder / f"context-{uuid4().hex}.pickle"
-        path.write_bytes(cloudpickle.dumps((self.case, self.settings, self.hooks, self.functional, self.searched)))
+        path.write_bytes(cloudpickle.dumps([getattr(self, each.name) for each in fields(self)]))
         return path
 
     @cached_property
@@ -99,8 +100,8 @@ class Context:
         """The outputs of the functional graph that the verdict depends on."""
         return [name for name in self.program.graph.outputs if self.builds_our_graph or name in self.program.shown]
 
-    def with_program(self, program: Program, judged_alone: bool = False) -> "Context":
-        return replace(self, searched=program, functional=program if judged_alone else self.functional)
+    def with_program(self, program: Program) -> "Context":
+        return replace(self, searched=program)
 
     def cut(self, names: Collection[str] | None, also: Collection[str] = ()) -> Cut:
         return cuts.whole(self.program) if names is None else cuts.cut(self.program, names, also)

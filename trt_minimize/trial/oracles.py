@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trt_minimize.graph.ir import REGIONS
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.problem import NONE, NodeSet, Topology
 from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.trial.parts import Combined, split
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.specs import InPlace, OnlyRounds, Probe, Scan, Trial, Verify, Whole
 
@@ -77,6 +79,8 @@ class GraphOracle(ABC):
 
 
 class FunctionalOracle(GraphOracle):
+    in_parts = False  # a verification may be split where the backend would split the model
+
     def __init__(self, runner: Runner, verdict: Runner | None, faithful: bool) -> None:
         """With no `verdict`, the functional graph stands for the user's build."""
         super().__init__(runner, verdict or runner)
@@ -101,7 +105,13 @@ class FunctionalOracle(GraphOracle):
     def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
         if self._is_verdict and not held:
             return self.whole(attempt)
-        return self.submit(Verify(self.names(held), attempt=attempt))
+        names = self.names(held)
+        in_one_build = partial(self.submit, Verify(names, attempt=attempt))
+        parts = split(self.program, names) if self.in_parts and held else []
+        if len(parts) < 2:
+            return in_one_build()
+        everything = self.names(self.everything)
+        return Combined([self.submit(Verify(everything - part, attempt=attempt)) for part in parts], in_one_build)
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         return self.submit(OnlyRounds(self.names(producers), self.names(frozenset([consumer])))).result() is True

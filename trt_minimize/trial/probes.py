@@ -59,15 +59,18 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
         return probe(context, None, Variant(), (), carry=False)
     cut = context.cut([name for name in program.nodes if name not in held and name not in program.helpers])
     run = _Run(context, context.engine(cut), [context.cut(None)])
-    in_pytorch = cuts.nodes_to_run(program, {*held, *program.helpers.intersection(program.graph.outputs)})
+    reached = (node.name for node in cuts.downstream(program, cut.graph.outputs) if node.name in held)
+    in_pytorch = cuts.nodes_to_run(program, {*reached, *program.helpers.intersection(program.graph.outputs)})
     results = [node.name for node in in_pytorch if node.name in program.values]
-    fed = [name for name in cut.graph.inputs if name in held]
+    fed = [name for name in cut.graph.inputs if name in results]
     rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, held))
 
+    constants = cache(program.reader(program.calls[0]))
     settled: dict[int, Values] = {}  # a repeated call starts where the last one ended, and so needs one run
 
     def hybrid(call: Call, recorded: Reader) -> Iterator[Values]:
-        values, recorded = settled.pop(call.values, {}), cache(recorded)
+        values, own = settled.pop(call.values, {}), cache(recorded)
+        recorded = lambda name: (constants if name in program.constants else own)(name)  # noqa: E731
         settled.clear()
         for _round in range(max(rounds, 1)):
             read = preferring(values, recorded)

@@ -62,7 +62,12 @@ class Verify(Trial):
     held: Names
 
     def run(self, context: Context) -> Outcome:
-        return probes.verify(context, self.held)
+        outcome, program = probes.verify(context, self.held), context.program
+        values = (program.values[name] for name in self.held if name in program.values)
+        if outcome.status.right and context.is_whole_model and any(v.number or v.data_dependent for v in values):
+            # One graph is built again for each such value, which hides a fault that takes a second call to show.
+            return direct.run_model(context, partial(direct.partly_lowered, context, self.held, PLAIN))[0]
+        return outcome
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ class TensorRT(Backend):
             rounding=trt_options.rounding(
                 effective | {"enable_autocast": False} if settings.route == "compile" else effective
             ),
+            partitions=True,
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             exclusion_option="torch_executed_ops",
             other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
