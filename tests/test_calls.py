@@ -52,7 +52,10 @@ def test_pair_on_both_sides_of_another_culprit():
 
 def test_second_call_fault_beside_a_number_that_pytorch_computes():
     faults = {"at": "item", "how": "raise"}, {"at": "cos", "with": ["sin"], "from_call": 5}
-    assert hunt(lambda x: chain(x.sin().cos().abs()) * x.sum().item(), *planted(*faults)).names() == [["sin", "cos"], ["item"]]
+    assert hunt(lambda x: chain(x.sin().cos().abs()) * x.sum().item(), *planted(*faults)).names() == [
+        ["sin", "cos"],
+        ["item"],
+    ]
 
 
 @pytest.mark.parametrize(("by", "kinds"), [(1.0, ["wrong_value"]), (1.00005, ["drift", "wrong_value"])])

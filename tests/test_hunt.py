@@ -41,7 +41,7 @@ def test_three_at_once():
 def test_repeats_are_culprits_of_their_own_and_one_row():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)))
     result = hunt(model, *planted("tanh")).found("tanh", "tanh_1", "tanh_2")
-    assert "and 2 more like it" in result.out and "*.1" in result.out
+    assert "and 2 more like it" in result.out and "{0,1,2}.1" in result.out
 
 
 @pytest.mark.parametrize(("how", "kind"), [("scale", "wrong_value"), ("raise", "build_error")])
@@ -302,7 +302,7 @@ def test_move_to_a_device_is_not_a_cast(move, mutates):
         return hidden.pow(2).sqrt()
 
     result = hunt(model, "--precision", "fp16").found(["pow_1", "sqrt"])
-    assert not result.report["notes"]
+    assert len(result.report["notes"]) == 1  # that it is an export
 
 
 @pytest.mark.parametrize("cast", [lambda x: x.float(), lambda x: x.to(x.device, torch.float32)])
@@ -316,7 +316,7 @@ def test_explicit_casts_are_kept(cast, mutates):
 
     net = Net(model, first=nn.Linear(8, 8), norm=models.RMSNorm(), last=nn.Linear(8, 8))
     result = hunt(net, "--precision", "fp16", inputs=[torch.randn(4, 8) * 500]).passed()
-    assert "not cast" in result.report["notes"][0]
+    assert "not cast" in result.report["notes"][1]
 
 
 def test_epsilon_that_vanishes_in_fp16_is_one_culprit():

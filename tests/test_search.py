@@ -48,6 +48,9 @@ class Formula:
         outcomes = [self.bug(frozenset([node])) for node in pack]
         return self.answer(tuple(pack), BROKEN if BROKEN in outcomes else outcomes)
 
+    def rank(self, errors, failure):
+        return None
+
     def only_rounds(self, producers, consumer):
         return False
 

@@ -20,6 +20,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.store.log import plain
 from trt_minimize.trial.oracles import GraphOracle
 
+_MOST_RANKED = 32
 _NOT_STORED = ("timeout", "trust_inputs")  # they change no result
 
 
@@ -50,6 +51,8 @@ def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) ->
         for suspect in (*each.findings.unscanned, *each.findings.obstacles)
     ]
     report.region = [] if last.evidence.finished else nodes(last.oracle.program, last.evidence.region)
+    ranked = (nodes(first.oracle.program, frozenset([unit])) for unit in first.evidence.ranking[:_MOST_RANKED])
+    report.ranking = list(dict.fromkeys(node.name for each in ranked for node in each))
     report.complete = last.findings.complete and not first.findings.obstacles
     report.notes += dict.fromkeys(note for each in searches for note in each.findings.notes)
     report.graph = _graph(first.oracle.program, first.evidence)
@@ -93,6 +96,8 @@ def unless_slow(whole: Outcome) -> Outcome:
 
 def give_verdict(report: model.Report, program: Program | None, whole: Outcome) -> None:
     report.error, report.message = error(whole.gap), whole.message
+    alike = whole.agreement
+    report.cosine, report.top1 = alike.cosine, model.Top1(alike.top1, alike.rows) if alike.rows else None
     report.tolerance_rules = list(whole.gap.rules if whole.gap else ())
     if whole.status is Status.NOT_LOWERED:
         report.message = NOTHING_LOWERED

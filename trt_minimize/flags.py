@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from trt_minimize.errors import InputError
-from trt_minimize.settings import CUDA_GRAPH_MODES, LEVELS, PRECISIONS, STRATEGIES, Profile, Settings
+from trt_minimize.settings import CUDA_GRAPH_MODES, LEVELS, PRECISIONS, REFERENCES, STRATEGIES, Profile, Settings
 
 PATH = click.Path(path_type=Path, readable=False)
 _SECONDS = click.FloatRange(0, 1e8, min_open=True)
@@ -43,6 +43,13 @@ def _profile(_: click.Context, __: click.Parameter, specs: tuple[str, ...]) -> P
             raise click.BadParameter(f"{spec!r} needs three shapes of one rank, with 0 < MIN <= OPT <= MAX.")
         profile[name] = low, opt, high
     return profile
+
+
+def _metrics(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, float]:
+    try:
+        return {name: float(limit) for name, limit in (pair.rsplit("=", 1) for pair in pairs)}
+    except ValueError:
+        raise click.BadParameter("give NAME=LIMIT, such as top1=0.99.") from None
 
 
 def _flag(names: str, text: str, **details: Any) -> click.Option:
@@ -80,6 +87,14 @@ GROUPS = {
     "Searching": [
         _flag("--rtol", "Relative tolerance, in place of the built-in rule.", type=float, metavar="R"),
         _flag("--atol", "Absolute tolerance, in place of the built-in rule.", type=float, metavar="A"),
+        _flag("--reference", "Compare with the model in fp32. --precision implies it.", type=click.Choice(REFERENCES)),
+        _flag(
+            "--metric metrics",
+            "Judge by top1, cosine, kl or file.py:function; repeatable.",
+            metavar="NAME=LIMIT",
+            multiple=True,
+            callback=_metrics,
+        ),
         _flag("--strategy", f"{', '.join(STRATEGIES)}.", metavar="NAME", default="auto"),
         _flag("--start", "The first node to search.", metavar="NODE"),
         _flag("--end", "The last node to search.", metavar="NODE"),
@@ -97,6 +112,7 @@ GROUPS = {
     "Going further": [
         _flag("--explain", "Find the stage and the primitive at fault."),
         _flag("--fix", "Find the cheapest change that makes the model match."),
+        _flag("--save-fix", "Write the fixed model; implies --fix.", type=PATH, metavar="OUT.pt2"),
         _flag("--repro", "Write a reproducer for each fault.", type=PATH, metavar="DIR"),
     ],
     "Output": [
@@ -138,6 +154,7 @@ def command(*groups: str, interspersed: bool = True, **details: Any) -> Callable
 
 
 def settings_from(flags: Mapping[str, Any]) -> Settings:
+    flags = {**flags, "fix": flags["fix"] or bool(flags["save_fix"])}
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags})
     if settings.strategy == "skip" and not settings.skip:
         raise InputError("--strategy skip needs at least one --skip NODE.")

@@ -22,9 +22,10 @@ from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, Stopped, no_room
 from trt_minimize.executor.pool import Pool
-from trt_minimize.frontend.prepare import Prepared, prepare, prepare_unexported
+from trt_minimize.frontend.prepare import Prepared, lowered_precision, prepare, prepare_unexported
 from trt_minimize.frontend.subject import NotExportable, choose_device, input_paths, load_subject
 from trt_minimize.graph.functional import calls_of
+from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program
 from trt_minimize.hooks import Hooks
@@ -87,6 +88,8 @@ class Hunt:
         elif ended:
             report.notes.append(ended)
             report.complete = False
+        if self._settings.save_fix and report.fix is None:
+            report.notes.append(f"{self._settings.save_fix} was not written, since no fault was found to fix.")
         report.finished = not ended
         report.notes += self._pool.notes
         self._pool.notes.clear()
@@ -150,6 +153,8 @@ class Hunt:
             report.samples = [sample.name for sample in subject.samples]
             report.notes += subject.notes
             self._progress.step("running the model in PyTorch")
+            settings = lowered_precision(subject, settings)
+            report.reference = dtype_name(torch.float32 if subject.given else subject.dtype)
             prepared = prepare(subject, settings, form, repeat, folder)
         self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *prepared.imports))))
         report.calls = describe.calls(prepared.case.calls)

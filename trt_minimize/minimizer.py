@@ -56,6 +56,9 @@ class TensorRTMinimizerSetting:
     explain: bool = False
     fix: bool = False
     repro: str | Path | None = None
+    reference: str | None = None
+    metrics: Mapping[Any, float] = field(default_factory=dict)
+    save_fix: str | Path | None = None
 
     def __post_init__(self) -> None:
         _check_batch(self)
@@ -79,11 +82,16 @@ def _check_batch(settings: TensorRTMinimizerSetting) -> None:
 def as_settings(given: TensorRTMinimizerSetting) -> Settings:
     if given.repro is not None:
         check_writable(Path(given.repro), folder=True)
-    shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "fix", "find_all")
+    if given.save_fix:
+        check_writable(Path(given.save_fix))
+    shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "reference", "find_all")
     return Settings(
         **{name: getattr(given, name) for name in shared},
         experimental_rt=given.use_experimental_rt,
         options=dict(given.options),
+        metrics=dict(given.metrics),
+        fix=given.fix or bool(given.save_fix),
+        save_fix=Path(given.save_fix) if given.save_fix else None,
         strategy=given.traverse_method,
         accumulate_error=given.accumulate_error,
         repro=None if given.repro is None else Path(given.repro),
@@ -211,7 +219,7 @@ class TensorRTMinimizer:
             raise InputError("TensorRT no longer has an implicit batch dimension. Set explicit_batch_dimension=True.")
         if given.traverse_method == "skip" and skip is None:
             raise InputError("the skip traversal needs skip_nodes.")
-        if hooks.lower and (given.fix or given.repro):
+        if hooks.lower and (given.fix or given.repro or given.save_fix):
             raise InputError("fix and repro write code that names the backend. Give it as backend='module:function'.")
         settings = replace(
             as_settings(given),

@@ -48,6 +48,7 @@ class Gap:
     max_abs: float | None = None
     detail: str = ""
     rules: tuple[str, ...] = ()  # the tolerance rules that changed this result
+    weight: int = 0  # above 0 for a user's metric, which is judged on its weighted mean over the samples
 
     @property
     def severity(self) -> tuple[bool, float]:
@@ -67,6 +68,15 @@ class Effect:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """How alike a model's outputs are to the reference's, over the user's samples."""
+
+    cosine: float | None = None  # the least, of any output in any sample
+    top1: int = 0  # the rows of scores whose largest is the same
+    rows: int = 0
+
+
+@dataclass(frozen=True)
 class Outcome:
     status: Status
     gap: Gap | None = None
@@ -76,6 +86,7 @@ class Outcome:
     rate: tuple[int, int] | None = None  # (failures, tries) of a result that does not repeat
     static: bool = False  # built for fixed shapes, although its inputs are dynamic
     left: frozenset[str] = frozenset()  # nodes that the backend left to PyTorch
+    agreement: Agreement = Agreement()
 
     @property
     def visible(self) -> bool:

@@ -10,6 +10,8 @@ from trt_minimize.errors import InputError, unknown
 
 STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "defined")
 PRECISIONS = ("fp16", "bf16")
+REFERENCES = ("float",)
+METRICS = ("top1", "cosine", "kl")
 LEVELS = ("aten", "core", "prims")
 CUDA_GRAPH_MODES = ("full", "piecewise")
 ROUTES = ("export", "compile")  # by which a script reached its backend
@@ -17,7 +19,18 @@ SUITE_VERSION = 2
 MAX_CALLS, MAX_MIB = 16, 2048  # what is kept of a script: calls of each graph, and inputs in all
 RULES = ("ties", "cancellation", "tf32", "fp16_sums")  # the exceptions to the tolerance that a backend may claim
 # The settings that decide what is compiled, and so must go with a fix.
-APPLIED = ("backend", "experimental_rt", "precision", "options", "device", "cuda_graphs", "profile", "imports", "route")
+APPLIED = (
+    "backend",
+    "experimental_rt",
+    "precision",
+    "options",
+    "device",
+    "cuda_graphs",
+    "profile",
+    "imports",
+    "route",
+    "reference",
+)
 
 Shape = tuple[int, ...]
 Profile = Mapping[str, tuple[Shape, Shape, Shape]]  # input name -> its min, opt and max shapes
@@ -45,6 +58,8 @@ class Settings:
 
     rtol: float | None = None
     atol: float | None = None
+    reference: str | None = None
+    metrics: Mapping[Any, float] = field(default_factory=dict)  # a name or a function -> its limit
 
     strategy: str = "auto"
     start: str | None = None
@@ -59,6 +74,7 @@ class Settings:
     explain: bool = False
     fix: bool = False
     repro: Path | None = None
+    save_fix: Path | None = None
 
     timeout: float = 900.0
 
@@ -67,6 +83,7 @@ class Settings:
             ("strategy", self.strategy, STRATEGIES),
             ("precision", self.precision, PRECISIONS),
             ("route", self.route, ROUTES),
+            ("reference", self.reference, REFERENCES),
             ("level", self.level, LEVELS),
             ("CUDA graph mode", self.cuda_graphs, CUDA_GRAPH_MODES),
         ):
@@ -75,8 +92,15 @@ class Settings:
         for what, number in (("rtol", self.rtol), ("atol", self.atol)):
             if number is not None and not 0 <= number < math.inf:
                 raise InputError(f"{what} must be a finite number, 0 or more, not {number}.")
+        for metric, limit in self.metrics.items():
+            if not (callable(metric) or metric in METRICS or ":" in metric):
+                raise unknown("metric", metric, METRICS)
+            if not math.isfinite(limit) or (metric in ("top1", "cosine") and not 0 <= limit <= 1):
+                raise InputError(f"the limit of {metric} cannot be {limit}. Those of top1 and cosine lie from 0 to 1.")
         if not 0 < self.timeout < math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}.")
+        if self.save_fix and self.backend not in ("tensorrt", "eager"):
+            raise InputError(f"--save-fix works with tensorrt and eager. {self.backend} has no format to save in.")
         if self.fix and self.level != "aten":
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
         if self.experimental_rt and self.backend != "tensorrt":
@@ -84,7 +108,7 @@ class Settings:
 
     def for_trials(self) -> dict[str, Any]:
         """The settings that can change the outcome of a trial."""
-        return {name: getattr(self, name) for name in (*APPLIED, "rtol", "atol")}
+        return {name: getattr(self, name) for name in (*APPLIED, "rtol", "atol", "metrics")}
 
 
 @dataclass(frozen=True)

@@ -128,6 +128,10 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     }
     pickles = {key: value["pickle"] for key, value in flags["options"].items() if is_pickled(value)}
     flags["options"] |= {key: {"pickle": near(file)} for key, file in pickles.items()}
+    flags["metrics"] = {near(name): limit for name, limit in flags["metrics"].items()}
+    if flags["save_fix"]:
+        flags["save_fix"] = folder / flags["save_fix"]
+        check_writable(flags["save_fix"])
     if flags["repro"]:
         flags["repro"] = folder / flags["repro"]
         check_writable(flags["repro"], folder=True)

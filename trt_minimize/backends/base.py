@@ -1,9 +1,10 @@
 """What a backend is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -109,6 +110,13 @@ class Backend(ABC):
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         """The steps that precede code generation, where the backend has such steps."""
         return iter(())
+
+    def save(
+        self, program: ExportedProgram, example: Any, options: Mapping[str, Any], held: Collection[str], path: Path
+    ) -> str:
+        """Write `program`, with the nodes tagged `held` in PyTorch. Returns the module whose `load` opens the file."""
+        torch.export.save(program, path)
+        return "torch.export"
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet | None:
         """None if the backend exists only in this process."""

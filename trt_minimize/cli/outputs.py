@@ -35,7 +35,8 @@ class Outputs:
         self._updates_baseline = "json" in self._paths and os.path.realpath(self._paths["json"]) == baseline
         if baseline and not self._updates_baseline:
             taken[baseline] = "the baseline"
-        for flag, path in (self._paths | ({"log": flags["log"]} if flags.get("log") else {})).items():
+        others = {name.replace("_", "-"): flags[name] for name in ("log", "save_fix") if flags.get(name)}
+        for flag, path in (self._paths | others).items():
             if other := taken.get(os.path.realpath(path)):
                 raise InputError(f"--{flag} {path} would overwrite {other}.")
             if may_be_sample(path) and path != _STDOUT and path.resolve().parent in map(Path.resolve, folders):

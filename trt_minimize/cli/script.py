@@ -56,6 +56,8 @@ def run_script(script: tuple[str, ...], save: Path | None, max_calls: int, max_m
     settings = settings_from(flags)
     if script == ("-m",) or (script[0] != "-m" and not Path(script[0]).is_file()):
         raise InputError(f"there is no script {script[0]}.\nGive the flags first, then SCRIPT.py or -m MODULE.")
+    if settings.save_fix:
+        raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
     outputs, earlier = Outputs(flags, [*script, *settings.imports]), baseline_of(flags, Suite)
     if earlier:
         check_has_culprits(settings)
@@ -91,6 +93,8 @@ def _overrides(settings: Settings) -> dict[str, Any]:
         "options": {key: list(x) if isinstance(x, set) else x for key, x in settings.options.items() if x is not None},
         "import": list(map(absolute, settings.imports)),
         "device": settings.device,
+        "reference": settings.reference,
+        "metric": {absolute(name): limit for name, limit in settings.metrics.items()},
         "rtol": settings.rtol,
         "atol": settings.atol,
     }

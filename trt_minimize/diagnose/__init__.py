@@ -8,6 +8,7 @@ from trt_minimize.diagnose.explain import explain
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.fix import find_fix
 from trt_minimize.diagnose.repro import write_reproducers
+from trt_minimize.diagnose.save import save_fix
 from trt_minimize.report.model import Report
 
 
@@ -23,6 +24,10 @@ def diagnose(inquiry: Inquiry) -> Iterator[Report]:
     if settings.fix:
         step("looking for a fix")
         inquiry = replace(inquiry, report=replace(inquiry.report, fix=find_fix(inquiry)))
+        yield inquiry.report
+    if settings.save_fix:
+        step("saving the fixed model")
+        inquiry = replace(inquiry, report=save_fix(inquiry, settings.save_fix))
         yield inquiry.report
     if settings.repro:
         step("shrinking reproducers")

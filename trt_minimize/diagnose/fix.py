@@ -4,11 +4,12 @@ Remedies are tried on each fault alone, which is quick. Only a combination that 
 matched, is offered.
 """
 
+import itertools
 import pprint
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
@@ -18,26 +19,27 @@ from trt_minimize.diagnose.faults import Fault, Inquiry
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
 from trt_minimize.graph.precision import Plan
-from trt_minimize.graph.program import Call
+from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Status
 from trt_minimize.report.model import Changes, Fix
-from trt_minimize.report.wording import plural, short_op
+from trt_minimize.report.wording import folded, plural, short_op
 from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.evidence import nodes_of
 from trt_minimize.search.problem import NodeSet
-from trt_minimize.search.shrink import shortest_prefix, shrink
+from trt_minimize.search.shrink import smallest_of_ranked
 from trt_minimize.settings import APPLIED
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import OriginalOracle
 from trt_minimize.trial.specs import Probe, Trial
 
-_MOST_TO_SHRINK = 32  # dropping nodes one by one costs a few whole builds for each
+Curve = list[list[float]]  # the share of the nodes in fp32 and the model's error, for each build that was tried
 
 
 def find_fix(inquiry: Inquiry) -> Fix:
     report, first, last = inquiry.report, inquiry.searches[0], inquiry.searches[-1].oracle
     unfixed = first.oracle.verdict.submit(UnfixedLatency()) if report.error else None
-    ladders = [list(_remedies(inquiry, fault)) for fault in inquiry.faults()]
+    curve: Curve = [[0.0, report.error.value]] if report.error and report.error.value is not None else []
+    ladders = [list(_remedies(inquiry, fault, curve)) for fault in inquiry.faults()]
     # What the last resort costs. Excluding an op by name must not cost more.
     most = {*report.coverage.in_pytorch, *(node.aten_name for each in report.culprits for node in each.nodes)}
     rungs = max(map(len, ladders))
@@ -50,23 +52,29 @@ def find_fix(inquiry: Inquiry) -> Fix:
         only_options = changes == Changes(options=changes.options) and inquiry.settings.backend == "tensorrt"
         directly = oracle.whole(variant=variant_of(oracle.program, changes)) if only_options else None
         result = oracle.submit(Assess(changes)).result()
+        changes = replace(changes, following_casts=sorted(oracle.program.follows))
         if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
             before = unfixed.result() if unfixed else None
             return Fix(
                 verified=True,
-                description=_describe(changes, inquiry),
+                description=_describe(changes, inquiry, oracle.program),
                 changes=changes,
-                code=_code(inquiry, changes, bool(directly and directly.result().status is Status.MATCH)),
+                code=_code(
+                    inquiry, changes, oracle.program.digest, bool(directly and directly.result().status is Status.MATCH)
+                ),
+                graph=oracle.program.digest,
                 error_before=report.error,
                 error_after=describe.error(result.outcome.gap),
                 lowered_share=1 - len(result.in_pytorch) / len(oracle.program.listed(oracle.program.nodes)),
+                fp32_share=len(changes.fp32_nodes) / len(oracle.program.listed(oracle.program.nodes)),
+                tried_in_fp32=sorted(curve) if len(curve) > 1 else [],
                 latency_ms=result.latency_ms,
                 unfixed_latency_ms=before if isinstance(before, float) else None,
             )
     return Fix(False, "the model did not match with any change tried, even with the culprits in PyTorch.", Changes())
 
 
-def _remedies(inquiry: Inquiry, fault: Fault) -> Iterator[Changes]:
+def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]:
     """What cures this fault, cheapest first: all nodes lowered and code unchanged, down to nodes left in PyTorch."""
     oracle, program, first = fault.oracle, fault.oracle.program, fault.first
     names = program.listed(oracle.names(fault.nodes))
@@ -79,7 +87,7 @@ def _remedies(inquiry: Inquiry, fault: Fault) -> Iterator[Changes]:
     is_narrow = any(plan.dtype(each) in (torch.float16, torch.bfloat16) for each in touched)
     candidates = [Changes(options={name: value}) for name, value in inquiry.traits.remedies]
     if first.drift:
-        if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault)):
+        if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault, curve)):
             yield Changes(fp32_nodes=fewest)
         yield from candidates
     else:
@@ -101,28 +109,26 @@ def _remedies(inquiry: Inquiry, fault: Fault) -> Iterator[Changes]:
     yield Changes(pytorch_nodes=names)
 
 
-def _fewest_in_fp32(inquiry: Inquiry, fault: Fault) -> list[str]:
+def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> list[str]:
+    """The culprit's own nodes if they are enough, or else more, in the order in which their rounding matters."""
     oracle, program = fault.oracle, fault.oracle.program
-    errors = {node.aten_name: node.error or 0.0 for node in inquiry.report.graph}
     others = oracle.names(nodes_of(each for its, each in inquiry.suspects if its is oracle and not each.drift))
-    ranked = sorted(oracle.everything, key=lambda at: (at not in fault.nodes, -errors.get(program.units[at][0], 0.0)))
+    ranked = [*sorted(fault.nodes), *inquiry.searches[0].evidence.ranking, *sorted(oracle.everything)]
+    total = len(program.listed(program.nodes))
 
-    def changes(chosen: NodeSet) -> Changes:
-        return Changes(fp32_nodes=program.listed(others | oracle.names(frozenset(ranked[at] for at in chosen))))
+    def widened(chosen: NodeSet) -> list[str]:
+        return program.listed(others | oracle.names(chosen))
 
     def first(sets: Sequence[NodeSet]) -> int | None:
-        answers = [oracle.submit(Probe(None, variant_of(program, changes(chosen)))) for chosen in sets]
-        try:
-            return next((at for at, each in enumerate(answers) if each.result().status is Status.MATCH), None)
-        finally:
-            for answer in answers:
-                answer.cancel()
+        answers = [oracle.submit(Probe(None, variant_of(program, Changes(fp32_nodes=widened(each))))) for each in sets]
+        outcomes = [answer.result() for answer in answers]
+        for chosen, outcome in zip(sets, outcomes, strict=True):
+            if outcome.gap and outcome.gap.value is not None:
+                curve.append([len(widened(chosen)) / total, outcome.gap.value])
+        return next((at for at, outcome in enumerate(outcomes) if outcome.status is Status.MATCH), None)
 
-    if first([frozenset(range(len(ranked)))]) is None:
-        return []
-    enough = range(shortest_prefix(range(len(ranked)), first))
-    fewest = changes(shrink(enough, first) if len(enough) <= _MOST_TO_SHRINK else frozenset(enough))
-    return [name for name in fewest.fp32_nodes if name not in others]
+    fewest = fault.nodes if first([fault.nodes]) == 0 else smallest_of_ranked(list(dict.fromkeys(ranked)), first)
+    return [name for name in widened(fewest) if name not in others] if fewest else []
 
 
 def _merged(remedies: Sequence[Changes]) -> Changes:
@@ -138,7 +144,7 @@ def _merged(remedies: Sequence[Changes]) -> Changes:
     return merged
 
 
-def _describe(changes: Changes, inquiry: Inquiry) -> str:
+def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
     parts = [f"compile with {key}={value!r}" for key, value in changes.options.items()]
     if changes.decompose:
         parts.append(f"decompose {', '.join(map(short_op, changes.decompose))}")
@@ -150,17 +156,34 @@ def _describe(changes: Changes, inquiry: Inquiry) -> str:
         )
     for names, where in ((changes.fp32_nodes, "fp32"), (changes.pytorch_nodes + changes.original_nodes, "PyTorch")):
         if names:
-            parts.append(f"keep {', '.join(names) if len(names) <= 4 else plural(len(names), 'node')} in {where}")
+            parts.append(f"keep {_where(program, names)} in {where}")
     return ", and ".join(parts)
 
 
-def _code(inquiry: Inquiry, changes: Changes, works_directly: bool) -> str:
+def _where(program: Program, names: Sequence[str]) -> str:
+    """The outermost modules that hold only these nodes, and then the other nodes, by name if they are few."""
+    paths = {name: program.origins[name].module for name in program.listed(program.nodes)}
+
+    def enclosing(path: str) -> list[str]:
+        return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []
+
+    mixed = {module for name, path in paths.items() if name not in names for module in enclosing(path)}
+    whole = {name: next((each for each in enclosing(paths[name]) if each not in mixed), "") for name in names}
+    rest = [name for name, module in whole.items() if not module]
+    inside = folded([paths[name] for name in rest]).replace("\n", ", ")
+    others = ", ".join(rest) if len(rest) <= 4 else plural(len(rest), "node") + f" of {inside}" * bool(inside)
+    return " and ".join(filter(None, [folded(list(whole.values()), most=None).replace("\n", ", "), others]))
+
+
+def _code(inquiry: Inquiry, changes: Changes, graph: str, works_directly: bool) -> str:
     settings = {key: value for key, value in inquiry.report.settings.items() if key in APPLIED}
     made = {key: value for key, value in asdict(changes).items() if value}
     model = repr(inquiry.model_path) if inquiry.model_path else "model"
     paths = inquiry.input_paths
     inputs = repr(paths if len(paths) > 1 else paths[0]) if paths else "None" if inquiry.model_path else "inputs"
-    fix = pprint.pformat({"settings": settings, "fix": {"changes": made}}, width=100, compact=True, sort_dicts=False)
+    fix = pprint.pformat(
+        {"settings": settings, "fix": {"changes": made, "graph": graph}}, width=100, compact=True, sort_dicts=False
+    )
     arguments = textwrap.indent(",\n".join((model, inputs, fix)), "    ")
     code = f"import trt_minimize\n\nfixed = trt_minimize.apply_fix(\n{arguments},\n)"
     if works_directly:

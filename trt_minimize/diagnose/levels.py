@@ -73,7 +73,10 @@ def _decomposed(
     context, coarse = oracle.context, replace(oracle.program, precision=None)
     cut = context.cut(None if nodes is None else oracle.names(nodes))
     engine = Engine(Lowering(coarse, Eager()), cut)
-    settings, folder = replace(context.settings, profile={}), Path(tempfile.mkdtemp(dir=coarse.folder))
+    settings, folder = (
+        replace(context.settings, profile={}, metrics=context.settings.metrics if nodes is None else {}),
+        Path(tempfile.mkdtemp(dir=coarse.folder)),
+    )
     calls = list({call.values: call for call in coarse.calls}.values())
 
     def inputs_of(call: Call) -> dict[str, Any]:
@@ -92,7 +95,9 @@ def _decomposed(
     except (InvalidCut, InputError, RuntimeError, AssertionError, NotImplementedError, TypeError) as error:
         raise Inconclusive(f"torch cannot decompose this to {level}: {summarize(error, 200)}") from error
 
-    judge = Judge(coarse, Plan(coarse), replace(settings, rtol=None, atol=None), Hooks(), Traits(), lambda *_: {})
+    judge = Judge(
+        coarse, Plan(coarse), replace(settings, rtol=None, atol=None, metrics={}), Hooks(), Traits(), lambda *_: {}
+    )
     for call in calls:
         got = engine.named([fine.reader(call)(name) for name in fine.graph.outputs])
         if not all(gap.ok for gap in judge.gaps(replace(cut, whole=True), call, got).values()):

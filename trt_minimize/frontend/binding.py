@@ -49,6 +49,7 @@ class Binder:
         user = [spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
         self._slots = [(arg.name, getattr(arg, "value", placeholders[arg.name].meta.get("val"))) for arg in user]
         self.names = tuple(name for name, _ in self._slots)
+        self.examples = [example for _, example in self._slots]
         self._layout = program.call_spec.in_spec
         args, kwargs = self._layout.children()
         call = program.module_call_graph[0].signature

@@ -1,5 +1,6 @@
 """What the user would really run: their program, their calls in order, and what PyTorch gives for each."""
 
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,7 +36,8 @@ class SavedModel:
     search_path: tuple[str, ...] = ()
     any_strides: bool = False  # as in `moved_program`
     ranged: bool = False  # the ranges of its dynamic sizes come from the samples or from --profile
-    cast: torch.dtype | None = None  # the module is cast, as `module.half()` would
+    cast: torch.dtype | None = None  # the module and its inputs are cast, as `module.half()` would cast them
+    already_cast: tuple[bool, ...] | None = None  # if the model is in that dtype as given: which inputs are too
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +50,32 @@ class Case:
     dynamic: Mapping[str, Mapping[int, Bounds]] = field(default_factory=dict)
     rounding: torch.dtype = torch.float32  # the lowest precision anywhere in the model
     saved: SavedModel = SavedModel()
+    output_layout: str = ""  # the pytree of its outputs as JSON, if that can be written
     part: bool = False  # one graph of a larger program, which may well give only zeros
 
+    @property
+    def output_modules(self) -> list[str]:
+        """Importing these registers the types of the model's outputs."""
+        return sorted(set(re.findall(r'"type": "([\w.]+)\.\w+"', self.output_layout)) - {"builtins"})
+
+    def arguments_file(self, call: Call) -> Path:
+        return self.folder / f"arguments-{call.values}.pt"
+
     def save_arguments(self, call: Call, arguments: Arguments) -> None:
-        with (self.folder / f"arguments-{call.values}.pt").open("wb") as file:
+        with self.arguments_file(call).open("wb") as file:
             torch.save(arguments, file, pickle_module=cloudpickle)
 
     def arguments(self, call: Call, cast: bool = False) -> Arguments:
         """A fresh copy, with the strides and the shared storage that the user gave."""
-        arguments: Arguments = torch.load(self.folder / f"arguments-{call.values}.pt", weights_only=False)
+        arguments: Arguments = torch.load(self.arguments_file(call), weights_only=False)
         dtype = self.saved.cast if cast else None
-        return copied(arguments, lambda x: x.to(dtype) if x.is_floating_point() else x) if dtype else arguments
+        if dtype is None:
+            return arguments
+        leaves, layout = pytree.tree_flatten(arguments)
+        narrow = copied(leaves, lambda x: x.to(dtype) if x.is_floating_point() else x)
+        chosen = zip(leaves, narrow, self.saved.already_cast or [True] * len(leaves), strict=True)
+        cast_ones: Arguments = pytree.tree_unflatten([new if is_cast else old for old, new, is_cast in chosen], layout)
+        return cast_ones
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
         return dict(zip(self.names, pytree.tree_leaves(arguments), strict=True))
@@ -87,7 +104,7 @@ class Case:
         for spec in saved.code:
             import_module(spec)
         module: nn.Module = torch.load(saved.module, weights_only=False)
-        return module.to(saved.cast) if saved.cast else module
+        return module.to(saved.cast) if saved.cast and saved.already_cast is None else module
 
     def load_program(self) -> ExportedProgram:
         saved = self.saved

@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.export import ExportedProgram
 
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
@@ -16,9 +18,10 @@ from trt_minimize.frontend import saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case, Form, SavedModel, outputs_among
 from trt_minimize.frontend.inputs import Sample
-from trt_minimize.frontend.moving import moved_module, moved_program
+from trt_minimize.frontend.moving import export, moved_module, moved_program
 from trt_minimize.frontend.reference import CannotRun, run_reference
 from trt_minimize.frontend.subject import NotExportable, Subject
+from trt_minimize.frontend.widening import HALVES, following_casts
 from trt_minimize.graph.capture import Capture, capture
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.ir import Ref, resolve
@@ -44,6 +47,11 @@ class Prepared:
     notes: list[str]
 
 
+def lowered_precision(subject: Subject, settings: Settings) -> Settings:
+    """Beside a reference in fp32, a model that was given in half precision is that reference under a cast."""
+    return replace(settings, precision=settings.precision or HALVES[subject.dtype]) if subject.given else settings
+
+
 def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: bool, folder: Path) -> Prepared:
     """`form` is how the backend takes the user's model. When this returns, no part of the result holds a weight."""
     device, binder = torch.device(settings.device or "cpu"), Binder(subject.exported)
@@ -60,12 +68,17 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     samples = [Sample(sample.name, partial(place, sample)) for sample in subject.samples]
     dtypes = (leaf.dtype for leaf in pytree.tree_leaves(own.examples) if isinstance(leaf, Tensor))
     case = Case(folder, device, binder.names, rounding=lowest(*dtypes), part=bool(settings.route))
+    with suppress(NotImplementedError, TypeError):
+        case = replace(case, output_layout=pytree.treespec_dumps(subject.exported.call_spec.out_spec))
     share = model is not None and model.parameters.keys().isdisjoint(model.state)
     stateful = model is None or bool(model.state)
     case, saved, notes = _with_reference(case, _ways_to_run(subject, device, share), samples, stateful, repeat)
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
     saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
-    case = replace(case, dynamic=dynamic, saved=_save(subject, saved, form, settings, folder, notes))
+    narrow = _narrow_export(subject, case, settings)
+    case = replace(case, dynamic=dynamic, saved=_save(subject, saved, form, settings, folder, notes, narrow))
+    if settings.precision and not case.saved.cast:
+        notes.append("The cast was made node by node in the exported graph, and may differ from casting the model.")
 
     def inputs_of(call: Call) -> dict[str, Any]:
         return {name: x for name, x in case.named(case.arguments(call)).items() if name in own.graph.inputs}
@@ -76,6 +89,7 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         model = store_weights(model, folder, device)
         try:
             functional = record(model, inputs_of, read, symbols, case.calls, settings, folder)
+            functional = replace(functional, follows=_following(own, narrow, subject, settings))
             problem = _difference(functional, case)
         except Inconclusive:
             raise
@@ -119,6 +133,25 @@ def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, s
         return None, f"torch cannot bring the model to functional form: {summarize(error, 200)}"
 
 
+def _narrow_export(subject: Subject, case: Case, settings: Settings) -> ExportedProgram | None:
+    """The model exported in the lowered side's precision, where there is a way to get that."""
+    if isinstance(subject.given, ExportedProgram):
+        return subject.given
+    if settings.precision and subject.module:
+        dtype = DTYPES[settings.precision]
+        arguments = copied(case.arguments(case.calls[0]), lambda x: x.to(dtype) if x.is_floating_point() else x)
+        with suppress(Exception):  # the verdict will show why, if the model itself cannot be cast
+            return export(moved_module(subject.module, case.device, False).to(dtype), arguments, [{}] * len(case.names))
+    return None
+
+
+def _following(wide: Capture, narrow: ExportedProgram | None, subject: Subject, settings: Settings) -> frozenset[str]:
+    if narrow is None:
+        return frozenset()
+    graph = narrow.graph if subject.graph is subject.exported.graph else subject.graph
+    return following_casts(wide, capture(narrow, graph, settings, functional=False))
+
+
 def _ways_to_run(subject: Subject, device: torch.device, share: bool) -> Iterator[tuple[Callable[[], Any], SavedModel]]:
     """The user's module if it runs on `device`; otherwise its export, which can be moved there as a whole."""
     if subject.module:
@@ -147,20 +180,30 @@ def _with_reference(
 
 
 def _save(
-    subject: Subject, saved: SavedModel, form: Form | None, settings: Settings, folder: Path, notes: list[str]
+    subject: Subject,
+    saved: SavedModel,
+    form: Form | None,
+    settings: Settings,
+    folder: Path,
+    notes: list[str],
+    narrow: ExportedProgram | None,
 ) -> SavedModel:
     """Write the model for the workers: in the form that the backend takes, or in the other if that cannot be saved."""
     cast = DTYPES.get(settings.precision or "")
+    given = subject.given if cast is subject.dtype else None
+    if given:
+        examples = Binder(narrow).examples if narrow else []
+        saved = replace(saved, cast=cast, already_cast=tuple(getattr(x, "dtype", None) is cast for x in examples))
+    exported = given if isinstance(given, ExportedProgram) else subject.exported
 
     def as_module() -> SavedModel:
         assert subject.module and saved.module
-        saved_graph.save(subject.module, folder / saved.module)
+        saved_graph.save(given if isinstance(given, nn.Module) else subject.module, folder / saved.module)
         code, path = tuple(subject.code), tuple(sys.path)
         return replace(saved, module=folder / saved.module, code=code, search_path=path, cast=cast)
 
     def as_program() -> SavedModel:
         if subject.path is None:
-            exported = subject.exported
             with tagged(exported.graph), (folder / "program.pt2").open("wb") as file:
                 torch.export.save(with_weights(exported, {**exported.state_dict, **exported.constants}), file)
         return replace(saved, module=None, program=subject.path or folder / "program.pt2")
@@ -171,7 +214,9 @@ def _save(
     errors = []
     for way in (way for way in ways if saved.module or way is as_program):
         try:
-            return SavedModel() if way is as_program and cast else way()  # an export is cast node by node
+            return (
+                SavedModel() if way is as_program and cast and exported is not given else way()
+            )  # an export is cast node by node
         except Exception as error:
             if no_room(error):
                 raise

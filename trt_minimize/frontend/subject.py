@@ -3,20 +3,21 @@
 import os
 import sys
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.frontend import widening
 from trt_minimize.frontend.binding import Binder, readings
 from trt_minimize.frontend.imports import function_source, import_module
 from trt_minimize.frontend.inputs import Sample, find_samples
-from trt_minimize.frontend.models import check_model, load_model
+from trt_minimize.frontend.models import Model, check_model, load_model
 from trt_minimize.frontend.moving import export, homes, moved_module, moved_program
 from trt_minimize.frontend.tracing import Untraceable, trace
 from trt_minimize.graph.functional import tagged
@@ -42,7 +43,9 @@ class Subject:
     notes: list[str]
     code: list[str]  # the user's modules and files that loading it imported unasked
     module: nn.Module | None = None  # a copy on the hunt's device, in eval mode
-    path: Path | None = None  # the archive that holds `exported`
+    path: Path | None = None  # the archive that holds the model as it was given
+    given: Model | None = None  # the model in its own half precision, if the rest of this is that model in fp32
+    dtype: torch.dtype = torch.float32  # of the weights, as they were given
 
 
 def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.device) -> Subject:
@@ -71,9 +74,33 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
             "the model comes with no example inputs.\nSave some with torch.save, and pass that file as INPUTS."
         )
 
+    dtype = widening.main_dtype(widening.weights_of(model))
+    if dtype not in widening.HALVES or not (settings.reference or settings.precision):
+        return replace(_as_subject(model, samples, settings, device, notes, code, path), dtype=dtype)
+    wide = list(map(widening.widened_sample, samples))
+    if isinstance(model, ExportedProgram):
+        program = widening.widened_program(moved_program(model, device, share_parameters=True, any_strides=True))
+        exported = _exported_again(program, widening.widened_sample(_as_exported(samples[0], model)), device, model)
+        return Subject(exported, model.graph, wide, notes, code, path=path, given=model, dtype=dtype)
+    given = moved_module(model, device, share_parameters=True)
+    subject = _as_subject(moved_module(model, device, False).float(), wide, settings, device, notes, code, path)
+    return replace(subject, given=given, dtype=dtype)
+
+
+def _as_subject(
+    model: Model,
+    samples: list[Sample],
+    settings: Settings,
+    device: torch.device,
+    notes: list[str],
+    code: list[str],
+    path: Path | None,
+) -> Subject:
     if isinstance(model, ExportedProgram):
         if homes(model) != {device} and "wrap_with_autocast" in model.graph_module.code:
-            return Subject(_exported_again(model, samples[0], device), model.graph, samples, notes, code)
+            moved = moved_program(model, device, share_parameters=True, any_strides=True)
+            exported = _exported_again(moved, _as_exported(samples[0], model), device, model)
+            return Subject(exported, model.graph, samples, notes, code)
         return Subject(model, model.graph, samples, notes, code, path=path)
     try:
         exported, module = _trace(model, samples, settings, device)
@@ -113,11 +140,17 @@ def _trace(
         raise
 
 
-def _exported_again(program: ExportedProgram, sample: Sample, device: torch.device) -> ExportedProgram:
-    """What an autocast region does depends on the device, so a program with one is traced again on `device`."""
+def _as_exported(sample: Sample, program: ExportedProgram) -> Sample:
+    """The sample as the arguments of a call."""
     binder = Binder(program)
-    inputs = binder.bind(sample.read(), sample.name)
-    arguments = binder.arguments({name: x.to(device) if isinstance(x, Tensor) else x for name, x in inputs.items()})
+    return Sample.of(sample.name, binder.arguments(binder.bind(sample.read(), sample.name)))
+
+
+def _exported_again(
+    moved: ExportedProgram, sample: Sample, device: torch.device, program: ExportedProgram
+) -> ExportedProgram:
+    """Trace `moved`, a changed copy of `program`. What an autocast region does depends on the device, for one."""
+    binder, arguments = Binder(program), copied(sample.read(), lambda tensor: tensor.to(device))
     examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
 
     def bounds(size: Any) -> Any:
@@ -126,9 +159,8 @@ def _exported_again(program: ExportedProgram, sample: Sample, device: torch.devi
 
     shapes = (enumerate(sizes(examples[name])) for name in binder.names)
     dynamic = [{dim: bounds(size) for dim, size in shape if not isinstance(size, int)} for shape in shapes]
-    module = moved_program(program, device, share_parameters=True, any_strides=True).module(check_guards=False)
     with tracing_regions_by_node():
-        return export(module, arguments, dynamic)
+        return export(moved.module(check_guards=False), arguments, dynamic)
 
 
 def input_paths(inputs: Any) -> list[Path]:

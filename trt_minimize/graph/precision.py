@@ -52,8 +52,8 @@ class Plan:
         if not kept:
             return []
         return [
-            f"Values that were not cast, because the graph gives them a wider dtype: {len(kept)}, from {kept[0]} on. "
-            "Export writes `.to(x.dtype)` as such a dtype too."
+            f"{len(kept)} values were not cast, from {kept[0]} on, because the graph gives them a wider dtype. "
+            "An export cannot tell `.to(x.dtype)` from `.float()`, so hunt the module itself if you have it."
         ]
 
     def rules(self, cut: Cut, settings: Settings, floor: torch.dtype | None) -> dict[str, Rule]:
@@ -102,6 +102,9 @@ class Plan:
         computes: dict[str, torch.dtype | None] = {}
         for node in graph.nodes:
             floats = [name for name in node.operands if name in actual]
+            follows = _names_dtype(node) and self._follows(node.name) and node.name not in self._widen
+            if follows:
+                node = node.mapped(lambda leaf: self._program.precision if leaf is torch.float32 else leaf)
             in_place = node.name in self._program.writes or node.name in self._program.aliases
             compute = torch.float32 if node.name in self._widen else self._compute.get(node.name)
             computes[node.name] = computes[node.operands[0]] if node.op == GETITEM else compute if floats else None
@@ -109,10 +112,16 @@ class Plan:
             nodes.append(node if in_place else node.substituted(refs))  # a cast would take the write away
             if node.name in cut.overwrites and floats:
                 actual[node.name] = actual[floats[0]]
+            elif follows:
+                actual[node.name] = self._dtype[node.name]
             elif node.name in self._recorded:
                 actual[node.name] = (None if _names_dtype(node) else computes[node.name]) or self._recorded[node.name]
         outputs = tuple(as_dtype(name, edges[name]) if name in edges else name for name in graph.outputs)
         return Typed(replace(graph, nodes=tuple(nodes), outputs=outputs), edges)
+
+    def _follows(self, name: str) -> bool:
+        program = self._program
+        return name in self._recorded and name in program.origins and program.origins[name].name in program.follows
 
     def _narrow(self, node: Node, low: torch.dtype) -> None:
         values = self._program.values
@@ -122,6 +131,8 @@ class Plan:
                 self._compute[node.name] = self._recorded[floats[0]]
             return
         if _names_dtype(node):
+            if self._follows(node.name):
+                self._dtype[node.name] = low
             return
         dtypes = {self._dtype[name] for name in [name for name in floats if values[name].shape] or floats}
         if node.op == GETITEM:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from trt_minimize.graph.capture import ASSERTS, Origin
-from trt_minimize.graph.ir import GETITEM, LAYOUT, Graph, Node, ancestry, refs
+from trt_minimize.graph.ir import GETITEM, LAYOUT, RESHAPE, Graph, Node, ancestry, refs
+from trt_minimize.store.log import digest
 from trt_minimize.store.tensors import TensorStore
 
 Bounds = tuple[int, int, int]  # the min, opt and max of one dynamic dimension
@@ -64,6 +65,7 @@ class Program:
     folder: Path
     device: torch.device
     precision: torch.dtype | None
+    follows: frozenset[str] = frozenset()  # the user's nodes that name a dtype, but the model's own, whatever it is
     original: bool = False  # the user's own graph, with its in-place writes, and not the functional form
     bases: Mapping[str, str] = field(default_factory=dict)  # a value in written memory -> the first value in it
     writes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a node -> the bases that it overwrites
@@ -108,6 +110,17 @@ class Program:
             for base in touched:
                 readers[base].append(node.name)
         return found
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for graphs in which each name means the same node, whatever their weights and sizes are."""
+        listed = (self.nodes[name] for name in self.listed(self.nodes))
+        return digest(
+            [
+                (node.name, "view" if node.is_view or node.op == RESHAPE else node.op, self.origins[node.name].module)
+                for node in listed
+            ]
+        )[:12]
 
     def is_tensor(self, name: str) -> bool:
         return name in self.values and not self.values[name].number

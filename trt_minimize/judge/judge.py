@@ -13,13 +13,14 @@ from trt_minimize.backends.base import InvalidCut, Traits
 from trt_minimize.compare import MOST_GROWTH, Rule, compare, compare_parts, lowest
 from trt_minimize.errors import summarize
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import Node, call, execute, preferring
+from trt_minimize.graph.ir import Node, call, execute, preferring, refs
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Call, Program, Reader, boxed
 from trt_minimize.graph.record import exactly
 from trt_minimize.hooks import Hooks
 from trt_minimize.judge import noise, ties
 from trt_minimize.judge.caller import ask_compare_fn, run_reference
+from trt_minimize.judge.metrics import by_metrics, looks_like_scores
 from trt_minimize.judge.parts import labelling, part_labels
 from trt_minimize.judge.sums import HalfSums
 from trt_minimize.outcome import Gap
@@ -49,10 +50,18 @@ class Judge:
         self._traits, self._alone = traits, alone
 
     def gaps(self, cut: Cut, each: Call, got: Values, reference: Values | None = None) -> dict[str, Gap]:
-        """A gap for each of the cut's outputs that is in `got`. `reference` takes the place of recorded values."""
+        """A gap for each of the cut's outputs that is in `got`. `reference` takes the place of recorded values.
+
+        Under the user's metrics, the whole model gets a gap for each metric instead.
+        """
         names = [name for name in dict.fromkeys(cut.graph.outputs) if name in got]
         read, rules = self.reader(cut, each), self.rules(cut)
         expected = self._expected(cut, preferring(reference or {}, read), read, names)
+        if cut.whole and self._settings.metrics:
+            state = {self._program.mutations[name] for name in self._program.state} - set(refs(self._program.results))
+            pairs = {name: (expected[name], got[name]) for name in names if name not in state}
+            scores = [pair for name, pair in pairs.items() if looks_like_scores(self._program, name)]
+            return by_metrics(self._settings.metrics, list(pairs.values()), scores, each.varied) if pairs else {}
         if self._hooks.compare:
             origins, outputs = self._program.origins, cut.graph.outputs
             known_as = [origins[name].name if name in origins else name for name in outputs]

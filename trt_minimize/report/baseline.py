@@ -61,7 +61,9 @@ def _mark(old: Report, new: Report, matcher: Matcher) -> None:
 
     # Only a complete search shows that a fault is gone, and one that is still wrong in some way is not.
     searched = new.complete and matcher.same_model and not any(new.settings.get(name) for name in _NARROWING)
-    searched &= all(old.settings.get(name) == new.settings.get(name) for name in ("rtol", "atol"))
+    searched &= all(
+        old.settings.get(name) == new.settings.get(name) for name in ("rtol", "atol", "metrics", "reference")
+    )
     unexplained = {_whole_way(new)} - set(map(_way, new.culprits))
     still = [node for culprit in new.culprits + new.latent + new.suspects for node in culprit.nodes]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jinja2
 
 from trt_minimize.report import wording
-from trt_minimize.report.model import Culprit, GraphNode, Report, Suite, entries
+from trt_minimize.report.model import Culprit, Fix, GraphNode, Report, Suite, entries
 
 WIDTH, HEIGHT = 960, 280
 LEFT, RIGHT, TOP, BOTTOM = 64, 16, 16, 40
@@ -36,7 +36,7 @@ def to_html(result: Report | Suite) -> str:
         loader=jinja2.PackageLoader("trt_minimize.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: wording.printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: wording.printable(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -48,6 +48,7 @@ def to_html(result: Report | Suite) -> str:
         wording=wording,
         plot=plot,
         around=around,
+        trade_off=trade_off,
     )
 
 
@@ -89,6 +90,31 @@ def plot(report: Report) -> Plot | None:
         y_ticks=[(y(10.0**e), f"1e{e}" if e > bottom else f"≤1e{e}") for e in range(bottom, top + 1, 2)],
         x_ticks=[(x(index), index) for index in range(0, len(nodes), step)],
         radius=3.5 if len(nodes) < 100 else 2 if len(nodes) < 1000 else 1.2,
+    )
+
+
+def trade_off(fix: Fix) -> Plot | None:
+    """The model's error against the share of its nodes in fp32."""
+    allowed = fix.error_after and fix.error_after.allowed
+    tried = [(share, max(error, _FLOOR)) for share, error in fix.tried_in_fp32]
+    if not tried or not allowed:
+        return None
+    exponents = [math.log10(error) for error in (allowed, *(error for _, error in tried))]
+    top, bottom = math.floor(max(exponents)) + 1, math.ceil(min(exponents)) - 1
+
+    def x(share: float) -> float:
+        return round(LEFT + 10 + (WIDTH - LEFT - RIGHT - 30) * share, 1)
+
+    def y(error: float) -> float:
+        return round(TOP + (HEIGHT - TOP - BOTTOM) * (top - math.log10(error)) / (top - bottom), 1)
+
+    corners = (LEFT, HEIGHT - BOTTOM), (LEFT, y(allowed)), (WIDTH - RIGHT, y(allowed)), (WIDTH - RIGHT, HEIGHT - BOTTOM)
+    return Plot(
+        points=[Point(x(share), y(error), "node", f"{share:.0%} in fp32: error {error:.2g}") for share, error in tried],
+        band=" ".join(f"{px},{py}" for px, py in corners),
+        y_ticks=[(y(10.0**e), f"1e{e}") for e in range(bottom, top + 1)],
+        x_ticks=[(x(percent / 100), percent) for percent in range(0, 101, 20)],
+        radius=4.5,
     )
 
 

@@ -71,6 +71,7 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         fixed=None if leading.fixed is None else listed("fixed"),
         unscanned=[entry for each in reports for entry in each.unscanned],
         regression="",
+        cosine=leading.cosine if len(reports) == 1 else None,
         first_call=number(leading, leading.first_call),
         notes=suite.notes + notes,
         fix=None,

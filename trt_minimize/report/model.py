@@ -32,6 +32,12 @@ class Error:
 
 
 @dataclass
+class Top1:
+    agreeing: int
+    rows: int
+
+
+@dataclass
 class Descent:
     """What a hunt inside the culprit found."""
 
@@ -95,6 +101,7 @@ class Changes:
     pytorch_nodes: list[str] = field(default_factory=list)
     functional: bool = False  # the cure is the functional form itself: writes are made outside, inputs made contiguous
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
+    following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is
 
 
 @dataclass
@@ -108,6 +115,10 @@ class Fix:
     lowered_share: float | None = None
     latency_ms: float | None = None
     unfixed_latency_ms: float | None = None
+    graph: str = ""  # a digest of the graph in which the nodes of `changes` have their names
+    fp32_share: float = 0.0
+    tried_in_fp32: list[list[float]] = field(default_factory=list)  # a share of the nodes, and the model's error then
+    saved: str | None = None  # the file that --save-fix wrote, and that matched in a new process
 
 
 @dataclass
@@ -149,9 +160,13 @@ class Report:
     unscanned: list[Unscanned] = field(default_factory=list)
     suspects: list[Culprit] = field(default_factory=list)  # they fail alone, and nothing more is known
     region: list[Node] = field(default_factory=list)  # what a search that was stopped had narrowed a fault to
+    ranking: list[str] = field(default_factory=list)  # for drift: the nodes whose rounding matters most, in order
     fixed: list[Culprit] | None = None  # a list when the report was compared with a baseline
     changed: list[str] = field(default_factory=list)  # the versions and settings that differ from the baseline's
     regression: str = ""  # how the whole model fails worse than the baseline's did, or in another way
+    reference: str | None = None  # the dtype of the weights with which PyTorch ran the model
+    cosine: float | None = None  # the least cosine similarity of any output
+    top1: Top1 | None = None  # of the outputs that look like scores
     failure: Kind | None = None  # how the whole model fails
     error: Error | None = None  # of the whole model
     message: str = ""  # why the hunt is inconclusive, or how the whole model broke

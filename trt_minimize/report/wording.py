@@ -57,7 +57,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
     worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
-    places = _folded([n.module for n in nodes]), _folded([n.source or "" for n in nodes], wildcards=False)
+    places = folded([n.module for n in nodes]), folded([n.source or "" for n in nodes], wildcards=False)
     cells = (
         names,
         "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
@@ -79,19 +79,24 @@ def short_op(op: str) -> str:
     return op.removesuffix(".default").removeprefix("aten.")
 
 
-def _folded(texts: list[str], wildcards: bool = True) -> str:
-    """The distinct texts; those that differ only in a number become one with a `*`."""
+def _numbers(parts: tuple[str, ...]) -> str:
+    if len(set(parts)) == 1:
+        return parts[0]
+    numbers = sorted(set(map(int, parts)))
+    is_run = len(numbers) > 3 and numbers[-1] - numbers[0] == len(numbers) - 1
+    return f"{{{numbers[0]}..{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
+
+
+def folded(texts: list[str], wildcards: bool = True, most: int | None = 3) -> str:
+    """The distinct texts; those that differ only in a number become one, as `block.{6,7}` does."""
     groups: dict[str, list[str]] = {}
     for text in dict.fromkeys(filter(None, texts)):
         groups.setdefault(re.sub(r"\d+", "0", text) if wildcards else text, []).append(text)
     shown = [
-        "".join(
-            parts[0] if len(set(parts)) == 1 else "*"
-            for parts in zip(*(re.split(r"(\d+)", t) for t in group), strict=True)
-        )
+        "".join(_numbers(parts) for parts in zip(*(re.split(r"(\d+)", t) for t in group), strict=True))
         for group in groups.values()
     ]
-    return "\n".join(shown if len(shown) <= 3 else [shown[0], "...", shown[-1]])
+    return "\n".join(shown if len(shown) <= (most or len(shown)) else [shown[0], "...", shown[-1]])
 
 
 def describe_error(error: Error | None, separator: str = ", ") -> str:
@@ -99,6 +104,9 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
         return ""
     if error.detail:
         return error.detail
+    if error.metric in ("top1", "cosine") and error.value is not None and error.allowed is not None:
+        name = "top-1 agreement" if error.metric == "top1" else "cosine similarity"
+        return f"{name} {1 - error.value:.6g}{separator}needs {1 - error.allowed:.6g}"
     value = "unbounded" if error.value is None else f"{error.value:.2g}"
     label = {
         "element": " in one element",
@@ -106,7 +114,7 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
         "tolerance": " times the tolerance",
         "compare_fn": " from compare_fn",
     }
-    shown = value + label.get(error.metric, "")
+    shown = value + label.get(error.metric, "" if error.metric in ("relative_l2", "exact") else f" by {error.metric}")
     return (
         shown
         if error.allowed is None or error.metric == "tolerance"
@@ -118,7 +126,7 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
     first = group[0]
     lines = [first.message] if first.message else []
     if first.kind == "drift":
-        lines.append("No node is wrong: honest rounding grows over this range until the outputs miss.")
+        lines.append("No node is wrong: the rounding of these nodes adds up until the outputs miss.")
     if first.added_copy:
         lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
     if first.failure_rate is not None:
@@ -163,7 +171,8 @@ def backend_name(report: Report) -> str:
 def verdict(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"INCONCLUSIVE: {report.message}"
-    error = f" (error: {describe_error(report.error)})" if report.error else ""
+    measures = {"relative_l2": "relative L2 error ", "top1": "", "cosine": ""}
+    error = f" ({measures.get(report.error.metric, 'error: ')}{describe_error(report.error)})" if report.error else ""
     if report.verdict == "pass":
         return f"PASS: the lowered model matches PyTorch{error}."
     return (
@@ -174,6 +183,10 @@ def verdict(report: Report) -> str:
 def summary(report: Report) -> list[str]:
     """The lines under the verdict."""
     lines = []
+    if report.cosine is not None:
+        top1 = f", and top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
+        against = f"Against PyTorch in {report.reference}, the" if report.reference else "The"
+        lines.append(f"{against} cosine similarity is {report.cosine:.6f}{top1}.")
     count = plural(len(report.culprits), "culprit")
     if report.verdict == "fail":
         if report.complete:
@@ -186,6 +199,8 @@ def summary(report: Report) -> list[str]:
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:
             lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")
+        if report.ranking and not report.complete:
+            lines.append(f"The rounding of these nodes matters most: {', '.join(report.ranking[:8])}.")
         if report.message and all(report.message != culprit.message for culprit in report.culprits):
             lines.append(f"The whole model: {report.message}")
     if report.fixed is not None:
@@ -222,14 +237,18 @@ def describe_fix(fix: Fix) -> list[str]:
     if not fix.verified:
         return [f"No fix: {fix.description}"]
     before = describe_error(fix.error_before) or "a failed build"
-    latency = f"{fix.latency_ms or 0:.3g} ms" + (
-        f" against {fix.unfixed_latency_ms:.3g} ms unfixed" if fix.unfixed_latency_ms else ""
-    )
-    return [
+    lines = [
         f"Fix, verified on the whole model: {fix.description}.",
         f"Error before: {before}. After: {describe_error(fix.error_after)}.",
-        f"{fix.lowered_share or 0:.0%} of nodes stay lowered. Latency: {latency}.",
+        f"{fix.lowered_share or 0:.0%} of the nodes still run in the backend"
+        + (f", and {fix.fp32_share:.0%} compute in fp32." if fix.fp32_share else "."),
     ]
+    if fix.latency_ms is not None:
+        unfixed = f", against {fix.unfixed_latency_ms:,.2f} ms without the fix" if fix.unfixed_latency_ms else ""
+        lines.append(f"A call takes {fix.latency_ms:,.2f} ms{unfixed}.")
+    return lines + [f"The fixed model is saved as {fix.saved}, and matched when a new process loaded it."] * bool(
+        fix.saved
+    )
 
 
 def entry_result(entry: Entry) -> str:

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from trt_minimize.backends import open_backend
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Binder
+from trt_minimize.frontend.prepare import lowered_precision
 from trt_minimize.frontend.subject import choose_device, load_subject
+from trt_minimize.frontend.widening import widened
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.layout import copied
 from trt_minimize.graph.original import original_program
@@ -45,15 +47,16 @@ def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str 
     given["profile"] = {name: tuple(map(tuple, shapes)) for name, shapes in given.get("profile", {}).items()}
     known = {field.name: changes[field.name] for field in fields(Changes) if field.name in changes}
     with hushed():
-        return _Fixed(model, inputs, Settings(**given), Changes(**known))
+        return _Fixed(model, inputs, Settings(**given), Changes(**known), data["fix"].get("graph", ""))
 
 
 class _Fixed(nn.Module):
-    def __init__(self, model: Any, inputs: Any, settings: Settings, changes: Changes) -> None:
+    def __init__(self, model: Any, inputs: Any, settings: Settings, changes: Changes, graph: str) -> None:
         super().__init__()
         self._device = device = choose_device(settings)
         settings = replace(settings, device=str(device))
         subject = load_subject(model, inputs, settings, device)
+        settings, self._widens = lowered_precision(subject, settings), subject.given is not None
         captured = capture(subject.exported, subject.graph, settings, functional=not changes.original_nodes)
         self._binder, self._symbols = Binder(subject.exported), Symbols(captured, settings.profile)
         self._on_cpu, self._layout = captured.on_cpu, subject.exported.call_spec.out_spec
@@ -73,6 +76,9 @@ class _Fixed(nn.Module):
             held = [*changes.pytorch_nodes, *changes.original_nodes]
             for name in {*changes.fp32_nodes, *held} - program.nodes.keys():
                 raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
+            if graph not in ("", program.digest) and (held or changes.fp32_nodes):
+                raise InputError("the model has changed since this fix was found.\nHunt it again with --fix.")
+            program = replace(program, follows=frozenset(changes.following_casts))
             lowering = Lowering(program, open_backend(settings), settings.cuda_graphs)
             variant, held_too = variant_of(program, changes), with_elements(program, held)
             self._hybrid = Hybrid(lowering, held_too, variant, lambda name: weight(program.weights[name]))
@@ -82,7 +88,7 @@ class _Fixed(nn.Module):
 
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._binder.bind_call((args, kwargs), "the call")
+        given = self._binder.bind_call(copied((args, kwargs), widened) if self._widens else (args, kwargs), "the call")
         inputs = self._admit(given, "the call")
         with self._on_device():
             results = self._hybrid(inputs)

@@ -1,14 +1,35 @@
-"""The pass for rounding that adds up: no node is wrong, and a range of them must run in PyTorch for a match."""
+"""The pass for rounding that adds up: no node is wrong, and some must run in PyTorch for a match."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from trt_minimize.outcome import Outcome
 from trt_minimize.search.evidence import Asker, Suspect
 from trt_minimize.search.problem import NodeSet
-from trt_minimize.search.shrink import shortest_prefix
+from trt_minimize.search.shrink import shortest_prefix, smallest_of_ranked
 
+_EXPLAINED_SHARE = 0.3  # of the observed error, which the simulated one must reach
 _KEPT = 3  # ranges that are followed at each width: those that leave the least error
+
+
+def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    """If the nodes' own errors, simulated in PyTorch, explain `failure`: the few that matter most, confirmed."""
+    scanned = asker.evidence.scanned
+    errors = {node: gap.relative_l2 or 0.0 for node in nodes if node in scanned and (gap := scanned[node].gap)}
+    observed = failure.gap and failure.gap.relative_l2
+    ranking = asker.oracle.rank(errors, failure) if observed else None
+    if not (ranking and observed) or ranking.error < _EXPLAINED_SHARE * observed:
+        return None
+    asker.evidence.ranking = order = list(dict.fromkeys([*(node for node in ranking.order if node in errors), *nodes]))
+
+    def first(sets: Sequence[NodeSet]) -> int | None:
+        at = asker.first("verify", [held | more for more in sets], lambda outcome: outcome.status.right)
+        asker.evidence.region = asker.evidence.region if at is None else sets[at]
+        return at
+
+    fewest = smallest_of_ranked(order, first)
+    return Suspect(fewest, replace(failure, message=ranking.near_tie), "drift") if fewest else None
 
 
 def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:

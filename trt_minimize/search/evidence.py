@@ -40,6 +40,7 @@ class Evidence:
     suspects: list[Suspect] = field(default_factory=list)  # a later one replaces an earlier one of the same nodes
     left: NodeSet = NONE  # the nodes that the user's build leaves to PyTorch
     region: NodeSet = NONE  # the least set of nodes that an unfinished pass has seen fail
+    ranking: Sequence[int] = ()  # the nodes whose rounding matters, the most first
     explained: frozenset[str] = frozenset()  # the signatures of culprits that another search has found
     finished: bool = False
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trt_minimize.outcome import TRIES, Outcome, Status
 from trt_minimize.search.classify import standing
-from trt_minimize.search.drift import find_drift
+from trt_minimize.search.drift import find_drift, find_drift_by_rank
 from trt_minimize.search.evidence import Asker, Suspect, nodes_of
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
@@ -14,6 +14,12 @@ _MOST_THAT_HANG = 8  # nodes; a larger graph that times out may only be slow
 
 def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
     """One reason among `nodes` for `failure`, which is the model's outcome with `held` in PyTorch."""
+    if (
+        failure.status is Status.MISMATCH
+        and not failure.rate
+        and (drift := find_drift_by_rank(nodes, held, failure, asker))
+    ):
+        return drift
     first = _failing(failure, asker, tries=1)
     region = narrow(nodes, first)
     if failure.status is Status.TIMEOUT:

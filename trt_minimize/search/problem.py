@@ -1,6 +1,6 @@
 """What a search is given, and what it may ask. Nodes are numbered in execution order."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -30,6 +30,13 @@ class Topology:
         return tuple(frozenset(self.families[node] for node in ring) for ring in rings)
 
 
+@dataclass(frozen=True)
+class Ranking:
+    order: Sequence[int]  # the nodes whose rounding matters, the most first
+    error: float  # at the outputs, when that rounding is simulated
+    near_tie: str = ""
+
+
 class Oracle(Protocol):
     """Answers come as futures, so that many can be asked at once. A new `attempt` is a new build of the same trial."""
 
@@ -52,6 +59,9 @@ class Oracle(Protocol):
 
     def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
         """Run the model with `held` in PyTorch and everything else lowered."""
+
+    def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
+        """What it does to the outputs that the lowered nodes have these errors by themselves. It costs no build."""
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         """Whether `consumer`, lowered with `producers`, does to their outputs just what PyTorch would."""

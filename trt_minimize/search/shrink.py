@@ -9,6 +9,7 @@ First = Callable[[Sequence[NodeSet]], int | None]  # the index of the first set 
 
 _WINDOWS = 4  # a window is this fraction of the range, and overlaps the next by half
 _PROBES = 4  # asked at once in a search for a length
+_STEPS = 6  # in each batch of a search through a ranking
 _NEAR = (0, 1, 2, 4, 8)
 
 
@@ -43,6 +44,21 @@ def shortest_prefix(nodes: Sequence[int], first: First, given: NodeSet = frozens
         lacks = max([lacks, *lengths[:at]])
         lengths = []
     return has
+
+
+def smallest_of_ranked(ranked: Sequence[int], first: First) -> NodeSet:
+    """A short prefix of `ranked` that has the property, or nothing if not even all of it has.
+
+    Each trial may be a whole build, so there are two batches of them. Only a very short result is then made minimal.
+    """
+    lengths = sorted({math.ceil(len(ranked) ** (step / _STEPS)) for step in range(_STEPS + 1)})
+    if (at := first([frozenset(ranked[:length]) for length in lengths])) is None:
+        return frozenset()
+    lacks, has = lengths[at - 1] if at else 0, lengths[at]
+    between = sorted({lacks + (has - lacks) * step // _STEPS for step in range(1, _STEPS)} - {lacks})
+    if (at := first([frozenset(ranked[:length]) for length in between])) is not None:
+        has = between[at]
+    return drop_each(frozenset(ranked[:has]), first) if has <= _STEPS else frozenset(ranked[:has])
 
 
 def shrink(nodes: Sequence[int], first: First, topology: Topology | None = None) -> NodeSet:

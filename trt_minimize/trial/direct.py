@@ -17,7 +17,8 @@ from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import DTYPES
 from trt_minimize.judge.caller import ask_compare_fn
 from trt_minimize.judge.judge import on_varied_call
-from trt_minimize.outcome import Gap, Outcome
+from trt_minimize.judge.metrics import by_metrics, cosine_error, looks_like_scores, top1_error
+from trt_minimize.outcome import Agreement, Gap, Outcome
 from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context
@@ -65,12 +66,14 @@ def run_model(context: Context, build: Callable[[], Model]) -> tuple[Outcome, Mo
     run.look_back(0)
     assert run.model
     compiled, left = run.model.coverage()
-    return replace(run.score.outcome(compiled), left=left), run.model
+    return replace(run.score.outcome(compiled), left=left, agreement=run.agreement), run.model
 
 
 class _Run:
     def __init__(self, context: Context, build: Callable[[], Model]) -> None:
         self.model: Model | None = None
+        self.agreement = Agreement()
+        self._measured: set[str] = set()
         self.score = Score(context.case.calls)
         self._context, self._case, self._build = context, context.case, build
         self._recent: deque[tuple[int, dict[str, Tensor], dict[str, Tensor]]] = deque()
@@ -95,6 +98,9 @@ class _Run:
         for label, gap in self._gaps(call, expected, got).items():
             said = f"After call {index + 1}, {label} is not what PyTorch leaves in it." if label in inputs else ""
             self.score.add(index, [gap], said)
+        if call.sample not in self._measured:
+            self._measured.add(call.sample)
+            self._measure(expected, got)
         self._recent.append((index, live, {label: live[label].clone() for label in outputs_among(live)}))
         self.look_back(LATER_CALLS)
 
@@ -111,6 +117,19 @@ class _Run:
                     gap = compare(expected, self._widened(live[label], expected), self._rule)
                     said = f"After later calls, {label} of call {index + 1} is not what it is in PyTorch."
                     self.score.add(index, [] if gap.ok else [gap], said)
+
+    def _measure(self, expected: Mapping[str, Tensor], got: Mapping[str, Tensor]) -> None:
+        alike = (label for label in outputs_among(expected) if got[label].shape == expected[label].shape)
+        pairs = {label: (expected[label], got[label].to(expected[label].device)) for label in alike}
+        program, before = self._context.functional, self.agreement
+        names = labelled_outputs(program) if program else {}
+        scores = [
+            pair for at, pair in pairs.items() if program and at in names and looks_like_scores(program, names[at])
+        ]
+        if any(a.is_floating_point() for a, _ in pairs.values()):
+            cosine, (wrong, rows) = 1 - cosine_error(list(pairs.values()))[0], top1_error(scores)
+            least = cosine if before.cosine is None else min(cosine, before.cosine)
+            self.agreement = Agreement(least, before.top1 + round((1 - wrong) * rows), before.rows + rows)
 
     def _model_for(self, call: Call) -> Model:
         if self._failed_build:
@@ -142,6 +161,11 @@ class _Run:
             reference = {name: expected[label] for name, label in labels.items()}
             judged = context.judge.gaps(cuts.whole(program), call, values, reference)
             gaps = {labels.get(name, name): gap for name, gap in judged.items()}
+            if context.settings.metrics:
+                got = {label: value for label, value in got.items() if label not in labelled_outputs(program)}
+        elif context.settings.metrics:
+            pairs = [(expected[label], got[label]) for label in got]
+            return by_metrics(context.settings.metrics, pairs, [], call.varied)
         rest = [label for label in got if label not in gaps]
         if context.hooks.compare and not program:
             return {"outputs": ask_compare_fn(context.hooks.compare, rest, rest, expected, got)}

@@ -1,7 +1,7 @@
 """The search's questions about node ids, as trials on one of the two graphs. Node `i` is the program's unit `i`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -9,11 +9,12 @@ from typing import Any
 
 from trt_minimize.graph.ir import REGIONS
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.problem import NONE, NodeSet, Topology
+from trt_minimize.search.problem import NONE, NodeSet, Ranking, Topology
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.parts import Combined, split
 from trt_minimize.trial.runner import Runner
-from trt_minimize.trial.specs import InPlace, OnlyRounds, Probe, Scan, Trial, Verify, Whole
+from trt_minimize.trial.sensitivity import Sensitivity
+from trt_minimize.trial.specs import InPlace, OnlyRounds, Probe, Rank, Scan, Trial, Verify, Whole
 
 _CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
 _BYTES_PER_COST = 2**23
@@ -77,6 +78,9 @@ class GraphOracle(ABC):
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         return False
 
+    def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
+        return None
+
 
 class FunctionalOracle(GraphOracle):
     in_parts = False  # a verification may be split where the backend would split the model
@@ -115,6 +119,18 @@ class FunctionalOracle(GraphOracle):
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         return self.submit(OnlyRounds(self.names(producers), self.names(frozenset([consumer])))).result() is True
+
+    def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
+        program = self.program
+        named = tuple((name, error) for unit, error in errors.items() for name in program.units[unit])
+        found = self.submit(Rank(named, program.calls[min(failure.calls, default=0)])).result()
+        if not isinstance(found, Sensitivity):
+            return None
+        # A value is rounded unless its readers keep it wide too, so they follow it.
+        unit_of = {name: index for index, unit in enumerate(program.units) for name in unit}
+        values = sorted(found.shares, key=lambda name: -found.shares[name])
+        order = (unit_of[each] for name in values for each in (name, *program.users[name]) if each in unit_of)
+        return Ranking(list(dict.fromkeys(order)), found.error, found.near_tie)
 
 
 class OriginalOracle(GraphOracle):

@@ -80,7 +80,8 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
                     raise Failed(Outcome(Status.MISMATCH, compare(recorded(name), value, Rule())))
             values = {**got, **context.carry_on(in_pytorch, results, preferring(got, recorded))}
             settled[call.values] = values
-            yield {name: values[name] for name in context.judged if name in values}
+            judged = (name for name in context.judged if name in values or context.settings.metrics)
+            yield {name: preferring(values, recorded)(name) for name in judged}
             if all(identical(values[name], read(name)) for name in fed):
                 break
 
@@ -171,7 +172,7 @@ def _effect(context: Context, call: Call, wrong: Values) -> Effect:
         node.name for node in nodes if node.name in program.values and not wrong.keys().isdisjoint(node.operands)
     ]
     reached = {*wrong, *(node.name for node in nodes)}
-    outputs = [name for name in context.judged if name in reached]
+    outputs = [name for name in context.judged if name in reached or context.settings.metrics]
     try:
         got = context.carry_on(nodes, [*outputs, *readers], preferring(wrong, recorded))
     except Failed:

@@ -37,6 +37,7 @@ class Score:
         )
 
     def outcome(self, lowered: bool) -> Outcome:
+        self._average_metrics()
         right = {index: all(gap.ok for gap in gaps) for index, gaps in sorted(self._gaps.items())}
         wrong = tuple(index for index, ok in right.items() if not ok)
         own = [index for index in wrong or right if not self._calls[index].varied] or wrong
@@ -44,6 +45,18 @@ class Score:
         status = Status.MISMATCH if wrong else Status.MATCH if lowered else Status.NOT_LOWERED
         effect = (self.effect or Effect()) if wrong else _HIDDEN
         return Outcome(status, worst(gaps) if gaps else None, self._message, wrong, effect, self._rate(right))
+
+    def _average_metrics(self) -> None:
+        """A metric that holds on average holds in every call. One that does not keeps its misses, with the mean."""
+        own = {index: gaps for index, gaps in self._gaps.items() if not self._calls[index].varied}
+        for metric in {gap.metric for gaps in own.values() for gap in gaps if gap.weight}:
+            last = [next((gap for gap in reversed(gaps) if gap.metric == metric), None) for gaps in own.values()]
+            measured = [gap for gap in last if gap]
+            if all(gap.value is not None for gap in measured):
+                mean = sum((gap.value or 0) * gap.weight for gap in measured) / sum(gap.weight for gap in measured)
+                holds = mean <= (measured[0].allowed or 0) + 1e-12
+                for gaps in own.values():
+                    gaps[:] = (replace(g, ok=g.ok or holds, value=mean) if g.metric == metric else g for g in gaps)
 
     def _rate(self, right: dict[int, bool]) -> tuple[int, int] | None:
         """A result is flaky if it is right again after it was wrong. One that stays wrong from some call on is not."""

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial import direct, probes
 from trt_minimize.trial.context import Context
+from trt_minimize.trial.sensitivity import Sensitivity, sensitivity
 
 Names = frozenset[str]
 
@@ -77,6 +79,15 @@ class OnlyRounds(Trial):
 
     def run(self, context: Context) -> bool:
         return probes.only_rounds(context, self.producers, self.consumer)
+
+
+@dataclass(frozen=True)
+class Rank(Trial):
+    errors: tuple[tuple[str, float], ...]  # of each lowered node by itself
+    call: Call
+
+    def run(self, context: Context) -> Sensitivity | None:
+        return sensitivity(context, dict(self.errors), self.call)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Sourc
 from trt_minimize.backends.generic import marking
 from trt_minimize.backends.tensorrt import options as trt_options
 from trt_minimize.backends.tensorrt.compile_route import compile_lazily
-from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, left_to_pytorch
+from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, leaving_to_pytorch, left_to_pytorch
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.errors import Inconclusive, summarize
 from trt_minimize.frontend.case import Case
@@ -117,6 +117,18 @@ class TensorRT(Backend):
             module = self._trt.dynamo.compile(program, **inputs, **self._merged(options))
         run = tensorrt_errors(running=True)(self._replayed(module, cuda_graphs) if cuda_graphs else module.__call__)
         return Lowered(run, has_engine(module), left_to_pytorch(module))
+
+    def save(
+        self, program: ExportedProgram, example: Any, options: Mapping[str, Any], held: Collection[str], path: Path
+    ) -> str:
+        merged = self._merged(options)
+        if "use_python_runtime" in merged:  # up to 2.12, only the C++ runtime's engines can be saved
+            merged["use_python_runtime"] = False
+        inputs = {"arg_inputs": example[0], "kwarg_inputs": example[1]}
+        with tensorrt_errors(), inheriting_tags(), leaving_to_pytorch(held), torch.cuda.device(self._device):
+            module = self._trt.dynamo.compile(program, **inputs, **merged)
+            self._trt.save(module, str(path), output_format="exported_program", retrace=False, **inputs)
+        return "torch_tensorrt"
 
     def _inputs(self, source: Source) -> list[Any]:
         def described(example: torch.Tensor, dims: Mapping[int, tuple[int, int]]) -> Any:

@@ -1,7 +1,7 @@
 """Which of the user's nodes a compiled module leaves to PyTorch."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -25,6 +25,21 @@ def inheriting_tags() -> Iterator[None]:
         return result
 
     with patch.object(fx.Node, "replace_all_uses_with", inherit):
+        yield
+
+
+@contextmanager
+def leaving_to_pytorch(tags: Collection[str]) -> Iterator[None]:
+    """Torch-TensorRT's options exclude ops and modules. This excludes single nodes."""
+    from torch_tensorrt.dynamo.partitioning._adjacency_partitioner import OpSupportTester
+    from torch_tensorrt.dynamo.partitioning._global_partitioner import TorchTensorRTOperatorSupport
+
+    def excluding(supported: Any) -> Any:
+        return lambda self, modules, node: tag_of(node) not in tags and supported(self, modules, node)
+
+    with ExitStack() as stack:
+        for support in (OpSupportTester, TorchTensorRTOperatorSupport):
+            stack.enter_context(patch.object(support, "is_node_supported", excluding(support.is_node_supported)))
         yield
 
 

@@ -1,0 +1,79 @@
+"""`--save-fix`: write the fixed model, and keep the file only if a new process loads it and it matches."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from trt_minimize.diagnose.faults import Inquiry
+from trt_minimize.executor.reply import tally
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Changes, Report
+from trt_minimize.runtime.hybrid import variant_of, with_elements
+from trt_minimize.runtime.saving import fixed_program
+from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.direct import Model, run_model
+from trt_minimize.trial.specs import Trial
+
+_LOADER = """
+import importlib, sys, torch
+from torch.utils._pytree import tree_leaves
+library, modules, path, results, *calls = sys.argv[1:]
+for name in modules.split():
+    importlib.import_module(name)
+model = importlib.import_module(library).load(path).module()
+torch.backends.cudnn.allow_tf32 = False
+with torch.no_grad():
+    given = (torch.load(call, weights_only=False) for call in calls)
+    torch.save([tree_leaves(model(*args, **kwargs)) for args, kwargs in given], results)
+"""
+
+
+def save_fix(inquiry: Inquiry, path: Path) -> Report:
+    report, oracle = inquiry.report, inquiry.searches[0].oracle
+    fix, program = report.fix, oracle.program
+    if fix is None or not fix.verified:
+        why = "there is no verified fix"
+    elif program.original or program.mutations or fix.changes.original_nodes:
+        why = "the model writes to its buffers or inputs, which only apply_fix can do for it"
+    else:
+        draft = Path(tempfile.mkdtemp(dir=program.folder), "fixed.pt2")
+        outcome: Outcome = oracle.submit(SaveFix(fix.changes, draft)).result()
+        why = outcome.message or "the saved model does not match when it is loaded"
+        if outcome.status is Status.MATCH:
+            shutil.move(draft, path)
+            notes = ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
+            return replace(report, fix=replace(fix, saved=str(path)), notes=report.notes + notes)
+    return replace(report, notes=[*report.notes, f"{path} was not written: {why}."])
+
+
+@dataclass(frozen=True)
+class SaveFix(Trial):
+    changes: Changes
+    path: Path
+
+    def run(self, context: Context) -> Outcome:
+        program, case = context.program, context.case
+        variant, results = variant_of(program, self.changes), self.path.with_name("results.pt")
+        tally.builds += 1
+        try:
+            with context.lowered_side():
+                held = with_elements(program, self.changes.pytorch_nodes)
+                library = context.backend.save(
+                    *fixed_program(program, case, variant), dict(variant.options), held, self.path
+                )
+        except Failed as failed:
+            return failed.outcome
+        modules = " ".join([*case.output_modules, *(spec for spec in context.settings.imports if "/" not in spec)])
+        calls = [case.arguments_file(call) for call in case.calls]
+        command = [sys.executable, "-c", _LOADER, library, modules, self.path, results, *calls]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")  # type: ignore[arg-type]
+        if done.returncode:
+            return Outcome(Status.ERROR, message="loading it fails with " + done.stderr.strip().rpartition("\n")[2])
+        outputs = iter(torch.load(results, weights_only=False))
+        replay = Model(lambda *_, **__: next(outputs), lambda: (True, frozenset()))
+        return run_model(context, lambda: replay)[0]

@@ -1,0 +1,71 @@
+"""`--reference float`: the model with its weights in fp32, whatever dtype it was saved or loaded in."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from trt_minimize.frontend.inputs import Sample
+from trt_minimize.graph.capture import Capture
+from trt_minimize.graph.ir import leaves
+from trt_minimize.graph.layout import copied
+from trt_minimize.torch_private import pytree, with_weights
+
+HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def main_dtype(values: Iterable[Any]) -> torch.dtype:
+    """The dtype that most of these tensors' floating-point elements have."""
+    counts: Counter[torch.dtype] = Counter()
+    for value in values:
+        if isinstance(value, Tensor) and value.is_floating_point():
+            counts[value.dtype] += value.numel()
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def weights_of(model: nn.Module | ExportedProgram) -> list[Any]:
+    return list(model.parameters()) or [*model.buffers()]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def widened_sample(sample: Sample) -> Sample:
+    return Sample(sample.name, lambda: copied(sample.read(), widened))
+
+
+def widened_program(program: ExportedProgram) -> ExportedProgram:
+    """`program` is a copy, and is changed. Its nodes' `meta` is out of date afterwards, so it must be traced again."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wide_dtype)
+    weights = {**program.state_dict, **program.constants}
+    wide = pytree.tree_map_only(Tensor, lambda tensor: widened(tensor.detach()), weights)
+    parameters = {k: nn.Parameter(wide[k], x.requires_grad) for k, x in weights.items() if isinstance(x, nn.Parameter)}
+    return with_weights(program, wide | parameters)
+
+
+def following_casts(wide: Capture, narrow: Capture) -> frozenset[str]:
+    """The user's nodes whose dtype follows the model's, as `.to(x.dtype)` does, by two exports of one model."""
+
+    def named_dtypes(model: Capture) -> dict[object, tuple[str, set[torch.dtype]]]:
+        seen: Counter[object] = Counter()
+        found: dict[object, tuple[str, set[torch.dtype]]] = {}
+        for node in model.graph.nodes:
+            origin = model.origins[node.name]
+            if dtypes := {leaf for leaf in leaves((node.args, node.kwargs)) if isinstance(leaf, torch.dtype)}:
+                seen[place := (origin.module, origin.source)] += 1
+                found[place, seen[place]] = origin.name, dtypes
+        return found
+
+    before, after = named_dtypes(wide), named_dtypes(narrow)
+    changed = (before[key] for key in before.keys() & after.keys() if after[key][1] & HALVES.keys())
+    return frozenset(name for name, dtypes in changed if torch.float32 in dtypes)
+
+
+def _wide_dtype(leaf: Any) -> Any:
+    return torch.float32 if isinstance(leaf, torch.dtype) and leaf in HALVES else leaf
