@@ -194,6 +194,74 @@ def test_inductor_misplaces_a_write_to_a_buffer():
     assert all(culprit.stage == "state" for culprit in suite.hunts[0].report.culprits)
 
 
+def test_lost_write_under_inference_mode():
+    from fixtures import agreement
+
+    def loop():
+        with torch.inference_mode():
+            model, (sample,) = agreement.build("running_average")
+            fast = torch.compile(model, backend=planted_backends.stateless)
+            fast(*sample), fast(*sample)
+
+    assert list(culprit_ops(captured(loop).to_dict()).values()) == [[["copy_"]]]
+
+
+def test_integer_that_varies_reaches_one_build():
+    def bakes_integers(gm, examples):
+        """Planted."""
+        first = {}
+        return lambda *inputs: gm(*(first.setdefault(at, x) if type(x) is int else x for at, x in enumerate(inputs)))
+
+    def loop():
+        fast = torch.compile(lambda x, n: x.sin() * n, backend=bakes_integers)
+        for n in (2, 3, 4):
+            fast(torch.randn(4), n)
+
+    assert [each.report.verdict for each in captured(loop).hunts] == ["pass", "fail"]
+
+
+def test_mode_reaches_a_backend_of_the_scripts_own():
+    def backend(gm, examples, mode=None):
+        """Planted."""
+        return (lambda *inputs: [torch.ops.aten.neg(x) for x in gm(*inputs)]) if mode and len(examples) > 1 else gm
+
+    assert captured(lambda: torch.compile(torch.sub, backend=backend, mode="fast")(*torch.randn(2, 4))).exit_code == 1
+
+
+def test_dynamic_graph_gets_only_shapes_and_floats_that_it_had():
+    class Heads(nn.Module):
+        scale = 0.5
+
+        def forward(self, x):
+            return nn.functional.layer_norm(x.reshape(len(x), 4, -1), [4], eps=self.scale).tanh()
+
+    suite = captured(lambda: faulty(Heads(), "tanh", dynamic=True)(torch.randn(3, 16)))
+    assert list(culprit_ops(suite.to_dict()).values()) == [[["tanh"]]]
+
+
+def test_uninitialised_memory_before_a_graph_break():
+    def function(x):
+        out, y = torch.empty(64), x.sin()
+        torch._dynamo.graph_break()
+        return out.copy_(y) * 2
+
+    assert captured(lambda: torch.compile(function, backend="eager")(torch.randn(64))).exit_code == 0
+
+
+def test_new_graph_break_is_no_news():
+    for name, breaks in (("old", False), ("new", True)):
+
+        def function(x, breaks=breaks):
+            x = x.sin()
+            if breaks:
+                torch._dynamo.graph_break()
+            return x.tanh()
+
+        suite = captured(lambda function=function: faulty(function, "tanh")(torch.randn(4)))
+        Path(f"{name}.json").write_text(json.dumps(suite.to_dict()))
+    assert cli("diff", "old.json", "new.json").code == 0
+
+
 def test_torch_compile_is_itself_again_afterwards():
     original = torch.compile
     with trt_minimize.capture() as block:

@@ -83,7 +83,7 @@ def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> l
     if notes or found.notes:
         return notes
     if found.matched and not report.culprits:
-        return ["Only the whole build fails: the same nodes are right when they are rebuilt for the search."]
+        return ["Only your own build fails. Its nodes are right when they are exported as ATen ops and built again."]
     return []
 
 

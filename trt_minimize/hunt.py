@@ -90,6 +90,8 @@ class Hunt:
             report.complete = False
         if self._settings.save_fix and report.fix is None:
             report.notes.append(f"{self._settings.save_fix} was not written, since no fault was found to fix.")
+        if self._settings.repro and report.verdict == "fail" and not report.culprits:
+            report.notes.append("No reproducer was written, since no culprit was found.")
         report.finished = not ended
         report.notes += self._pool.notes
         self._pool.notes.clear()

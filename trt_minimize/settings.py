@@ -16,6 +16,7 @@ LEVELS = ("aten", "core", "prims")
 CUDA_GRAPH_MODES = ("full", "piecewise")
 ROUTES = ("export", "compile")  # by which a script reached its backend
 SUITE_VERSION = 2
+MODE_OPTION = "torch.compile mode"  # the key under which a script's `mode=` is kept among its options
 MAX_CALLS, MAX_MIB = 16, 2048  # what is kept of a script: calls of each graph, and inputs in all
 RULES = ("ties", "cancellation", "tf32", "fp16_sums")  # the exceptions to the tolerance that a backend may claim
 # The settings that decide what is compiled, and so must go with a fix.

@@ -4,7 +4,7 @@ import copy
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -131,12 +131,17 @@ def mark_dynamic(tensor: Tensor, dim: int) -> None:
     _find("torch._dynamo", "maybe_mark_dynamic")(tensor, dim)
 
 
-def compile_always(module: Any, **arguments: Any) -> Callable[..., Any]:
-    """`torch.compile`, without the limit on recompiles past which it would run the module in PyTorch."""
+def compile_always(module: Any, varying: Collection[str] = (), **arguments: Any) -> Callable[..., Any]:
+    """`torch.compile`, without the limit on recompiles past which it would run the module in PyTorch.
+
+    The integer arguments named in `varying` are dynamic from the first call on.
+    """
     compiled, config = torch.compile(module, **arguments), _find("torch._dynamo", "config")
+    sources = ",".join(f"L[{name!r}]" for name in varying)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+        limits = config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
+        with limits, torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
             return compiled(*args, **kwargs)
 
     return run

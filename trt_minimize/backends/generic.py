@@ -18,7 +18,7 @@ from trt_minimize.backends.cuda_graphs import Replayed
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.imports import find_function
-from trt_minimize.settings import RULES, Settings
+from trt_minimize.settings import MODE_OPTION, RULES, Settings
 
 _GRAPH = "program.module(check_guards=False)"
 _FP32_SUMS = tuple(rule for rule in RULES if rule != "fp16_sums")  # PyTorch's own kernels keep sums in fp32
@@ -32,7 +32,7 @@ class Function(Backend):
         self.traits = Traits({"backend": name})
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
-        run = self._compile(case.load_module(), [], options, cuda_graphs)
+        run = self._compile(case.load_module(), case.varying_integers(), options, cuda_graphs)
         return Lowered(marking(run, [case.dynamic.get(name, ()) for name in case.names]))
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
@@ -44,7 +44,7 @@ class Function(Backend):
         return Lowered(marking(self._compile(source.module, examples, options, cuda_graphs), source.dynamic))
 
     def _compile(
-        self, module: Any, examples: list[Tensor], options: Mapping[str, Any], cuda_graphs: str | None
+        self, module: Any, examples: list[Any], options: Mapping[str, Any], cuda_graphs: str | None
     ) -> Callable[..., Any]:
         merged = {**self._options, **options}
         run = self._function(module, examples, **({"options": merged} if merged else {}))
@@ -60,6 +60,8 @@ class Function(Backend):
         return None
 
     def _options_argument(self) -> str:
+        if MODE_OPTION in self._options:
+            return f", mode={self._options[MODE_OPTION]!r}"
         return f", options={dict(self._options)!r}" if self._options else ""
 
 
@@ -108,8 +110,11 @@ class Compiler(Function):
             if option not in torch_private.inductor_options():
                 raise unknown("inductor option", option, torch_private.inductor_options())
 
-        def compile_(module: fx.GraphModule, _: Sequence[Tensor], **options: Any) -> Callable[..., Any]:
-            run = torch_private.compile_always(module, backend=function, **options)
+        def compile_(module: fx.GraphModule, examples: Sequence[Any], options: Any = None) -> Callable[..., Any]:
+            """For the user's module, `examples` are only the names of the integers that vary."""
+            given = dict(options or {})
+            mode, varying = given.pop(MODE_OPTION, None), [name for name in examples if isinstance(name, str)]
+            run = torch_private.compile_always(module, varying, backend=function, mode=mode, options=given or None)
             if not settings.options.get("triton.cudagraphs"):
                 return run
             # In this mode, it is documented that a call overwrites the results of the one before.
@@ -117,7 +122,7 @@ class Compiler(Function):
                 Tensor, Tensor.clone, run(*args, **kwargs)
             )
 
-        super().__init__(getattr(function, "__name__", name), compile_, settings.options)
+        super().__init__(name if function is name else "script's own", compile_, settings.options)
         self._name, self.keeps_parameters = name, True
         if name in ("inductor", "aot_eager"):
             self.traits = Traits({"backend": name}, rules=_FP32_SUMS)

@@ -58,6 +58,11 @@ class Case:
         """Importing these registers the types of the model's outputs."""
         return sorted(set(re.findall(r'"type": "([\w.]+)\.\w+"', self.output_layout)) - {"builtins"})
 
+    def varying_integers(self) -> list[str]:
+        """The inputs of a captured graph that are Python integers."""
+        given = self.named(self.arguments(self.calls[0])) if self.part else {}
+        return [name for name, value in given.items() if type(value) is int]
+
     def arguments_file(self, call: Call) -> Path:
         return self.folder / f"arguments-{call.values}.pt"
 

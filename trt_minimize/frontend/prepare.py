@@ -239,6 +239,8 @@ def _difference(program: Program, case: Case) -> str:
     def agrees(call: Call, label: str) -> bool:
         if label not in names or label not in case.labels[call.values]:
             return label in outputs_among(case.labels[call.values])
+        if names[label] in program.nodes and program.nodes[names[label]].is_uninitialised:
+            return True
         return compare(case.expected(call)[label], program.reader(call)(names[label]), Rule(case.rounding)).ok
 
     for call in {call.values: call for call in case.calls}.values():

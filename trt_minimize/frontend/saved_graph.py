@@ -3,11 +3,12 @@
 Saved files name `build_graph`, `_Named` and `graph.ir.resolve`, so those must stay where they are.
 """
 
+import pkgutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import cloudpickle
@@ -19,6 +20,7 @@ from trt_minimize.graph.ir import op_name, resolve
 from trt_minimize.torch_private import OperatorBase, OpOverloadPacket, has_plain_signature
 
 FORMAT, VERSION = "trt_minimize_graph", 1  # a key of the saved dict, and its value
+DYNAMIC = "trt_minimize_dynamic"  # in a module's `meta`: the dynamic dimensions of each input, or None for an int
 _META = ("stack_trace", "nn_module_stack", "custom")
 
 
@@ -66,7 +68,9 @@ def load_graph(saved: Mapping[str, Any], path: Path, device: torch.device, map_l
         weights = {name: torch.load(path.parent / file, map_location) for name, file in saved["weights"].items()}
     except OSError as error:
         raise InputError(f"{path} needs {error.filename}, which cannot be read.\nCopy the whole folder.") from error
-    return build_graph({**saved, "attributes": saved["attributes"] | weights}, device)
+    module = build_graph({**saved, "attributes": saved["attributes"] | weights}, device)
+    module.meta[DYNAMIC] = saved.get("dynamic", [])
+    return module
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,12 @@ class _Named:
     node: str
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, OperatorBase | OpOverloadPacket):
             return resolve, (str(value) if isinstance(value, OpOverloadPacket) else op_name(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__.startswith("torch."):
+            return pkgutil.resolve_name, (value.__name__.replace(".", ":", 1),)  # such as `torch.ops`
         if isinstance(value, fx.GraphModule) and has_plain_signature(value.graph):
             return build_graph, (describe_graph(value.graph, value),)
         return super().reducer_override(value)
@@ -86,4 +92,4 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def save(value: nn.Module | Mapping[str, Any], path: Path) -> None:
     """As `torch.save`. Classes and functions that no module defines are saved whole."""
     with path.open("wb") as file:
-        torch.save(value, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
+        torch.save(value, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=Pickler))

@@ -83,6 +83,7 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         exported = _exported_again(program, widening.widened_sample(_as_exported(samples[0], model)), device, model)
         return Subject(exported, model.graph, wide, notes, code, path=path, given=model, dtype=dtype)
     given = moved_module(model, device, share_parameters=True)
+    given = given.to(dtype) if settings.precision else given  # a cast also takes the buffers that were left in fp32
     subject = _as_subject(moved_module(model, device, False).float(), wide, settings, device, notes, code, path)
     return replace(subject, given=given, dtype=dtype)
 

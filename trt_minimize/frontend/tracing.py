@@ -16,6 +16,7 @@ from torch.export import Dim, ExportedProgram
 from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.frontend.binding import Arguments, Binder, describe, fitted, readings
 from trt_minimize.frontend.inputs import Sample
+from trt_minimize.frontend.saved_graph import DYNAMIC
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.shapes import resized
 from trt_minimize.settings import Profile
@@ -36,6 +37,8 @@ def trace(
     The inputs go where the weights are or, if there are none, to `device`.
     """
     first, home = samples[0], _home(module) or device
+    if isinstance(module, fx.GraphModule) and any(dims != [] for dims in module.meta.get(DYNAMIC, ())):
+        return _as_dynamo_traced(module, first, home)
     errors = []
     for at, reading in enumerate(readings(first.read())):
         try:
@@ -77,6 +80,13 @@ def trace(
         return example
 
     return _export(module, pytree.tree_map_only(Tensor, largest, call), first.name, dynamic)
+
+
+def _as_dynamo_traced(module: fx.GraphModule, sample: Sample, home: torch.device | None) -> ExportedProgram:
+    """A captured graph says which of its inputs' sizes were dynamic, and which inputs were integers that vary."""
+    args = tuple(x.to(home or x.device, copy=True) if isinstance(x, Tensor) else x for x in sample.read())
+    dynamic = [Dim.AUTO if dims is None else dict.fromkeys(dims, Dim.AUTO) for dims in module.meta[DYNAMIC]]
+    return _export(module, (args, {}), sample.name, tuple(dynamic))
 
 
 def _home(module: nn.Module) -> torch.device | None:

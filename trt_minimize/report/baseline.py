@@ -23,9 +23,24 @@ def compare(old: Report | Suite, new: Report | Suite) -> None:
     for entry in entries(new):
         earlier = before.get(entry.name) if isinstance(old, Suite) else old
         if entry.report:
-            matcher = Matcher(earlier or Report(), entry.report)
+            moved = _holding_its_lines(old, entry.report, earlier) if isinstance(new, Suite) and new.script else None
+            earlier = moved or earlier
+            matcher = Matcher(earlier or Report(), entry.report, same_program=moved is not None)
             _mark(earlier or Report(), entry.report, matcher)
             entry.report.changed = list(dict.fromkeys(_changes(earlier, entry.report, matcher))) if earlier else []
+
+
+def _holding_its_lines(old: Report | Suite, new: Report, namesake: Report | None) -> Report | None:
+    """A new graph break renumbers a script's graphs. Then a graph is known by the source lines of its culprits."""
+
+    def shared(report: Report | None) -> int:
+        lines = [
+            {(n.op, n.source) for c in each.culprits for n in c.nodes if n.source} for each in (report or Report(), new)
+        ]
+        return len(lines[0] & lines[1])
+
+    best = max((entry.report for entry in entries(old)), key=shared, default=None)
+    return best if shared(best) > shared(namesake) else None
 
 
 def _mark(old: Report, new: Report, matcher: Matcher) -> None:

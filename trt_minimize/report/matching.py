@@ -34,12 +34,12 @@ class _Graph:
 
 
 class Matcher:
-    def __init__(self, old: Report, new: Report) -> None:
+    def __init__(self, old: Report, new: Report, same_program: bool = False) -> None:
         self._old, self._new = _Graph(old), _Graph(new)
         before, after = self._old.kinds.keys(), self._new.kinds.keys()
         self.unchanged = not (before and after) or self._old.structure == self._new.structure
         self.likeness = 1.0 if self.unchanged else 2 * len(before & after) / (len(before) + len(after))
-        self.same_model = self.likeness >= _SAME_MODEL
+        self.same_model = same_program or self.likeness >= _SAME_MODEL
 
     def closeness(self, old: Culprit, new: Culprit) -> int:
         """2 for the same place, 1 for one that has moved or been renamed, and 0 for another."""

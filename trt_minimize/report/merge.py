@@ -48,7 +48,9 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
 
     leading = min(reports, key=earliest, default=Report(message="No graph was compiled."))
     if leading.verdict == "pass":
-        leading = max(reports, key=lambda each: (each.error and each.error.value) or 0)
+        leading = max(
+            reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0)
+        )
     last = max((script_call(sample) or 0 for report in reports for sample in report.samples), default=0)
     notes = [
         f"{graph}: {each.message}" for graph, each in named if each.verdict == "inconclusive" and each is not leading

@@ -11,11 +11,12 @@ from torch import Tensor, fx, nn
 
 from trt_minimize import torch_private
 from trt_minimize.frontend import saved_graph
-from trt_minimize.graph.layout import storage_of
+from trt_minimize.graph.layout import identical, storage_of
 from trt_minimize.graph.shapes import sizes
 from trt_minimize.script.patching import rebind
-from trt_minimize.script.recorder import Recorder
+from trt_minimize.script.recorder import Graph, Recorder
 from trt_minimize.script.values import op_imports, pickled, plain_options, size_of, snapshot
+from trt_minimize.settings import MODE_OPTION
 
 _TENSORRT = ("tensorrt", "torch_tensorrt", "aot_torch_tensorrt_aten")
 WeightFiles = dict[Hashable, str]
@@ -66,7 +67,9 @@ class _Site:
         self.__name__ = "trt_minimize"
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        return _Compiled(self, module, examples).run
+        with self.recorder.guarding(Graph(f"{self.label}'s graph", {})):
+            return _Compiled(self, module, examples).run
+        return module
 
     def counting(self, compiled: Any) -> Any:
         def count(*_: Any) -> None:
@@ -97,6 +100,8 @@ class _Site:
             function = torch_private.find_backend(backend)
             if callable(backend) or not getattr(function, "__module__", "").startswith("torch."):
                 backend = pickled(function, "backend", self.recorder)
+        if self._mode and backend != "inductor":
+            options[MODE_OPTION] = self._mode
         return str(backend), plain_options({k: v for k, v in options.items() if v is not None}, self.recorder)
 
 
@@ -111,34 +116,45 @@ class _Compiled:
         on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in examples) or "cuda" in module.code
         self._device = "cuda" if on_gpu else "cpu"
         self._graph = self._recorder.add_graph(site.label, "compile", *site.lowering, self._device)
+        # Dynamo passes a Python float as a tensor, which the graph at once reads back.
+        self._floats = [at for at, node in enumerate(self._placeholders) if _is_float(node, examples[at])]
         self._cases: dict[Hashable, dict[str, Any]] = {}
 
     def run(self, *inputs: Any) -> Any:
         recorder = self._recorder
         data = {at: x for at, x in enumerate(inputs) if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)}
+        data = {at: x for at, x in data.items() if at not in self._floats}
         buffers = {at: x for at, x in data.items() if "_buffers_" in self._placeholders[at].name}
         if not self._site.active or not recorder.admits(self._graph, lambda: size_of(data) - size_of(buffers)):
             return self._module(*inputs)
-        before, versions = None, {at: _version(x) for at, x in buffers.items()}
+        before = None
         with recorder.guarding(self._graph):
             before = snapshot(data)
         outputs = self._module(*inputs)
         with recorder.guarding(self._graph):
             if before is not None:  # a buffer that the graph writes to is an input of each call
-                constant = {at for at, x in buffers.items() if versions[at] == _version(x)}
+                constant = {at for at, x in buffers.items() if identical(before[at], x.cpu())}
                 self._keep(inputs, {at: x for at, x in before.items() if at not in constant})
         return outputs
 
     def _keep(self, inputs: Sequence[Any], data: Mapping[int, Tensor]) -> None:
-        fixed = {at: x for at, x in enumerate(inputs) if at not in data and not self._size_in(at, data)}
+        numbers = {
+            at: x for at, x in enumerate(inputs) if self._symbols[at] is not None and not self._size_in(at, data)
+        }
+        fixed = {at: x for at, x in enumerate(inputs) if at not in data and self._symbols[at] is None}
+        fixed |= {at: inputs[at].item() for at in self._floats}
         autocast = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
         key = autocast, *((at, _identity(x)) for at, x in fixed.items())
         if key not in self._cases:
-            saved_graph.save(self._described(inputs, data, autocast), path := self._recorder.new_file("graph", ".pt"))
+            if self._cases:
+                self._recorder.note(
+                    f"{self._graph.name} ran with several sets of weights. Each got a build of its own."
+                )
+            path = self._recorder.new_file("graph", ".pt")
+            saved_graph.save(self._described(inputs, data, numbers, autocast), path)
             self._cases[key] = self._recorder.add_case(self._graph, path.name, imports=op_imports(self._module))
-        case = self._cases[key]
-        case["profile"] = self._profile(data, case.get("profile", {}))
-        self._recorder.add_call(case, max(self._site.calls, 1), functools.partial(torch.save, tuple(data.values())))
+        save = functools.partial(torch.save, (*data.values(), *numbers.values()))
+        self._recorder.add_call(self._cases[key], max(self._site.calls, 1), save)
 
     def _size_in(self, at: int, data: Mapping[int, Tensor]) -> tuple[int, int] | None:
         """The tensor and the dimension whose size the input `at` is, if it is one."""
@@ -147,14 +163,20 @@ class _Compiled:
         )
         return next(places, None)
 
-    def _described(self, inputs: Sequence[Any], data: Mapping[int, Tensor], autocast: Any) -> dict[str, Any]:
+    def _described(
+        self, inputs: Sequence[Any], data: Mapping[int, Tensor], numbers: Mapping[int, int], autocast: Any
+    ) -> dict[str, Any]:
         graph, made, weights = fx.Graph(), dict[fx.Node, Any](), {}
         nodes = self._placeholders
-        made |= {nodes[at]: graph.placeholder(nodes[at].name) for at in data}
+        made |= {nodes[at]: graph.placeholder(nodes[at].name) for at in (*data, *numbers)}
         for at, (node, value) in enumerate(zip(nodes, inputs, strict=True)):
             if at in data:
                 on_cpu = self._device != value.device.type  # samples are loaded onto the GPU
                 made[node] = graph.call_method("cpu", (made[node],)) if on_cpu else made[node]
+            elif at in numbers:
+                continue
+            elif at in self._floats:
+                made |= dict.fromkeys([node, *node.users], value.item())
             elif size := self._size_in(at, data):
                 made[node] = graph.call_method("size", (made[nodes[size[0]]], size[1]))
             elif isinstance(value, Tensor):
@@ -169,7 +191,9 @@ class _Compiled:
         for node in graph.nodes:
             stack = node.meta.get("nn_module_stack", {}).items()
             node.meta["nn_module_stack"] = {key: (_path(path), _class_name(kind)) for key, (path, kind) in stack}
-        return saved_graph.describe_graph(graph, self._module, leaving=weights) | {"weights": weights}
+        dynamic = [[dim for dim, size in enumerate(self._shapes[at]) if not isinstance(size, int)] for at in data]
+        described = saved_graph.describe_graph(graph, self._module, leaving=weights)
+        return described | {"weights": weights, "dynamic": [*dynamic, *[None] * len(numbers)]}
 
     def _weight_file(self, tensor: Tensor) -> str:
         files = self._site.weight_files
@@ -180,21 +204,10 @@ class _Compiled:
             files[key] = path.name
         return files[key]
 
-    def _profile(self, data: Mapping[int, Tensor], before: Mapping[str, str]) -> dict[str, str]:
-        """A range for each dynamic input that holds every call, and is wide enough to keep the input dynamic."""
-        pairs = (pair for at, x in data.items() for pair in zip(self._shapes[at], x.shape, strict=True))
-        larger = {size: actual + 1 for size, actual in pairs if getattr(size, "is_Symbol", False)}
-        profile = {}
-        for at, tensor in data.items():
-            if not all(isinstance(size, int) for size in self._shapes[at]):
-                name, now = self._placeholders[at].name, list(tensor.shape)
-                above = [size if isinstance(size, int) else int(size.subs(larger)) for size in self._shapes[at]]
-                earlier = (
-                    [list(map(int, shape.split("x"))) for shape in before[name].split(",")] if before else [now] * 3
-                )
-                corners = map(min, earlier[0], now), earlier[1], map(max, earlier[2], above)
-                profile[name] = ",".join("x".join(map(str, corner)) for corner in corners)
-        return profile
+
+def _is_float(node: fx.Node, example: Any) -> bool:
+    is_scalar = isinstance(example, Tensor) and example.dtype is torch.float64 and example.is_cpu and not example.dim()
+    return is_scalar and all(user.target == "item" for user in node.users)
 
 
 def _symbol(example: Any) -> Any:

@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 from torch import Tensor, fx
 
+from trt_minimize.frontend.saved_graph import Pickler
 from trt_minimize.graph.layout import copied, storage_of
 from trt_minimize.script.recorder import Recorder
 from trt_minimize.torch_private import OpOverload, OpOverloadPacket, defining_module, pytree
@@ -51,7 +52,8 @@ def pickled(value: Any, kind: str, recorder: Recorder) -> str:
         if module and _own_file(module.__name__):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        (path := recorder.new_file(kind, ".pickle")).write_bytes(cloudpickle.dumps(value))
+        with (path := recorder.new_file(kind, ".pickle")).open("wb") as file:
+            Pickler(file).dump(value)
     return path.name
 
 

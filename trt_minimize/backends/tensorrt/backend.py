@@ -78,7 +78,8 @@ class TensorRT(Backend):
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         if self._route == "compile":
-            return self._lazily(case.load_module(), [case.dynamic.get(name, ()) for name in case.names], options)
+            dynamic = [case.dynamic.get(name, ()) for name in case.names]
+            return self._lazily(case.load_module(), dynamic, options, case.varying_integers())
         program = case.load_program()
         args, kwargs = pytree.tree_map_only(str, lambda _: None, case.example())
         return self._compile(program, {"arg_inputs": args, "kwarg_inputs": kwargs}, options, cuda_graphs)
@@ -105,8 +106,14 @@ class TensorRT(Backend):
         excluded = {op for each in (self._options, options) for op in each.get("torch_executed_ops") or ()}
         return merged | {"torch_executed_ops": excluded, "device": self._device}
 
-    def _lazily(self, module: nn.Module, dynamic: Sequence[Iterable[int]], options: Mapping[str, Any]) -> Lowered:
-        lowered = compile_lazily(module, self._merged(options))
+    def _lazily(
+        self,
+        module: nn.Module,
+        dynamic: Sequence[Iterable[int]],
+        options: Mapping[str, Any],
+        varying: Collection[str] = (),
+    ) -> Lowered:
+        lowered = compile_lazily(module, self._merged(options), varying)
         lowered.run = marking(lowered.run, dynamic)
         return lowered
 

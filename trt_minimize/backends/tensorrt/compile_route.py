@@ -1,6 +1,6 @@
 """Torch-TensorRT as a backend of `torch.compile`, which prepares a graph in its own way."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import fx, nn
@@ -12,7 +12,7 @@ from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.graph.functional import tag
 
 
-def compile_lazily(module: nn.Module, options: Mapping[str, Any]) -> Lowered:
+def compile_lazily(module: nn.Module, options: Mapping[str, Any], varying: Collection[str]) -> Lowered:
     """It is built in its first call. A build that fails raises, where users would get PyTorch and a warning."""
 
     def backend(graph: fx.GraphModule, examples: Any) -> Any:
@@ -24,5 +24,5 @@ def compile_lazily(module: nn.Module, options: Mapping[str, Any]) -> Lowered:
         lowered.left |= left_to_pytorch(built)
         return tensorrt_errors(running=True)(built.__call__)
 
-    lowered = Lowered(torch_private.compile_always(module, backend=backend), compiled=False)
+    lowered = Lowered(torch_private.compile_always(module, varying, backend=backend), compiled=False)
     return lowered
