@@ -516,3 +516,12 @@ class TestSamplesAndShapes:
 
     def test_cuda_graphs_need_a_gpu(self):
         hunt(chain, "--cuda-graphs", "full").inconclusive("need a CUDA GPU")
+
+
+@pytest.mark.parametrize("first", ["argmax", "topk"])
+def test_pair_in_a_model_whose_outputs_are_integers(first):
+    def model(x):
+        return (x.tanh().argmax(1) if first == "argmax" else (x + 2).topk(3).indices) * 1000 + 3
+
+    rounding = {"at": "tanh", "by": 1 + 1e-7}
+    hunt(model, *planted(rounding, {"at": "mul", "with": [first]})).found([first, "mul"])

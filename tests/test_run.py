@@ -248,6 +248,18 @@ def test_uninitialised_memory_before_a_graph_break():
     assert captured(lambda: torch.compile(function, backend="eager")(torch.randn(64))).exit_code == 0
 
 
+def test_graph_that_returns_no_tensor():
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        torch._assert_async(y.sum() < 100)
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    suite = captured(lambda: faulty(function)(torch.randn(4)))
+    assert (len(suite.hunts), suite.exit_code) == (3, 0)
+
+
 def test_new_graph_break_is_no_news():
     for name, breaks in (("old", False), ("new", True)):
 

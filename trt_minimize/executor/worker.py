@@ -21,7 +21,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
-from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.executor.reply import OutOfMemory, run_task
 
 
@@ -104,7 +104,8 @@ def _work(connection: Connection, folder: Path, threads: int) -> None:
             task = connection.recv_bytes()
             reply = run_task(lambda: pickle.loads(task)())  # noqa: B023
             if reply.error and not isinstance(reply.error, InputError | Inconclusive | OutOfMemory | OSError):
-                reply = replace(reply, error=RuntimeError("".join(traceback.format_exception(reply.error))))
+                told = "".join(traceback.format_exception(reply.error))
+                reply = replace(reply, error=RuntimeError(f"{summarize(reply.error)}\n\n{told}"))
             with suppress(OSError):
                 sys.stdout.flush()
             connection.send(reply)

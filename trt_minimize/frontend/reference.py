@@ -20,6 +20,7 @@ from trt_minimize.frontend.tracing import failing_line
 from trt_minimize.graph.layout import copied, identical
 from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import exactly, random_reference
+from trt_minimize.report.merge import NOTHING_LOWERED
 from trt_minimize.torch_private import pytree
 
 _LEAST_CALLS = 4
@@ -192,6 +193,8 @@ def _weaknesses(case: Case) -> list[str]:
     for call in {call.values: call for call in case.calls if not call.varied}.values():
         for label in case.labels[call.values]:
             flaws.setdefault(label, set()).add(_flaw(case.expected(call)[label]))
+    if case.part and not flaws:  # it only does what Python would
+        raise Inconclusive(NOTHING_LOWERED)
     weak = {label: found for label, found in flaws.items() if None not in found}
     notes = [f"PyTorch's own {label} is {' or '.join(sorted(map(str, found)))}." for label, found in weak.items()]
     usable = {None, "partly NaN", *(("all zeros", "empty") if case.part else ())}

@@ -218,9 +218,11 @@ def summary(report: Report) -> list[str]:
             f"{coverage.lowered} of {plural(coverage.nodes, 'node')} ran in {backend_name(report)}"
             + (f"; PyTorch ran {left}." if left else ".")
         )
-    lines += (f"Not scanned alone: {_span(each.nodes)} ({each.reason})" for each in report.unscanned[:5])
-    if len(report.unscanned) > 5:
-        lines.append(f"{len(report.unscanned) - 5} more were not scanned alone; the JSON report lists them.")
+    shown = report.unscanned[:5] if report.verdict == "fail" else []
+    lines += (f"Not scanned alone: {_span(each.nodes)} ({each.reason})" for each in shown)
+    if rest := len(report.unscanned) - len(shown):
+        more = " more" * bool(shown)
+        lines.append(f"The JSON report lists {rest}{more} of the nodes that could not be scanned alone.")
     if report.tolerance_rules:
         lines.append(f"Tolerance rules that changed a result: {', '.join(report.tolerance_rules)}.")
     return lines + [f"Note: {note}" for note in report.notes]

@@ -90,6 +90,8 @@ class _Run:
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(x.shape, generator=generator).to(x) / _size(x) for x in ends]
         names = [name for name in values if self._errors.get(name)]
+        if not (ends and names):  # the outputs are integers, or no node rounds
+            return {}
         gradients = torch.autograd.grad(ends, [values[name] for name in names], weights, allow_unused=True)
         return {
             name: self._errors[name] * _size(gradient * self._scale(self._program.nodes[name], values[name].detach()))
