@@ -16,7 +16,9 @@ _KEPT = 3  # ranges that are followed at each width: those that leave the least 
 def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
     """If the nodes' own errors, simulated in PyTorch, explain `failure`: the few that matter most, confirmed."""
     scanned = asker.evidence.scanned
-    errors = {node: gap.relative_l2 or 0.0 for node in nodes if node in scanned and (gap := scanned[node].gap)}
+    gaps = {node: gap for node in nodes if node in scanned and (gap := scanned[node].gap)}
+    # A node that was wrong beside another in its pack shows a fault, which would explain anything as rounding.
+    errors = {node: (gap.relative_l2 or 0.0) * gap.ok for node, gap in gaps.items()}
     observed = failure.gap and failure.gap.relative_l2
     ranking = asker.oracle.rank(errors, failure) if observed else None
     if not (ranking and observed) or ranking.error < _EXPLAINED_SHARE * observed:
