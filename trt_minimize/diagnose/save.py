@@ -15,13 +15,14 @@ from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Report
 from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.runtime.saving import fixed_program
+from trt_minimize.torch_private import pytree
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.direct import Model, run_model
 from trt_minimize.trial.specs import Trial
 
-_LOADER = """
+_LOADER = f"""
 import importlib, sys, torch
-from torch.utils._pytree import tree_leaves
+from {pytree.__name__} import tree_leaves
 library, modules, path, results, *calls = sys.argv[1:]
 for name in modules.split():
     importlib.import_module(name)
