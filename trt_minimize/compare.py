@@ -1,6 +1,7 @@
 """Two results -> match or not, and by how much. docs/judging.md states the rule and its reasons."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,10 +18,13 @@ _ELEMENT_FACTOR = 10.0  # one element may be this much further off than the tens
 _BULK_FACTOR = 50.0  # and this much, what is left when outliers are set aside
 _LEAST_BULK, _BULK_FLOOR = 16, 1e-3  # the elements, and the share of the scale, that make the rest worth judging
 _NOISE_FACTOR = 4.0  # headroom over rounding noise that was measured
-_SUMMING_FACTOR = 1.5  # and over the error of fp16 sums, which varies little
-MOST_GROWTH = 5.0  # of an allowance for those sums: from that of fp16 to that of bf16
+_SIMULATED_FACTOR = 1.5  # and over a simulated error, which varies little
+MOST_GROWTH = 5.0  # of an allowance for fp16 sums: from that of fp16 to that of bf16
+_CHUNK = 2**21  # elements that are compared at a time, which bounds the memory that a comparison takes
 _SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
 _MASK_SIZE, _MASK_GAP = 9e3, 100.0  # what sets mask values such as -1e4 and -1e9 apart from data
+
+Chunks = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # each call goes through two tensors' elements, as doubles
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,12 @@ class Rule:
     grid: torch.dtype | None = None  # a narrower dtype that must hold the result exactly
     noise: float = 0.0  # the RMS error that honest rounding was measured to cause here
     summing: float = 0.0  # the relative L2 error that keeping sums in fp16 was measured to cause here
+    peak: float = 0.0  # how many times that error the worst element had
 
     @property
     def allowance(self) -> float:
         own = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE) * (_NODE_SHARE if self.one_node else 1)
-        return min(math.hypot(own, _SUMMING_FACTOR * self.summing), MOST_GROWTH * own)
+        return min(math.hypot(own, _SIMULATED_FACTOR * self.summing), MOST_GROWTH * own)
 
     @property
     def overridden(self) -> bool:
@@ -56,10 +61,50 @@ def worst(gaps: list[Gap]) -> Gap:
     return replace(max(gaps, key=lambda gap: gap.severity), rules=tuple(rules))
 
 
+class Size:
+    """The root mean square and the peak of values that come in chunks. No square overflows or underflows."""
+
+    def __init__(self) -> None:
+        self.count, self.norm, self.peak = 0, 0.0, 0.0
+
+    def add(self, values: Tensor) -> "Size":
+        peak = float(values.abs().max()) if values.numel() else 0.0
+        norm = peak * float((values / peak).norm()) if 0 < peak < math.inf else peak
+        self.count, self.peak = self.count + values.numel(), max(self.peak, peak)
+        self.norm = math.hypot(self.norm, norm)
+        return self
+
+    @property
+    def rms(self) -> float:
+        return self.norm / math.sqrt(self.count or 1)
+
+
 def rms(values: Tensor) -> float:
-    """The root mean square, without overflow or underflow in the squares."""
-    peak = float(values.abs().max()) if values.numel() else 0.0
-    return peak * float((values / peak).square().mean().sqrt()) if 0 < peak < math.inf else peak
+    return Size().add(values).rms
+
+
+def in_chunks(expected: Tensor, got: Tensor) -> Chunks:
+    pairs = list(zip(expected.flatten().split(_CHUNK), got.flatten().split(_CHUNK), strict=True))
+    return lambda: ((a.double(), b.double()) for a, b in pairs)
+
+
+def where(chunks: Chunks, keep: Callable[[Tensor], Tensor]) -> Chunks:
+    """The elements whose expected value passes `keep`."""
+    return lambda: ((a[at], b[at]) for a, b in chunks() for at in [keep(a)])
+
+
+def sizes(chunks: Chunks) -> tuple[Size, Size]:
+    """Those of the expected values and of the errors."""
+    expected, error = Size(), Size()
+    for a, b in chunks():
+        expected.add(a)
+        error.add(a - b)
+    return expected, error
+
+
+def furthest(chunks: Chunks, scale: float) -> float:
+    """The largest error of one element, relative to its own size plus `scale`."""
+    return max((float(((a - b).abs() / (a.abs() + scale)).max()) for a, b in chunks() if a.numel()), default=0.0)
 
 
 def compare(expected: Tensor, got: Any, rule: Rule) -> Gap:
@@ -80,15 +125,13 @@ def compare(expected: Tensor, got: Any, rule: Rule) -> Gap:
     # An error of one subnormal step is rounding at any scale; GPUs may flush wider types' subnormals to zero.
     info = torch.finfo(expected.dtype)
     floor = info.tiny * info.eps if expected.dtype is torch.float16 else info.tiny
-    expected, got = expected.double().flatten(), got.double().flatten()
-
-    finite = expected.isfinite()
-    if not (finite.all() and got.isfinite().all()):
-        agree = (finite & got.isfinite()) | (expected == got) | (expected.isnan() & got.isnan())
-        if wrong := int((~agree).sum()):
-            return Gap(False, "non_finite", detail=f"NaN or inf differs in {wrong} of {agree.numel()} elements")
-        expected, got = expected[finite], got[finite]
-    return worst([_compare_floats(a, b, rule, floor) for a, b in _apart_from_masks(expected, got)])
+    chunks = in_chunks(expected, got)
+    if not all(bool((a.isfinite() & b.isfinite()).all()) for a, b in chunks()):
+        agreeing = ((a.isfinite() & b.isfinite()) | (a == b) | (a.isnan() & b.isnan()) for a, b in chunks())
+        if wrong := sum(int((~agree).sum()) for agree in agreeing):
+            return Gap(False, "non_finite", detail=f"NaN or inf differs in {wrong} of {got.numel()} elements")
+        chunks = where(chunks, Tensor.isfinite)
+    return worst([_compare_floats(part, rule, floor) for part in _apart_from_masks(chunks)])
 
 
 def compare_parts(expected: Tensor, got: Tensor, rule: Rule, labels: Tensor) -> Gap | None:
@@ -103,48 +146,45 @@ def _compare_integers(expected: Tensor, got: Tensor) -> Gap:
     wrong = int((expected != got).sum())
     if not wrong:
         return Gap(True, "exact", 0.0, 0.0, 0.0, 0.0)
-    error = (expected.double() - got.double()).abs()
+    size, error = sizes(in_chunks(expected, got))
     detail = f"{wrong} of {expected.numel()} elements differ"
-    relative = _ratio(rms(error), rms(expected.double()))
-    return Gap(False, "exact", wrong / expected.numel(), 0.0, relative, float(error.max()), detail)
+    return Gap(False, "exact", wrong / expected.numel(), 0.0, _ratio(error.rms, size.rms), error.peak, detail)
 
 
-def _apart_from_masks(expected: Tensor, got: Tensor) -> list[tuple[Tensor, Tensor]]:
+def _apart_from_masks(chunks: Chunks) -> list[Chunks]:
     """Split off huge fill values, which would otherwise set the scale and hide any error in the data."""
-    size = expected.abs()
-    huge = size >= _MASK_SIZE
-    if huge.any() and not huge.all() and size[huge].min() >= _MASK_GAP * size[~huge].max() > 0:
-        return [(expected[huge], got[huge]), (expected[~huge], got[~huge])]
-    return [(expected, got)]
+    huge, rest = where(chunks, lambda a: a.abs() >= _MASK_SIZE), where(chunks, lambda a: a.abs() < _MASK_SIZE)
+    least = min((float(a.abs().min()) for a, _ in huge() if a.numel()), default=0.0)
+    return [huge, rest] if least and least >= _MASK_GAP * sizes(rest)[0].peak > 0 else [chunks]
 
 
-def _compare_floats(expected: Tensor, got: Tensor, rule: Rule, floor: float) -> Gap:
-    error = (expected - got).abs()
-    max_abs = float(error.max()) if error.numel() else 0.0
-    if max_abs == 0:
+def _compare_floats(chunks: Chunks, rule: Rule, floor: float) -> Gap:
+    size, error = sizes(chunks)
+    if error.peak == 0:
         return Gap(True, "relative_l2", 0.0, None if rule.overridden else rule.allowance, 0.0, 0.0)
-    scale = rms(expected)
-    relative = _ratio(rms(error), scale)
 
     def gap(metric: str, value: float | None, allowed: float) -> Gap:
         ok = value is not None and value <= allowed
-        return Gap(ok, metric, value, allowed, relative, _ratio(max_abs, 1))
+        return Gap(ok, metric, value, allowed, _ratio(error.rms, size.rms), _ratio(error.peak, 1))
 
     if rule.overridden:
         rtol = rule.rtol or 0.0
-        bound = (rtol * scale if rule.atol is None else rule.atol) + rtol * expected.abs()
-        return gap("tolerance", _ratio(float((error / bound).nan_to_num(0, math.inf).max()), 1), 1.0)
+        atol = rtol * size.rms if rule.atol is None else rule.atol
+        excess = (((a - b).abs() / (atol + rtol * a.abs())).nan_to_num(0, math.inf) for a, b in chunks())
+        return gap("tolerance", _ratio(max(float(each.max()) for each in excess if each.numel()), 1), 1.0)
+
     slack = (floor + _NOISE_FACTOR * rule.noise) / rule.allowance
-    scale += slack
-    whole = gap("relative_l2", _ratio(rms(error), scale), rule.allowance)
-    furthest = _ratio(float((error / (expected.abs() + scale)).max()), 1)
-    element = gap("element", furthest, _ELEMENT_FACTOR * rule.allowance)
+    scale = size.rms + slack
+    whole = gap("relative_l2", _ratio(error.rms, scale), rule.allowance)
+    factor = max(_ELEMENT_FACTOR, _SIMULATED_FACTOR * rule.peak)
+    element = gap("element", _ratio(furthest(chunks, scale), 1), factor * rule.allowance)
     if not (whole.ok and element.ok):
         return element if whole.ok else whole
+
     # A few outliers may have set the scale. The rest must not be grossly wrong, if they are data and not noise.
-    bulk = (expected.abs() < scale) & (expected != 0)
-    if bulk.sum() >= max(_LEAST_BULK, 0.9 * bulk.numel()) and (size := rms(expected[bulk])) >= _BULK_FLOOR * scale:
-        rest = gap("bulk", _ratio(rms(error[bulk]), size + slack / _BULK_FACTOR), _BULK_FACTOR * rule.allowance)
+    bulk, bulk_error = sizes(where(chunks, lambda a: (a.abs() < scale) & (a != 0)))
+    if bulk.count >= max(_LEAST_BULK, 0.9 * size.count) and bulk.rms >= _BULK_FLOOR * scale:
+        rest = gap("bulk", _ratio(bulk_error.rms, bulk.rms + slack / _BULK_FACTOR), _BULK_FACTOR * rule.allowance)
         return whole if rest.ok else rest
     return whole
 

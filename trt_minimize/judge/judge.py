@@ -122,7 +122,8 @@ class Judge:
         noisy = self._run_changed(cut, read, sums) if sums.unamplified else {}
         for name in noisy.keys() & expected.keys():
             if moved := compare(expected[name], noisy[name], rules[name]).relative_l2:
-                rules[name] = replace(rules[name], summing=min(moved, sums.unamplified))
+                peak = noise.concentration(expected[name], noisy[name])
+                rules[name] = replace(rules[name], summing=min(moved, sums.unamplified), peak=peak)
         return rules
 
     def reader(self, cut: Cut, each: Call) -> Reader:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_minimize.compare import Rule, compare
+from trt_minimize.compare import Rule, compare, in_chunks, where
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend.imports import find_function
 from trt_minimize.graph.program import Program
@@ -43,10 +43,13 @@ def looks_like_scores(program: Program, name: str) -> bool:
 
 def cosine_error(pairs: Sequence[Pair]) -> tuple[float, int]:
     """One less the cosine similarity of the output that is furthest off, and the weight of that figure."""
-    flat = ((a.double().flatten(), b.double().flatten()) for a, b in pairs if a.is_floating_point())
-    finite = ((a[at], b[at]) for a, b in flat if (at := a.isfinite() & (a != 0) | a.isfinite() & (b != 0)).any())
-    errors = (1 - torch.cosine_similarity(a, b, 0, eps=0).nan_to_num(0) for a, b in finite)
-    return max([0.0, *map(float, errors)]), 1
+    errors = [0.0]
+    for chunks in (where(in_chunks(a, b), Tensor.isfinite) for a, b in pairs if a.is_floating_point()):
+        sums = [torch.stack([a @ b, a @ a, b @ b]) for a, b in chunks()]
+        dot, first, second = torch.stack(sums).sum(0)
+        if first != 0 or second != 0:
+            errors.append(1 - float((dot / (first.sqrt() * second.sqrt())).nan_to_num(0)))
+    return max(errors), 1
 
 
 def top1_error(pairs: Sequence[Pair]) -> tuple[float, int]:
