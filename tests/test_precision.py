@@ -103,6 +103,22 @@ assert "trt_minimize" not in sys.modules"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_plan_is_printed_as_plain_pytorch(backend):
+    model, x = drifting().eval(), torch.randn(4, 8)
+    names = {"model": copy.deepcopy(model)}
+    exec(recipe := report(model, x, precision="fp16", fix=True, backend=backend).fix.recipe, names)
+    assert "trt_minimize" not in recipe and names["model"][0][0].weight.dtype is torch.float16
+    with torch.no_grad():
+        assert relative(model(x), names["model"](x.half())) < 8e-3 < relative(model(x), model.half()(x.half()))
+
+
+def test_large_tensors_are_judged_to_their_last_element():
+    files = save(lambda x: x.neg().abs(), torch.randn(2**22 + 5))
+    result = run(*files, *planted({"at": "abs", "how": "element"})).found("abs_1")
+    assert result.report["error"]["metric"] == "element" and result.report["error"]["max_abs"] == pytest.approx(1)
+
+
 def test_near_tie_is_named_with_its_margin():
     x = torch.tensor([[1.0, 0.5, 1.0001]]).repeat(8, 1)
     result = hunt(lambda x: (x * 3).argmax(1) + 1, "--precision", "fp16", inputs=[x])

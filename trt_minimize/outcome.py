@@ -51,6 +51,11 @@ class Gap:
     weight: int = 0  # above 0 for a user's metric, which is judged on its weighted mean over the samples
 
     @property
+    def misshapen(self) -> bool:
+        """The result is not even a tensor of the right shape and dtype."""
+        return self.metric in ("type", "shape", "dtype")
+
+    @property
     def severity(self) -> tuple[bool, float]:
         """A key that sorts the worst gap last."""
         if self.value is None or not self.allowed:

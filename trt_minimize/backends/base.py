@@ -91,6 +91,7 @@ class Traits:
     partitions: bool = False  # nodes on either side of one that PyTorch runs go into different engines
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
+    fp32_option: str | None = None  # the option that lists patterns of modules which its autocast leaves alone
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
 
 

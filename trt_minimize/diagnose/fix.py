@@ -6,6 +6,7 @@ matched, is offered.
 
 import itertools
 import pprint
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ import torch
 from trt_minimize import describe
 from trt_minimize.diagnose.assess import Assess, Assessment, UnfixedLatency
 from trt_minimize.diagnose.faults import Fault, Inquiry
+from trt_minimize.diagnose.recipes import modules_of, start_recipe
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
 from trt_minimize.graph.precision import Plan
@@ -49,8 +51,7 @@ def find_fix(inquiry: Inquiry) -> Fix:
             changes = Changes(original_nodes=changes.original_nodes + oracle.program.listed(oracle.names(oracle.given)))
         elif changes.pytorch_nodes:
             changes.pytorch_nodes += oracle.program.listed(oracle.names(nodes_of(first.findings.obstacles)))
-        only_options = changes == Changes(options=changes.options) and inquiry.settings.backend == "tensorrt"
-        directly = oracle.whole(variant=variant_of(oracle.program, changes)) if only_options else None
+        recipe = start_recipe(inquiry, changes)
         result = oracle.submit(Assess(changes)).result()
         changes = replace(changes, following_casts=sorted(oracle.program.follows))
         if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
@@ -59,9 +60,8 @@ def find_fix(inquiry: Inquiry) -> Fix:
                 verified=True,
                 description=_describe(changes, inquiry, oracle.program),
                 changes=changes,
-                code=_code(
-                    inquiry, changes, oracle.program.digest, bool(directly and directly.result().status is Status.MATCH)
-                ),
+                code=_code(inquiry, changes, oracle.program.digest),
+                recipe=recipe(),
                 graph=oracle.program.digest,
                 error_before=report.error,
                 error_after=describe.error(result.outcome.gap),
@@ -86,6 +86,9 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
     touched = (each for name in names for each in (name, *program.nodes[name].operands))
     is_narrow = any(plan.dtype(each) in (torch.float16, torch.bfloat16) for each in touched)
     candidates = [Changes(options={name: value}) for name, value in inquiry.traits.remedies]
+    if option := inquiry.traits.fp32_option:
+        patterns = {f"{re.escape(path)}$" for path in modules_of(program, names)}
+        candidates.insert(0, Changes(options={option: sorted(patterns)}))
     if first.drift:
         if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault, curve)):
             yield Changes(fp32_nodes=fewest)
@@ -127,6 +130,7 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> list[str]:
                 curve.append([len(widened(chosen)) / total, outcome.gap.value])
         return next((at for at, outcome in enumerate(outcomes) if outcome.status is Status.MATCH), None)
 
+    oracle.submit(Assess(Changes(fp32_nodes=widened(fault.nodes))))  # the likely fix need not wait for the next line
     fewest = fault.nodes if first([fault.nodes]) == 0 else smallest_of_ranked(list(dict.fromkeys(ranked)), first)
     return [name for name in widened(fewest) if name not in others] if fewest else []
 
@@ -175,7 +179,7 @@ def _where(program: Program, names: Sequence[str]) -> str:
     return " and ".join(filter(None, [folded(list(whole.values()), most=None).replace("\n", ", "), others]))
 
 
-def _code(inquiry: Inquiry, changes: Changes, graph: str, works_directly: bool) -> str:
+def _code(inquiry: Inquiry, changes: Changes, graph: str) -> str:
     settings = {key: value for key, value in inquiry.report.settings.items() if key in APPLIED}
     made = {key: value for key, value in asdict(changes).items() if value}
     model = repr(inquiry.model_path) if inquiry.model_path else "model"
@@ -185,12 +189,7 @@ def _code(inquiry: Inquiry, changes: Changes, graph: str, works_directly: bool) 
         {"settings": settings, "fix": {"changes": made, "graph": graph}}, width=100, compact=True, sort_dicts=False
     )
     arguments = textwrap.indent(",\n".join((model, inputs, fix)), "    ")
-    code = f"import trt_minimize\n\nfixed = trt_minimize.apply_fix(\n{arguments},\n)"
-    if works_directly:
-        options = inquiry.traits.environment["compile_options"] | changes.options
-        arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
-        code += f"\n# Or, in your own build:\n# torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
-    return code
+    return f"import trt_minimize\n\nfixed = trt_minimize.apply_fix(\n{arguments},\n)"
 
 
 @dataclass(frozen=True)

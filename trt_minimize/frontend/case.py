@@ -14,9 +14,10 @@ from torch.export import ExportedProgram
 
 from trt_minimize.frontend.binding import Arguments
 from trt_minimize.frontend.imports import import_module
+from trt_minimize.frontend.mixed import mixed_precision
 from trt_minimize.frontend.moving import export, moved_program
 from trt_minimize.frontend.pt2 import load_pt2
-from trt_minimize.graph.layout import copied, identical
+from trt_minimize.graph.layout import floats_as, identical
 from trt_minimize.graph.program import Bounds, Call, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.store.tensors import TensorStore
@@ -38,6 +39,8 @@ class SavedModel:
     ranged: bool = False  # the ranges of its dynamic sizes come from the samples or from --profile
     cast: torch.dtype | None = None  # the module and its inputs are cast, as `module.half()` would cast them
     already_cast: tuple[bool, ...] | None = None  # if the model is in that dtype as given: which inputs are too
+    in_fp32: tuple[str, ...] = ()  # these two are for `mixed_precision`, which then takes the place of the cast
+    output_dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +80,7 @@ class Case:
         if dtype is None:
             return arguments
         leaves, layout = pytree.tree_flatten(arguments)
-        narrow = copied(leaves, lambda x: x.to(dtype) if x.is_floating_point() else x)
+        narrow = floats_as(dtype, leaves)
         chosen = zip(leaves, narrow, self.saved.already_cast or [True] * len(leaves), strict=True)
         cast_ones: Arguments = pytree.tree_unflatten([new if is_cast else old for old, new, is_cast in chosen], layout)
         return cast_ones
@@ -92,9 +95,9 @@ class Case:
         """Those outputs of the call at `index` that PyTorch itself overwrites in later calls."""
         return TensorStore(self.folder / f"later-{index}", self.device)
 
-    def example(self) -> Arguments:
+    def example(self, cast: bool = True) -> Arguments:
         """What the model is built for."""
-        leaves, layout = pytree.tree_flatten(self.arguments(self.calls[0], cast=True))
+        leaves, layout = pytree.tree_flatten(self.arguments(self.calls[0], cast))
         for at, name in enumerate(self.names):
             if self.saved.ranged and self.dynamic.get(name):
                 leaves[at] = resized(leaves[at], opt_shape(leaves[at].shape, self.dynamic[name]))
@@ -109,6 +112,8 @@ class Case:
         for spec in saved.code:
             import_module(spec)
         module: nn.Module = torch.load(saved.module, weights_only=False)
+        if saved.cast and saved.in_fp32:
+            return mixed_precision(module, saved.cast, saved.in_fp32, saved.output_dtype)
         return module.to(saved.cast) if saved.cast and saved.already_cast is None else module
 
     def load_program(self) -> ExportedProgram:

@@ -25,7 +25,7 @@ from trt_minimize.frontend.widening import HALVES, following_casts
 from trt_minimize.graph.capture import Capture, capture
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.ir import Ref, resolve
-from trt_minimize.graph.layout import copied
+from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import DTYPES, record, store_weights
@@ -139,7 +139,7 @@ def _narrow_export(subject: Subject, case: Case, settings: Settings) -> Exported
         return subject.given
     if settings.precision and subject.module:
         dtype = DTYPES[settings.precision]
-        arguments = copied(case.arguments(case.calls[0]), lambda x: x.to(dtype) if x.is_floating_point() else x)
+        arguments = floats_as(dtype, case.arguments(case.calls[0]))
         with suppress(Exception):  # the verdict will show why, if the model itself cannot be cast
             return export(moved_module(subject.module, case.device, False).to(dtype), arguments, [{}] * len(case.names))
     return None

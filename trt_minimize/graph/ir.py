@@ -49,6 +49,11 @@ class Node:
         return refs((self.args, self.kwargs))
 
     @property
+    def kind(self) -> str:
+        """The op without its namespace and overload, such as "add"; "" for a Python function."""
+        return "" if ":" in self.op else self.op.split(".")[1]
+
+    @property
     def is_view(self) -> bool:
         """Whether this is a reshape that some strides forbid."""
         return self.op in _VIEWS

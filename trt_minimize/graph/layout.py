@@ -37,6 +37,10 @@ def copied(tree: T, change: Callable[[Tensor], Tensor] = Tensor.clone) -> T:
     return result
 
 
+def floats_as(dtype: torch.dtype, tree: T) -> T:
+    return copied(tree, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+
+
 def identical(first: Any, second: Any) -> bool:
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return first is second

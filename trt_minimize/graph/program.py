@@ -174,6 +174,10 @@ class Program:
             groups[find(name)].append(name)
         return tuple(sorted(map(tuple, groups.values()), key=lambda unit: self.position[unit[-1]]))
 
+    @cached_property
+    def unit_of(self) -> dict[str, int]:
+        return {name: index for index, unit in enumerate(self.units) for name in unit}
+
     def _can_cut(self, producer: str, consumer: Node) -> bool:
         value = self.values.get(producer)
         if value is None or not value.representable:

@@ -36,6 +36,6 @@ def ask_compare_fn(
         return Gap(bool(ok), "compare_fn", float(score) if math.isfinite(score) else None)
     except Exception as error:
         for name in got.keys() & expected.keys():
-            if (gap := compare(expected[name], got[name], Rule())).metric in ("type", "shape", "dtype"):
+            if (gap := compare(expected[name], got[name], Rule())).misshapen:
                 return gap
         raise InputError(f"compare_fn must return (score, ok), but the call ended in {summarize(error)}") from error

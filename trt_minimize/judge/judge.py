@@ -179,7 +179,7 @@ class Judge:
         is_predicate = self._settings.route == "compile" and expected.dtype is torch.bool and not expected.dim()
         if is_predicate and gap.metric == "shape" and got.numel() == 1:  # a graph ends there for Python to branch on it
             return replace(compare(expected, got.reshape(()), rule), rules=("predicate",))
-        if node and node.is_uninitialised and gap.metric not in ("type", "shape", "dtype"):
+        if node and node.is_uninitialised and not gap.misshapen:
             return Gap(True, "exact", 0.0, 0.0)
         if gap.ok and gap.max_abs and not rule.overridden:
             nodes = labelling(cut.graph, name, program.is_tensor)

@@ -35,9 +35,9 @@ _GROSS = 0.25  # the relative error that counts on a varied call
 def looks_like_scores(program: Program, name: str) -> bool:
     """Whether a value is a row of two or more floats for each item, from a last linear layer or a softmax."""
     value, node = program.values[name], program.nodes.get(name)
-    while node and node.op.partition(".")[2].partition(".")[0] in _KEEPING:
+    while node and node.kind in _KEEPING:
         node = program.nodes.get(node.operands[0])
-    from_head = node is not None and node.op.partition(".")[2].partition(".")[0] in _SCORING
+    from_head = node is not None and node.kind in _SCORING
     return from_head and value.dtype.is_floating_point and len(value.shape) in (2, 3) and value.shape[-1] > 1
 
 
@@ -74,7 +74,7 @@ def by_metrics(
 ) -> dict[str, Gap]:
     """A gap for each metric, in one call. `scores` are those of `pairs` that look like scores."""
     plain = [compare(a, b, Rule()) for a, b in pairs]
-    if misshapen := [gap for gap in plain if gap.metric in ("type", "shape", "dtype")]:
+    if misshapen := [gap for gap in plain if gap.misshapen]:
         return {"outputs": misshapen[0]}
     relative = max((math.inf if gap.relative_l2 is None else gap.relative_l2 for gap in plain), default=0.0)
     pairs, scores = ([(a, b.to(a.device)) for a, b in each] for each in (pairs, scores))

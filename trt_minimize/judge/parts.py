@@ -40,4 +40,4 @@ def part_labels(nodes: list[Node], read: Callable[[str], Any]) -> Tensor | None:
 
 
 def _kind(node: Node) -> str:
-    return node.op.split(".")[1] if node.op.startswith("aten.") and not node.op.endswith(".dtype") else ""
+    return node.kind if node.op.startswith("aten.") and not node.op.endswith(".dtype") else ""

@@ -36,7 +36,7 @@ def _summing_steps(program: Program, contraction: Node) -> int:
     args = contraction.args
     operands = (leaf.name for leaf in leaves((args, contraction.kwargs)) if isinstance(leaf, Ref))
     shapes = [program.values[name].shape for name in operands]
-    match name := contraction.op.split(".")[1]:
+    match name := contraction.kind:
         case "linear" | "matmul" | "mm" | "bmm":
             return _steps(shapes[0][-1])
         case "addmm" | "baddbmm":

@@ -26,7 +26,8 @@ def _report(report: Report) -> list[str]:
         lines += _bullets([f"{row.title}: {line}" for row in rows for line in row.details])
     if report.fix:
         lines += ["### Fix", "", *_bullets(wording.describe_fix(report.fix))]
-        lines += [fenced(report.fix.code, "python"), ""] if report.fix.code else []
+        for title, code in wording.fix_code(report.fix):
+            lines += [title, "", fenced(code, "python"), ""]
     return [*lines, escape(wording.setup(report)), ""]
 
 

@@ -118,6 +118,7 @@ class Fix:
     graph: str = ""  # a digest of the graph in which the nodes of `changes` have their names
     fp32_share: float = 0.0
     tried_in_fp32: list[list[float]] = field(default_factory=list)  # a share of the nodes, and the model's error then
+    recipe: str = ""  # code that does the same without trt-minimize, and that matched in the user's own build
     saved: str | None = None  # the file that --save-fix wrote, and that matched in a new process
 
 

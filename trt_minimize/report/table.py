@@ -80,7 +80,9 @@ def _show_report(report: Report, console: Console) -> None:
         console.print()
         for line in wording.describe_fix(report.fix):
             _say(console, line)
-        console.print(_text(f"\n{report.fix.code}", "cyan"), soft_wrap=True)
+        for title, code in wording.fix_code(report.fix):
+            _say(console, title)
+            console.print(_text(f"\n{code}\n", "cyan"), soft_wrap=True)
     _say(console, wording.setup(report), "dim")
     offers = {
         "explain": "--explain for the cause",

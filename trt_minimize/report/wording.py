@@ -253,6 +253,12 @@ def describe_fix(fix: Fix) -> list[str]:
     )
 
 
+def fix_code(fix: Fix) -> list[tuple[str, str]]:
+    """Each way to apply a fix, under a title."""
+    ways = ("To apply it in your own code:", fix.recipe), ("To apply it with trt-minimize:", fix.code)
+    return [(title, code) for title, code in ways if code]
+
+
 def entry_result(entry: Entry) -> str:
     """One hunt of a suite, in a few words."""
     if entry.report is None:

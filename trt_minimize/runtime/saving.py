@@ -1,5 +1,6 @@
 """A fixed model as one program that needs nothing of this package."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import fx, nn
@@ -14,7 +15,6 @@ from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import Ref, to_module
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program
-from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.settings import Variant
 from trt_minimize.torch_private import pytree
 
@@ -46,10 +46,8 @@ def fixed_program(program: Program, case: Case, variant: Variant) -> tuple[Expor
                 pytree.tree_unflatten(flat, pytree.treespec_loads(case.output_layout)) if case.output_layout else flat
             )
 
-    leaves, layout = pytree.tree_flatten(case.arguments(case.calls[0]))
+    arguments = replace(case, saved=replace(case.saved, ranged=True)).example(cast=False)
     dynamic = [case.dynamic.get(name, {}) for name in case.names]
-    sized = [resized(x, opt_shape(x.shape, dims)) if dims else x for x, dims in zip(leaves, dynamic, strict=True)]
-    arguments = pytree.tree_unflatten(sized, layout)
     fixed = Fixed()
     fixed.body.forward = fx.Interpreter(fixed.body).run  # type: ignore[method-assign]
     with fx.traceback.preserve_node_meta():  # so that each node keeps its tag

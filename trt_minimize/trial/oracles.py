@@ -45,7 +45,7 @@ class GraphOracle(ABC):
 
     def topology(self) -> Topology:
         program = self.program
-        unit_of = {name: index for index, unit in enumerate(program.units) for name in unit}
+        unit_of = program.unit_of
         producers, costs, families = [], [], []
         for index, unit in enumerate(program.units):
             operands = {operand for name in unit for operand in program.predecessors[name]}
@@ -127,7 +127,7 @@ class FunctionalOracle(GraphOracle):
         if not isinstance(found, Sensitivity):
             return None
         # A value is rounded unless its readers keep it wide too, so they follow it.
-        unit_of = {name: index for index, unit in enumerate(program.units) for name in unit}
+        unit_of = program.unit_of
         values = sorted(found.shares, key=lambda name: -found.shares[name])
         order = (unit_of[each] for name in values for each in (name, *program.users[name]) if each in unit_of)
         return Ranking(list(dict.fromkeys(order)), found.error, found.near_tie)

@@ -70,9 +70,8 @@ class _Run:
         outputs = {name: x for name, x in execute(self._program.graph.nodes, self._read, noisy) if name in self._rules}
         tensors = (name for name in self._context.judged if isinstance(outputs.get(name), Tensor))
         gaps = [compare(self._read(name), outputs[name], self._rules[name]) for name in tensors]
-        return max((math.inf if g.relative_l2 is None else g.relative_l2 for g in gaps), default=0.0), [*flipped, None][
-            0
-        ]
+        error = max((math.inf if gap.relative_l2 is None else gap.relative_l2 for gap in gaps), default=0.0)
+        return error, flipped[0] if flipped else None
 
     def shares(self, roots: list[str]) -> dict[str, float]:
         """One backward pass gives, for every value, how far its noise moves a random projection of `roots`."""
@@ -100,7 +99,7 @@ class _Run:
         }
 
     def describe_tie(self, node: Node) -> str:
-        keys, kind = self._read(node.operands[0]).double(), node.op.split(".")[1]
+        keys, kind = self._read(node.operands[0]).double(), node.kind
         if kind in _THRESHOLDS:
             other = self._read(node.operands[1]) if len(node.operands) > 1 else node.args[1]
             margin = (keys - other).abs().min()
@@ -115,8 +114,7 @@ class _Run:
 
     def _is_choice(self, node: Node) -> bool:
         keys = self._program.values.get(node.operands[0]) if node.operands else None
-        kind = node.op.partition(".")[2].partition(".")[0]
-        return kind in (*_ORDERING, *_THRESHOLDS) and keys is not None and keys.dtype.is_floating_point
+        return node.kind in (*_ORDERING, *_THRESHOLDS) and keys is not None and keys.dtype.is_floating_point
 
     @staticmethod
     def _scale(node: Node, value: Tensor) -> Tensor | float:

@@ -29,6 +29,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
 
 _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc": True, "decompose_attention": True}
+_FP32_OPTION = "autocast_excluded_nodes"
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
 _INSTALL = "`pip install torch-tensorrt` or `pip install torch-tensorrt-rtx`, in the version that matches torch"
 
@@ -73,6 +74,7 @@ class TensorRT(Backend):
             partitions=True,
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             exclusion_option="torch_executed_ops",
+            fp32_option=_FP32_OPTION if effective.get("enable_autocast") and settings.route != "compile" else None,
             other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
         )
 
@@ -103,8 +105,9 @@ class TensorRT(Backend):
 
     def _merged(self, options: Mapping[str, Any]) -> dict[str, Any]:
         merged = {"timing_cache_path": str(Path(self._folder.name, "timing.bin")), **self._options, **options}
-        excluded = {op for each in (self._options, options) for op in each.get("torch_executed_ops") or ()}
-        return merged | {"torch_executed_ops": excluded, "device": self._device}
+        for name in merged.keys() & {"torch_executed_ops", _FP32_OPTION}:  # a remedy adds to the user's own
+            merged[name] = {item for each in (self._options, options) for item in each.get(name) or ()}
+        return merged | {"device": self._device}
 
     def _lazily(
         self,

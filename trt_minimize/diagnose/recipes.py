@@ -1,0 +1,63 @@
+"""A verified fix in terms that need nothing of this package: compile options, plain PyTorch, or ModelOpt's own."""
+
+import inspect
+import pprint
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from trt_minimize.diagnose.faults import Inquiry
+from trt_minimize.frontend import mixed
+from trt_minimize.graph.program import Program
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Changes
+from trt_minimize.runtime.hybrid import variant_of
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.specs import Trial, Whole
+
+
+def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
+    """Start the user's own build with the recipe for `changes`. The result gives the code, or "" if it misses."""
+    oracle = inquiry.searches[0].oracle
+    program, saved = oracle.program, oracle.context.case.saved
+    if changes == Changes(options=changes.options) and inquiry.settings.backend == "tensorrt":
+        answer = oracle.whole(variant=variant_of(program, changes))
+        options = inquiry.traits.environment["compile_options"] | changes.options
+        arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
+        code = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
+        return lambda: code if answer.result().status is Status.MATCH else ""
+
+    modules = outermost(modules_of(program, changes.fp32_nodes))
+    if changes == Changes(fp32_nodes=changes.fp32_nodes) and saved.module and saved.cast and "" not in modules:
+        # A module's result may be too large for the narrow dtype, and then it must stay wide.
+        trials = [Mixed(tuple(modules), dtype) for dtype in (saved.cast, torch.float32)]
+        oracle.verdict.submit(trials[0])
+        matching = (each for each in trials if oracle.verdict.submit(each).result().status is Status.MATCH)
+        return lambda: next((each.code(saved.cast) for each in matching), "")
+    return lambda: ""
+
+
+def modules_of(program: Program, names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(program.origins[name].module for name in names))
+
+
+def outermost(paths: list[str]) -> list[str]:
+    return [path for path in paths if not any(path.startswith(f"{other}.") for other in paths)]
+
+
+@dataclass(frozen=True)
+class Mixed(Trial):
+    """The user's module under `mixed_precision`, built and called as they would."""
+
+    modules: tuple[str, ...]
+    output_dtype: torch.dtype
+
+    def run(self, context: Context) -> Outcome:
+        saved = replace(context.case.saved, in_fp32=self.modules, output_dtype=self.output_dtype)
+        return Whole().run(replace(context, case=replace(context.case, saved=saved)))
+
+    def code(self, dtype: torch.dtype | None) -> str:
+        source = inspect.getsource(mixed).partition("\n\n")[2]
+        listed = pprint.pformat(list(self.modules), width=100, compact=True)
+        return f"{source}\n\nin_fp32 = {listed}\nmodel = mixed_precision(model, {dtype}, in_fp32, {self.output_dtype})"
