@@ -192,3 +192,22 @@ def clobbers_its_input(gm, example_inputs):
     for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
         node.target = torch.ops.aten.sin_.default
     return torch.fx.Interpreter(gm).run
+
+
+def quantized_kernels(gm, example_inputs, options=None):
+    """Each quantizer scales by a factor that is one last place off, as another kernel's would. That is right.
+
+    Planted: the quantizer named `at` has its range multiplied by `scale`, or has one range for all its channels.
+    """
+    options, quantize = options or {}, torch.ops.tensorrt.quantize_op.default
+
+    class Kernels(torch.fx.Interpreter):
+        def run_node(self, node):
+            if node.target is not quantize:
+                return super().run_node(node)
+            (x, amax, *rest), _ = self.fetch_args_kwargs_from_env(node)
+            if node.name == options.get("at"):
+                amax = amax.max() if options.get("per_tensor") else amax * options["scale"]
+            return quantize(x * (1 + 2e-7), amax, *rest)
+
+    return Kernels(gm).run

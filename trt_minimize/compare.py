@@ -38,12 +38,14 @@ class Rule:
     grid: torch.dtype | None = None  # a narrower dtype that must hold the result exactly
     noise: float = 0.0  # the RMS error that honest rounding was measured to cause here
     summing: float = 0.0  # the relative L2 error that keeping sums in fp16 was measured to cause here
-    peak: float = 0.0  # how many times that error the worst element had
+    stepping: float = 0.0  # and that of values on a boundary, which may take either quantization step
+    peak: float = 0.0  # how many times such an error the worst element had
 
     @property
     def allowance(self) -> float:
         own = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE) * (_NODE_SHARE if self.one_node else 1)
-        return min(math.hypot(own, _SIMULATED_FACTOR * self.summing), MOST_GROWTH * own)
+        own = min(math.hypot(own, _SIMULATED_FACTOR * self.summing), MOST_GROWTH * own)
+        return math.hypot(own, min(_SIMULATED_FACTOR * self.stepping, _NARROWER_ALLOWANCE))
 
     @property
     def overridden(self) -> bool:
@@ -58,7 +60,8 @@ def lowest(*dtypes: torch.dtype | None) -> torch.dtype:
 
 def worst(gaps: list[Gap]) -> Gap:
     rules = sorted({rule for gap in gaps for rule in gap.rules})
-    return replace(max(gaps, key=lambda gap: gap.severity), rules=tuple(rules))
+    unexcused = max((gap.unexcused for gap in gaps if gap.unexcused), key=lambda gap: gap.severity, default=None)
+    return replace(max(gaps, key=lambda gap: gap.severity), rules=tuple(rules), unexcused=unexcused)
 
 
 class Size:

@@ -52,7 +52,9 @@ def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) ->
     ]
     report.region = [] if last.evidence.finished else nodes(last.oracle.program, last.evidence.region)
     ranked = (nodes(first.oracle.program, frozenset([unit])) for unit in first.evidence.ranking[:_MOST_RANKED])
-    report.ranking = list(dict.fromkeys(node.name for each in ranked for node in each))
+    in_layers = report.quantization == "loss"
+    names = ([each[-1].module or each[-1].name] if in_layers else [node.name for node in each] for each in ranked)
+    report.ranking = list(dict.fromkeys(name for each in names for name in each))
     report.complete = last.findings.complete and not first.findings.obstacles
     report.notes += dict.fromkeys(note for each in searches for note in each.findings.notes)
     report.graph = _graph(first.oracle.program, first.evidence)
@@ -70,10 +72,16 @@ def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) ->
         report.notes += _why_incomplete(report, last.findings, asked)
 
 
+_NOT_QUANTIZATION = (
+    "Quantization loss does not explain this failure, so the build is at fault. "
+    "Hunt again without --reference float to compare it with the quantized model."
+)
 _AT_AN_EDGE = "it is wrong only where holding a culprit in PyTorch puts it at an engine's edge"
 
 
 def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> list[str]:
+    if report.quantization == "loss":
+        return [] if report.culprits else [_NOT_QUANTIZATION]
     notes = []
     if asked.strategy != "auto":
         did = "did not explain all of the failure" if report.culprits else "found nothing, yet the model fails"
@@ -127,7 +135,7 @@ def culprit(program: Program, suspect: Suspect) -> model.Culprit:
     outcome = suspect.outcome
     exposing = [program.calls[index] for index in outcome.calls] or program.calls
     return model.Culprit(
-        kind="drift" if suspect.drift else outcome.status.value,  # type: ignore[arg-type]
+        kind=suspect.source if suspect.drift else outcome.status.value,  # type: ignore[arg-type]
         nodes=nodes(program, suspect.nodes),
         error=error(outcome.gap),
         message=outcome.message,

@@ -41,10 +41,12 @@ from trt_minimize.store.log import TrialLog
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle
+from trt_minimize.trial.quantization import QuantizationOracle
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.specs import Probe, Whole
 
 _GPU_BYTES_PER_WORKER = 2**30 + 2**29  # a CUDA context and a builder, before any weights
+_QUANTIZED_COSINE = 0.99
 # The ops of a script's graph -> its culprits. A recompile for other shapes likely has the same.
 Hints = dict[tuple[str, ...], frozenset[int]]
 
@@ -159,6 +161,10 @@ class Hunt:
             report.reference = dtype_name(torch.float32 if subject.given else subject.dtype)
             prepared = prepare(subject, settings, form, repeat, folder)
         self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *prepared.imports))))
+        report.quantization = prepared.quantization
+        if prepared.quantization == "loss" and not settings.metrics:
+            self._settings = replace(self._settings, metrics={"cosine": _QUANTIZED_COSINE})
+            report.notes.append(f"No --metric says how much loss is too much, so cosine={_QUANTIZED_COSINE} was used.")
         report.calls = describe.calls(prepared.case.calls)
         report.notes += prepared.notes
         if prepared.functional and not prepared.case.saved.cast:
@@ -187,7 +193,8 @@ class Hunt:
             else verdict.with_context(verdict.context.with_program(program))
         )
         faithful = not (prepared.rewritten or prepared.has_effects or prepared.case.saved.cast)
-        oracle = FunctionalOracle(runner, verdict, faithful)
+        kind = QuantizationOracle if prepared.quantization == "loss" else FunctionalOracle
+        oracle = kind(runner, verdict, faithful)
         oracle.in_parts = self._traits.partitions
         return oracle
 
@@ -228,7 +235,9 @@ class Hunt:
     def _search_functional(self, oracle: FunctionalOracle) -> None:
         settings, scope = self._settings, find_scope(oracle.program, self._user_names, self._settings)
         search = self._start(oracle, scope.nodes)
-        if settings.strategy == "auto":
+        if isinstance(oracle, QuantizationOracle):
+            search.attribute_loss(oracle)
+        elif settings.strategy == "auto":
             ops = tuple(node.op for node in oracle.program.graph.nodes)
             search.auto(self._hints.get(ops) if settings.route else None, scan_rest=True)
             self._hints[ops] = nodes_of(search.findings().culprits) | self._hints.get(ops, frozenset())
@@ -239,7 +248,7 @@ class Hunt:
     def _has_lead(self, prepared: Prepared, whole: Outcome) -> bool:
         """Whether the user's build may fail for a reason that the functional graph does not have."""
         settings = self._settings
-        if not (
+        if prepared.quantization == "loss" or not (
             self._takes_any_graph and whole.status.failed and (settings.strategy, settings.level) == ("auto", "aten")
         ):
             return False

@@ -49,6 +49,7 @@ class Gap:
     detail: str = ""
     rules: tuple[str, ...] = ()  # the tolerance rules that changed this result
     weight: int = 0  # above 0 for a user's metric, which is judged on its weighted mean over the samples
+    unexcused: "Gap | None" = None  # the miss that it was, if the rule for quantization steps excused one
 
     @property
     def misshapen(self) -> bool:

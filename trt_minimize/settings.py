@@ -18,7 +18,13 @@ ROUTES = ("export", "compile")  # by which a script reached its backend
 SUITE_VERSION = 2
 MODE_OPTION = "torch.compile mode"  # the key under which a script's `mode=` is kept among its options
 MAX_CALLS, MAX_MIB = 16, 2048  # what is kept of a script: calls of each graph, and inputs in all
-RULES = ("ties", "cancellation", "tf32", "fp16_sums")  # the exceptions to the tolerance that a backend may claim
+RULES = (
+    "ties",
+    "cancellation",
+    "tf32",
+    "fp16_sums",
+    "steps",
+)  # exceptions to the tolerance that a backend claims
 # The settings that decide what is compiled, and so must go with a fix.
 APPLIED = (
     "backend",
@@ -119,6 +125,7 @@ class Variant:
     options: tuple[tuple[str, Any], ...] = ()  # added compile options; values are hashable
     decompose: tuple[str, ...] = ()  # ops to replace with their core ATen pieces
     widen: frozenset[str] = frozenset()  # nodes to compute in fp32
+    unquantized: frozenset[str] = frozenset()  # quantizers to leave out
     static: bool = False  # build for each shape, although the model is dynamic
     uncaptured: bool = False  # run without CUDA graphs
     eager: bool = False  # let PyTorch stand where the backend does

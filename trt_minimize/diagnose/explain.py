@@ -33,7 +33,7 @@ class _Cause:
 
 def explain(inquiry: Inquiry) -> Facts:
     facts: Facts = {}
-    for fault in inquiry.faults():
+    for fault in (each for each in inquiry.faults() if each.entry.kind != "quantization"):  # those come explained
         cause = asdict(_find_cause(inquiry, fault)) if fault.entry.stage is None else {}
         oracle = fault.oracle if isinstance(fault.oracle, FunctionalOracle) and not fault.first.drift else None
         facts |= fault.facts(**cause, descent=oracle and _descend(oracle, fault))

@@ -78,6 +78,9 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
     """What cures this fault, cheapest first: all nodes lowered and code unchanged, down to nodes left in PyTorch."""
     oracle, program, first = fault.oracle, fault.oracle.program, fault.first
     names = program.listed(oracle.names(fault.nodes))
+    if first.source == "quantization":
+        yield Changes(unquantized_nodes=[name for name in names if program.nodes[name].quantizes])
+        return
     if program.original:
         yield from [Changes(functional=True)] * (oracle is not inquiry.searches[0].oracle)
         yield Changes(original_nodes=names)
@@ -142,6 +145,7 @@ def _merged(remedies: Sequence[Changes]) -> Changes:
             merged.options[key] = sorted({*merged.options.get(key, ()), *value}) if isinstance(value, list) else value
         merged.decompose += (op for op in remedy.decompose if op not in merged.decompose)
         merged.fp32_nodes += remedy.fp32_nodes
+        merged.unquantized_nodes += remedy.unquantized_nodes
         merged.pytorch_nodes += remedy.pytorch_nodes
         merged.original_nodes += remedy.original_nodes
         merged.functional |= remedy.functional
@@ -152,6 +156,10 @@ def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
     parts = [f"compile with {key}={value!r}" for key, value in changes.options.items()]
     if changes.decompose:
         parts.append(f"decompose {', '.join(map(short_op, changes.decompose))}")
+    if changes.unquantized_nodes:
+        layers = (path.rpartition(".")[0] for path in modules_of(program, changes.unquantized_nodes))
+        listed = folded(list(layers), most=None).replace("\n", ", ") or ", ".join(changes.unquantized_nodes)
+        parts.append(f"leave {listed} unquantized")
     if changes.functional:
         stages = {culprit.stage for culprit in inquiry.report.culprits}
         parts.append("compile the model in functional form")

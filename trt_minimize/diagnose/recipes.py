@@ -1,5 +1,6 @@
 """A verified fix in terms that need nothing of this package: compile options, plain PyTorch, or ModelOpt's own."""
 
+import glob
 import inspect
 import pprint
 from collections.abc import Callable, Iterable
@@ -28,6 +29,10 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
         code = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
         return lambda: code if answer.result().status is Status.MATCH else ""
 
+    if changes.unquantized_nodes:  # the graph without those nodes is the very one that ModelOpt then exports
+        quantizers = modules_of(program, changes.unquantized_nodes)
+        return lambda: _modelopt_code(quantizers) if all(name.endswith("_quantizer") for name in quantizers) else ""
+
     modules = outermost(modules_of(program, changes.fp32_nodes))
     if changes == Changes(fp32_nodes=changes.fp32_nodes) and saved.module and saved.cast and "" not in modules:
         # A module's result may be too large for the narrow dtype, and then it must stay wide.
@@ -36,6 +41,14 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
         matching = (each for each in trials if oracle.verdict.submit(each).result().status is Status.MATCH)
         return lambda: next((each.code(saved.cast) for each in matching), "")
     return lambda: ""
+
+
+def _modelopt_code(quantizers: list[str]) -> str:
+    listed = "".join(f"    {glob.escape(name)!r},\n" for name in quantizers)
+    return f"""unquantized = [\n{listed}]
+# Add this to the configuration that you give to mtq.quantize:
+disabled = [{{"quantizer_name": name, "enable": False}} for name in unquantized]
+config = {{**config, "quant_cfg": [*config["quant_cfg"], *disabled]}}"""
 
 
 def modules_of(program: Program, names: Iterable[str]) -> list[str]:

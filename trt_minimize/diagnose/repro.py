@@ -45,6 +45,8 @@ def write_reproducers(inquiry: Inquiry, root: Path) -> tuple[Facts, list[str]]:
     with ExitStack() as stack:
         running = []
         for number, fault in enumerate(inquiry.faults(), 1):
+            if fault.entry.kind == "quantization":
+                return {}, ["No reproducer was written, since the loss from quantization is no fault of the backend."]
             script, specimen = _smallest(inquiry, fault)
             ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in fault.entry.nodes)
             try:
@@ -177,6 +179,7 @@ class Ingredients(Trial):
         if not context.program.original:
             read = context.judge.reader(cut, self.call)
             rules = context.judge.allowing_for_sums(cut, read, context.judge.run(cut, read))
+            rules = context.judge.allowing_for_steps(cut, read, rules)
         return context.backend.snippet(settings.cuda_graphs, self.dynamic), [rules[name] for name in cut.graph.outputs]
 
 

@@ -11,6 +11,7 @@ import torch
 
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.executor.reply import tally
+from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Report
 from trt_minimize.runtime.hybrid import variant_of, with_elements
@@ -20,6 +21,7 @@ from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.direct import Model, run_model
 from trt_minimize.trial.specs import Trial
 
+_NEEDS_MODELOPT = "Import modelopt.torch.quantization before you load the saved model."
 _LOADER = f"""
 import importlib, sys, torch
 from {pytree.__name__} import tree_leaves
@@ -48,6 +50,8 @@ def save_fix(inquiry: Inquiry, path: Path) -> Report:
         if outcome.status is Status.MATCH:
             shutil.move(draft, path)
             notes = ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
+            if any(n.op == QUANTIZE and n.name not in fix.changes.unquantized_nodes for n in program.graph.nodes):
+                notes += [_NEEDS_MODELOPT] * (inquiry.settings.backend == "eager")
             return replace(report, fix=replace(fix, saved=str(path)), notes=report.notes + notes)
     return replace(report, notes=[*report.notes, f"{path} was not written: {why}."])
 

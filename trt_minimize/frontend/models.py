@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.frontend import formats, saved_graph
+from trt_minimize.frontend import formats, modelopt, saved_graph
 from trt_minimize.frontend.formats import EXPORT_ADVICE, SWAPPED, Format
 from trt_minimize.frontend.imports import find_function, function_source, import_module, use_working_folder
 from trt_minimize.frontend.pt2 import gpu_to, load_pt2
@@ -86,6 +86,8 @@ def _unpickle(path: Path, imports: Sequence[str], device: torch.device) -> Any:
         def find_class(self, module: str, name: str) -> Any:
             if module.startswith("torch_tensorrt"):
                 raise formats.already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
+            if module.startswith("modelopt"):
+                modelopt.require(path)
             with suppress(ImportError, AttributeError):
                 return super().find_class(module, name)
             raise InputError(

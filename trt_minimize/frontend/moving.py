@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.passes import move_to_device_pass
 
+from trt_minimize.frontend import modelopt
 from trt_minimize.graph.functional import tag
 from trt_minimize.graph.layout import copied
 from trt_minimize.graph.program import Bounds
@@ -64,7 +65,8 @@ def export(module: nn.Module, arguments: Any, dynamic: Iterable[Mapping[int, Bou
     for leaf, dims in zip(pytree.tree_leaves(arguments), dynamic, strict=True):
         if dims:
             shapes[leaf] = {dim: Dim.AUTO(min=low, max=high) for dim, (low, _, high) in dims.items()}
-    program = torch.export.export(module, *arguments, dynamic_shapes=shapes if len(shapes) else None, strict=False)
+    with modelopt.exporting():
+        program = torch.export.export(module, *arguments, dynamic_shapes=shapes if len(shapes) else None, strict=False)
     tag(program.graph)
     return program
 

@@ -14,9 +14,10 @@ from torch.export import ExportedProgram
 
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
-from trt_minimize.frontend import saved_graph
+from trt_minimize.frontend import modelopt, saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case, Form, SavedModel, outputs_among
+from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.moving import export, moved_module, moved_program
 from trt_minimize.frontend.reference import CannotRun, run_reference
@@ -24,15 +25,16 @@ from trt_minimize.frontend.subject import NotExportable, Subject
 from trt_minimize.frontend.widening import HALVES, following_casts
 from trt_minimize.graph.capture import Capture, capture
 from trt_minimize.graph.functional import tagged
-from trt_minimize.graph.ir import Ref, resolve
+from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import DTYPES, record, store_weights
 from trt_minimize.graph.shapes import Symbols
+from trt_minimize.report.model import Quantization
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
-from trt_minimize.torch_private import OpOverload, defining_module, pytree, with_weights
+from trt_minimize.torch_private import OpOverload, pytree, with_weights
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Prepared:
     has_effects: bool  # it writes to an input or a buffer, or an input is not contiguous
     imports: tuple[str, ...]  # what the workers must import to know the model's ops
     notes: list[str]
+    quantization: Quantization | None = None
 
 
 def lowered_precision(subject: Subject, settings: Settings) -> Settings:
@@ -56,6 +59,8 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     """`form` is how the backend takes the user's model. When this returns, no part of the result holds a weight."""
     device, binder = torch.device(settings.device or "cpu"), Binder(subject.exported)
     own = capture(subject.exported, subject.graph, settings, functional=False)
+    modelopt.check_runs(own.graph, settings.backend, device)
+    quantization = _quantization(own, settings)
     symbols = Symbols(own, settings.profile)
     model, problem = _functional(subject, settings)
 
@@ -72,7 +77,10 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         case = replace(case, output_layout=pytree.treespec_dumps(subject.exported.call_spec.out_spec))
     share = model is not None and model.parameters.keys().isdisjoint(model.state)
     stateful = model is None or bool(model.state)
-    case, saved, notes = _with_reference(case, _ways_to_run(subject, device, share), samples, stateful, repeat)
+    ways = _ways_to_run(subject, device, share)
+    if quantization == "loss":
+        ways = ((lambda new=new: modelopt.switch_off(new()), saved) for new, saved in ways)  # type: ignore[misc]
+    case, saved, notes = _with_reference(case, ways, samples, stateful, repeat)
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
     saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
     narrow = _narrow_export(subject, case, settings)
@@ -105,6 +113,7 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         has_effects=strided or model is None or bool(model.mutations),
         imports=_op_modules(own, subject),
         notes=notes,
+        quantization=quantization,
     )
 
 
@@ -122,6 +131,21 @@ def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool,
         raise RuntimeError("torch.export refuses it.")
 
     return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, (), notes)
+
+
+def _quantization(model: Capture, settings: Settings) -> Quantization | None:
+    """Which question a hunt of a quantized model answers."""
+    ops = [node.op for node in model.graph.nodes if node.is_quantization]
+    if not ops or settings.reference != "float":
+        return "engine" if ops else None
+    for op in (op for op in ops if not quantization_is_simulated(op)):
+        raise InputError(
+            f"--reference float cannot turn off {op}, since such a model no longer holds its weights as floats.\n"
+            "Drop the flag to compare the build with the quantized model."
+        )
+    if settings.level != "aten" or settings.strategy != "auto":
+        raise InputError("--reference float ranks whole quantized layers, so it takes no --level or --strategy.")
+    return "loss"
 
 
 def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, str]:
@@ -253,6 +277,6 @@ def _difference(program: Program, case: Case) -> str:
 def _op_modules(model: Capture, subject: Subject) -> tuple[str, ...]:
     """The code that registered the model's custom ops here."""
     ops = [op for name in model.graph.custom_ops() if isinstance(op := resolve(name), OpOverload)]
-    modules = (defining_module(op) or op.namespace for op in ops)
+    modules = (module_of(op) for op in ops)
     packages = (name for name in modules if hasattr(sys.modules.get(name.partition(".")[0]), "__path__"))
     return tuple(dict.fromkeys([*subject.code, *packages])) if ops else ()

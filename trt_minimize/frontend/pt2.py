@@ -14,16 +14,13 @@ import torch
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, summarize
+from trt_minimize.frontend import modelopt
+from trt_minimize.frontend.custom_ops import library_of
 from trt_minimize.frontend.formats import already_compiled
 from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import resolve
 from trt_minimize.torch_private import loading_devices_as
 
-_OP_MODULES = {  # importing each registers the ops of a namespace
-    "torchvision": "torchvision",
-    "torchaudio": "torchaudio",
-    "transformers": "transformers.integrations.moe",
-}
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')
 _CONTAINER = re.compile(r'\\"type\\": \\"([\w.]+)\.(\w+)\\"')  # in a pytree spec, which is JSON inside JSON
 
@@ -55,9 +52,11 @@ def _check_ops(path: Path, text: str) -> None:
         library = op.partition(".")[0]
         if op.startswith("tensorrt.") and "engine" in op:
             raise already_compiled(f"{path} holds a module that Torch-TensorRT has already compiled")
-        if library in _OP_MODULES:
+        if (module := library_of(op)) == modelopt.PACKAGE:
+            modelopt.require(path)
+        elif module:
             with suppress(InputError):
-                import_module(_OP_MODULES[library])
+                import_module(module)
         try:
             resolve(op)
         except AttributeError:

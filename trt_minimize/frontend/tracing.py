@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from trt_minimize.errors import InputError, summarize, unknown
+from trt_minimize.frontend import modelopt
 from trt_minimize.frontend.binding import Arguments, Binder, describe, fitted, readings
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.saved_graph import DYNAMIC
@@ -96,7 +97,8 @@ def _home(module: nn.Module) -> torch.device | None:
 def _export(module: nn.Module, call: Arguments, sample: str, dynamic: Any = None) -> ExportedProgram:
     with _evaluating(module), tagged(module.graph) if isinstance(module, fx.GraphModule) else nullcontext():
         try:
-            return torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
+            with modelopt.exporting():
+                return torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
         except Exception as error:
             raise _explain(module, call, sample, error) from error
 

@@ -22,7 +22,7 @@ ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.def
 _METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a device, which a hunt may change
 _MOVES = ("aten.to.dtype_layout", "aten._to_copy.default")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|^<")
+_TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|[/\\]modelopt[/\\]torch[/\\]|^<")
 
 
 @dataclass(frozen=True)

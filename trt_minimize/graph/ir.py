@@ -15,6 +15,8 @@ GETITEM = "_operator:getitem"
 RESHAPE = "aten.reshape.default"
 LAYOUT = "aten.alias.default"  # in the original graph, it stands for an input that is not contiguous
 REGIONS = ("higher_order.wrap_with_set_grad_enabled", "higher_order.wrap_with_autocast")
+QUANTIZE = "tensorrt.quantize_op.default"  # ModelOpt's ops; each rounds a float tensor and gives floats back
+BLOCK_QUANTIZE = "tensorrt.dynamic_block_quantize_op."
 _VIEWS = ("aten.view.default", "aten._unsafe_view.default")
 _CONTRACTIONS = tuple(
     f"aten.{name}"
@@ -62,6 +64,15 @@ class Node:
     def is_contraction(self) -> bool:
         """Whether this sums products, as a matrix product, a convolution and attention do."""
         return self.op.startswith(_CONTRACTIONS)
+
+    @property
+    def is_quantization(self) -> bool:
+        """Whether this quantizes, dequantizes or does both, as ops of ModelOpt, of torchao and of torch itself do."""
+        return "quantize_" in self.kind
+
+    @property
+    def quantizes(self) -> bool:
+        return self.is_quantization and "dequantize" not in self.kind
 
     @property
     def is_uninitialised(self) -> bool:
@@ -145,6 +156,11 @@ def op_name(target: Any) -> str:
     if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
     return f"{target.__module__}:{target.__name__}"
+
+
+def quantization_is_simulated(op: str) -> bool:
+    """Whether the op takes floats and gives floats, so that leaving it out gives the unquantized model."""
+    return op.startswith((QUANTIZE, BLOCK_QUANTIZE, "aten.fake_quantize_per_"))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

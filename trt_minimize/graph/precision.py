@@ -13,9 +13,10 @@ from trt_minimize.compare import Rule, lowest
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import GETITEM, Graph, Node, Ref, dtype_name, leaves
 from trt_minimize.graph.program import Program
-from trt_minimize.settings import Settings
+from trt_minimize.settings import PLAIN, Settings, Variant
 
 _CAST = "aten._to_copy.default"
+_COPY = "aten.clone.default"
 _CASTS = (_CAST, "aten.to.", "aten.type_as.")
 
 
@@ -28,9 +29,8 @@ class Typed:
 
 
 class Plan:
-    def __init__(self, program: Program, widen: Collection[str] = ()) -> None:
-        """`widen` names nodes that compute in fp32, whatever the rest does."""
-        self._program, self._widen = program, widen
+    def __init__(self, program: Program, variant: Variant = PLAIN) -> None:
+        self._program, self._widen, self._unquantized = program, variant.widen, variant.unquantized
         self._recorded = {n: v.dtype for n, v in program.values.items() if v.dtype.is_floating_point and not v.number}
         self._dtype = dict(self._recorded)  # what each float is between nodes
         self._compute: dict[str, torch.dtype] = {}  # what a node's float operands are brought to, if anything
@@ -80,7 +80,8 @@ class Plan:
         return grid if grid and wide and grid.itemsize < wide.itemsize else None
 
     def apply(self, cut: Cut) -> Typed:
-        graph = cut.graph
+        kept = (Node(n.name, _COPY, n.args[:1]) if n.name in self._unquantized else n for n in cut.graph.nodes)
+        graph = replace(cut.graph, nodes=tuple(kept))
         if not self._program.precision and not self._widen:
             return Typed(graph, {})
         wide = {o for node in graph.nodes if node.name in self._widen for o in (node.name, *node.operands)}

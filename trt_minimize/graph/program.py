@@ -180,11 +180,20 @@ class Program:
 
     def _can_cut(self, producer: str, consumer: Node) -> bool:
         value = self.values.get(producer)
-        if value is None or not value.representable:
+        if value is None or not value.representable or producer in self.quantized:
             return False
         if producer in self._strided and (consumer.op.startswith(_READS_STRIDES) or consumer.name in self._strided):
             return False
         return not value.dtype.is_complex or producer in self.constants
+
+    @cached_property
+    def quantized(self) -> frozenset[str]:
+        """Quantized values, and views and casts of them. A backend fuses each with its readers into one kernel."""
+        found: set[str] = set()
+        for node in self.graph.nodes:
+            if node.is_quantization or (node.is_aliasing and not found.isdisjoint(node.operands[:1])):
+                found.add(node.name)
+        return frozenset(found)
 
     @cached_property
     def _strided(self) -> set[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import Capture
-from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, call, execute, leaves
+from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, call, execute, leaves, quantization_is_simulated
 from trt_minimize.graph.layout import storage_of
 from trt_minimize.graph.program import Call, Program, Reader, Value, boxed, constant_values
 from trt_minimize.graph.ranges import RangeCheck
@@ -113,6 +113,7 @@ class _Recorder:
         self._device = torch.device(settings.device or "cpu")
         self._constants = constant_values(model.graph)
         self._checked: RangeCheck | None = None
+        self._in_float = settings.reference == "float"
 
     def run(self, each: Call, inputs: Inputs) -> dict[str, Tensor]:
         """Returns the state after the call."""
@@ -151,6 +152,8 @@ class _Recorder:
             TensorStore(self._folder / place, self._device)[name] = tensor
 
     def _call(self, node: Node, read: Callable[[str], Any]) -> Any:
+        if self._in_float and quantization_is_simulated(node.op):
+            return read(node.operands[0])
         origin = self._model.origins[node.name]
         where = f"{origin.name} ({node.op}{f', {origin.source}' if origin.source else ''})"
         try:
@@ -187,7 +190,7 @@ def random_reference(what: str) -> Inconclusive:
 def _may_be_random(node: Node) -> bool:
     if ":" in node.op:
         return False
-    known = node.op.startswith(("aten.", "prims."))
+    known = node.op.startswith(("aten.", "prims.")) or node.is_quantization
     return not known or node.has_tag(torch.Tag.nondeterministic_seeded)
 
 

@@ -18,7 +18,7 @@ from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Call, Program, Reader, boxed
 from trt_minimize.graph.record import exactly
 from trt_minimize.hooks import Hooks
-from trt_minimize.judge import noise, ties
+from trt_minimize.judge import noise, steps, ties
 from trt_minimize.judge.caller import ask_compare_fn, run_reference
 from trt_minimize.judge.metrics import by_metrics, looks_like_scores
 from trt_minimize.judge.parts import labelling, part_labels
@@ -97,6 +97,12 @@ class Judge:
             rules = self.allowing_for_sums(cut, read, expected)
             for name in (name for name in missed() if rules[name].summing):
                 retry("fp16_sums", name, rules[name])
+        if missed():
+            rules = self.allowing_for_steps(cut, read, rules)
+            for name in (name for name in missed() if rules[name].stepping):
+                before = gaps[name]
+                retry("steps", name, rules[name])
+                gaps[name] = replace(gaps[name], unexcused=before if gaps[name].ok else None)
         if "cancellation" in claimed and missed():
             most = noise.most_cancellation(map(read, cut.graph.inputs))
             near = [name for name in missed() if (gaps[name].max_abs or math.inf) < 100 * most]
@@ -125,6 +131,20 @@ class Judge:
                 peak = noise.concentration(expected[name], noisy[name])
                 rules[name] = replace(rules[name], summing=min(moved, sums.unamplified), peak=peak)
         return rules
+
+    def allowing_for_steps(self, cut: Cut, read: Reader, rules: dict[str, Rule]) -> dict[str, Rule]:
+        """`rules`, widened by how far the values on a quantization boundary can move each output. It costs two runs."""
+        tf32 = "tf32" in self._traits.rules and self._program.device.type == "cuda"
+        doubts = steps.doubts(cut.graph, self._plan, self._traits.rounding, tf32)
+        if not doubts or "steps" not in self._traits.rules:
+            return rules
+        up, down = (self._run_changed(cut, read, steps.Nudged(doubts, sign)) for sign in (1, -1))
+        widened = dict(rules)
+        for name in up.keys() & down.keys():
+            if moved := compare(up[name], down[name], rules[name]).relative_l2:
+                peak = max(rules[name].peak, noise.concentration(up[name], down[name]))
+                widened[name] = replace(rules[name], stepping=moved, peak=peak)
+        return widened
 
     def reader(self, cut: Cut, each: Call) -> Reader:
         """The reference's inputs. A part of the model gets them rounded as the lowered side does, so that it is

@@ -102,7 +102,7 @@ def _regression(old: Report, new: Report) -> str:
 
 
 def _way(culprit: Culprit) -> str:
-    return signature("wrong_value" if culprit.kind == "drift" else culprit.kind, culprit.message)
+    return signature("wrong_value" if culprit.kind in ("drift", "quantization") else culprit.kind, culprit.message)
 
 
 def _whole_way(report: Report) -> str | None:

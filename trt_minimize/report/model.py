@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 SCHEMA_VERSION = 1
 
-Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift"]
+Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift", "quantization"]
+Quantization = Literal["engine", "loss"]  # the build against the quantized model, or against the model in float
 Stage = Literal["precision", "decomposition", "lowering_pass", "engine", "runtime", "cuda_graph", "state", "input"]
 
 
@@ -82,7 +83,8 @@ class Culprit:
     def fault(self) -> tuple[object, ...]:
         """Equal for repeats of one fault, such as the same op in every layer."""
         ops = tuple(node.op for node in self.nodes)
-        return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
+        own = self.nodes[0].aten_name if self.kind == "quantization" and self.nodes else None  # each has its own cause
+        return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage, own
 
 
 @dataclass
@@ -99,6 +101,7 @@ class Changes:
     decompose: list[str] = field(default_factory=list)  # ops
     fp32_nodes: list[str] = field(default_factory=list)  # by `aten_name`
     pytorch_nodes: list[str] = field(default_factory=list)
+    unquantized_nodes: list[str] = field(default_factory=list)  # quantizers to leave out
     functional: bool = False  # the cure is the functional form itself: writes are made outside, inputs made contiguous
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
     following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is
@@ -166,6 +169,7 @@ class Report:
     changed: list[str] = field(default_factory=list)  # the versions and settings that differ from the baseline's
     regression: str = ""  # how the whole model fails worse than the baseline's did, or in another way
     reference: str | None = None  # the dtype of the weights with which PyTorch ran the model
+    quantization: Quantization | None = None  # for a quantized model, which question the hunt answers
     cosine: float | None = None  # the least cosine similarity of any output
     top1: Top1 | None = None  # of the outputs that look like scores
     failure: Kind | None = None  # how the whole model fails

@@ -74,9 +74,10 @@ class _Fixed(nn.Module):
             else:
                 program = record(captured, lambda _: first, weight, self._symbols, calls, settings, None)
             held = [*changes.pytorch_nodes, *changes.original_nodes]
-            for name in {*changes.fp32_nodes, *held} - program.nodes.keys():
+            named = {*changes.fp32_nodes, *changes.unquantized_nodes, *held}
+            for name in named - program.nodes.keys():
                 raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
-            if graph not in ("", program.digest) and (held or changes.fp32_nodes):
+            if graph not in ("", program.digest) and named:
                 raise InputError("the model has changed since this fix was found.\nHunt it again with --fix.")
             program = replace(program, follows=frozenset(changes.following_casts))
             lowering = Lowering(program, open_backend(settings), settings.cuda_graphs)

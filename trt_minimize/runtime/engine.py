@@ -46,7 +46,7 @@ class Engine:
         self._variant, self._constants = variant, constants or program.reader(program.calls[0])
         self._backend = Eager() if variant.eager else lowering.backend
         self._cuda_graphs = None if variant.uncaptured or variant.eager else lowering.cuda_graphs
-        self._typed = (Plan(program, variant.widen) if variant.widen else lowering.plan).apply(cut)
+        self._typed = (lowering.plan if variant == PLAIN else Plan(program, variant)).apply(cut)
         self._values = {name: program.values[cut.source(name)] for name in cut.graph.inputs}
         self._tensors = [name for name, value in self._values.items() if not value.number]
         self._built: dict[Hashable, Lowered | BaseException] = {}

@@ -16,7 +16,8 @@ from trt_minimize.settings import PLAIN, Variant
 
 def variant_of(program: Program, changes: Changes) -> Variant:
     options = tuple((key, tuple(value) if isinstance(value, list) else value) for key, value in changes.options.items())
-    return Variant(options, tuple(changes.decompose), with_elements(program, changes.fp32_nodes))
+    widen = with_elements(program, changes.fp32_nodes)
+    return Variant(options, tuple(changes.decompose), widen, frozenset(changes.unquantized_nodes))
 
 
 def with_elements(program: Program, names: Collection[str]) -> frozenset[str]:

@@ -24,7 +24,7 @@ def fixed_program(program: Program, case: Case, variant: Variant) -> tuple[Expor
 
     It is called as the user's model is, and takes and gives the reference's dtypes.
     """
-    typed = Plan(program, variant.widen).apply(cuts.whole(program))
+    typed = Plan(program, variant).apply(cuts.whole(program))
     weights = {name: program.weight(name) for name in program.graph.constants}
     for module in case.output_modules:
         import_module(module)

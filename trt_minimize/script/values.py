@@ -12,10 +12,11 @@ import cloudpickle
 import torch
 from torch import Tensor, fx
 
+from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.saved_graph import Pickler
 from trt_minimize.graph.layout import copied, storage_of
 from trt_minimize.script.recorder import Recorder
-from trt_minimize.torch_private import OpOverload, OpOverloadPacket, defining_module, pytree
+from trt_minimize.torch_private import OpOverload, OpOverloadPacket, pytree
 
 T = TypeVar("T")
 
@@ -63,7 +64,7 @@ def op_imports(module: fx.GraphModule) -> list[str]:
     targets: Iterable[Any] = {node.target for graph in graphs for node in graph.nodes}
     ops = (getattr(op, op.overloads()[0]) if isinstance(op, OpOverloadPacket) else op for op in targets)
     custom = (op for op in ops if isinstance(op, OpOverload) and op.namespace not in ("aten", "prims"))
-    names = {name for op in custom if (name := defining_module(op) or op.namespace) in sys.modules} - {"__main__"}
+    names = {name for op in custom if (name := module_of(op)) in sys.modules} - {"__main__"}
     return sorted(("." not in name and _own_file(name)) or name for name in names)
 
 

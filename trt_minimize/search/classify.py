@@ -87,7 +87,7 @@ def standing(evidence: Evidence) -> list[Suspect]:
     latest = {each.nodes: each for each in evidence.suspects}.values()
     updated = (
         each
-        if each.source in ("drift", "traversal")
+        if each.drift or each.source == "traversal"
         else replace(each, outcome=evidence.outcome("probe", each.witness) or each.outcome)
         for each in latest
     )

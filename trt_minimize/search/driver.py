@@ -16,6 +16,7 @@ from trt_minimize.search.necessity import (
     try_in_context,
 )
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Progress, Topology
+from trt_minimize.search.quantization import Simulator, find_lossy_layers
 from trt_minimize.search.scan import scan
 
 
@@ -75,6 +76,14 @@ class Search:
             self._propose(suspect)
         self._get_verdict()
         self._settle(search_on=False)
+
+    def attribute_loss(self, simulator: Simulator) -> None:
+        """Find the layers whose quantization makes the model miss its metric, and look for no fault of the backend."""
+        self._get_verdict()
+        if self._whole.result().status is Status.MISMATCH:
+            for suspect in find_lossy_layers(simulator, self._asker, self._progress):
+                self._propose(suspect)
+        self.evidence.finished = True
 
     def _family(self, nodes: Collection[int]) -> str:
         return self.evidence.topology.families[min(nodes)]

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
-from trt_minimize.outcome import TRIES, Outcome, merge_tries
+from trt_minimize.outcome import TRIES, Effect, Outcome, Status, merge_tries
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Topology
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ class Suspect:
 
     nodes: NodeSet
     outcome: Outcome
-    source: Literal["scan", "traversal", "interaction", "drift"] = "scan"
+    source: Literal["scan", "traversal", "interaction", "drift", "quantization"] = "scan"
     support: NodeSet = NONE  # innocent nodes that must be lowered beside `nodes` for the failure to show
 
     @property
@@ -29,7 +29,8 @@ class Suspect:
 
     @property
     def drift(self) -> bool:
-        return self.source == "drift"
+        """No node is wrong, so the failure shows only at the model's outputs."""
+        return self.source in ("drift", "quantization")
 
 
 @dataclass
@@ -45,9 +46,29 @@ class Evidence:
     finished: bool = False
 
     def outcome(self, kind: Kind, nodes: NodeSet = NONE) -> Outcome | None:
-        """What all the tries of a trial showed, if there were any."""
+        """What all the tries of a trial showed, if there were any.
+
+        Values on a quantization boundary excuse an error only if every quantized layer that was lowered is right.
+        """
+        seen = self._as_seen(kind, nodes)
+        if seen is None or seen.status is not Status.MATCH or not (seen.gap and seen.gap.unexcused):
+            return seen
+        lowered = self.topology.quantized & nodes if kind == "probe" else self.topology.quantized - nodes - self.left
+        if not any(map(self._is_wrong_layer, lowered)):
+            return seen
+        return replace(seen, status=Status.MISMATCH, gap=seen.gap.unexcused, effect=Effect())
+
+    def _as_seen(self, kind: Kind, nodes: NodeSet) -> Outcome | None:
         tries = self.answers.get((kind, nodes))
         return merge_tries([tries[attempt] for attempt in sorted(tries)]) if tries else None
+
+    def _is_wrong_layer(self, node: int) -> bool:
+        """Whether it is wrong alone, and has never been right among its neighbours without that excuse."""
+        alone = self._as_seen("probe", frozenset([node])) or self.scanned.get(node)
+        if alone is None or alone.status is not Status.MISMATCH:
+            return False
+        among = (self._as_seen(kind, nodes) for kind, nodes in self.answers if kind == "probe" and node in nodes)
+        return not any(each and each.status.right and not (each.gap and each.gap.unexcused) for each in among)
 
 
 class Asker:

@@ -18,6 +18,7 @@ class Topology:
     families: Sequence[str]  # nodes of one family tend to fail together; "" is for those that fold to constants
     replaceable: NodeSet = NONE  # a cut may hold a stand-in for these, so its building clears nobody
     leads: NodeSet = NONE  # if there are any, the other nodes have been cleared in another form of the graph
+    quantized: NodeSet = NONE  # each is a layer with its quantizers
 
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))

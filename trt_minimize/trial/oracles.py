@@ -49,13 +49,15 @@ class GraphOracle(ABC):
         producers, costs, families = [], [], []
         for index, unit in enumerate(program.units):
             operands = {operand for name in unit for operand in program.predecessors[name]}
-            first = program.nodes[unit[0]]
+            members = [program.nodes[name] for name in unit]
+            first = next((node for node in members if node.name not in program.quantized), members[0])
             producers.append(frozenset(unit_of[name] for name in operands if name in unit_of) - {index})
             size = program.nbytes((*unit, *operands)) / _BYTES_PER_COST
             costs.append((_CONTRACTION_COST if first.is_contraction else 1.0) + size)
             families.append("" if unit[-1] in program.constants else first.op)
         views = frozenset(unit_of[node.name] for node in program.graph.nodes if node.is_view)
-        return Topology(tuple(producers), tuple(costs), tuple(families), replaceable=views)
+        quantized = frozenset(unit_of[name] for name in program.quantized)
+        return Topology(tuple(producers), tuple(costs), tuple(families), replaceable=views, quantized=quantized)
 
     def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
         return self.verdict.submit(Whole(variant, attempt=attempt))

@@ -200,7 +200,7 @@ def only_rounds(context: Context, producers: Collection[str], consumer: Collecti
         if not outputs <= expected.keys():
             return False
         same = {name: expected[name].to(program.values[name].dtype) for name in outputs}
-        rules = context.judge.allowing_for_sums(both, read, same)
+        rules = context.judge.allowing_for_steps(both, read, context.judge.allowing_for_sums(both, read, same))
         return all(compare(same[name], got[name], rules[name]).ok for name in same)
 
     try:

@@ -1,0 +1,58 @@
+"""Models that NVIDIA's ModelOpt has quantized. It is optional, and is imported only for a model that needs it."""
+
+import importlib
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.graph.ir import BLOCK_QUANTIZE, Graph, op_name, quantization_is_simulated
+
+PACKAGE = "modelopt.torch.quantization"
+_FIRST_WITH_FP4 = 10  # the compute capability of Blackwell
+
+
+def require(what: object) -> None:
+    """Importing the package registers its ops."""
+    try:
+        importlib.import_module(PACKAGE)
+    except Exception as error:
+        raise InputError(
+            f"{what} is quantized with ModelOpt, which cannot be imported ({summarize(error, 120)}).\n"
+            "Install it: pip install nvidia-modelopt"
+        ) from error
+
+
+def exporting() -> AbstractContextManager[Any]:
+    """The mode in which ModelOpt's quantizers export as the ops that Torch-TensorRT converts."""
+    return sys.modules[PACKAGE].utils.export_torch_mode() if PACKAGE in sys.modules else nullcontext()  # type: ignore[no-any-return]
+
+
+def switch_off(model: nn.Module) -> nn.Module:
+    """Turn off every quantizer of `model`, which is a module of the user's or an export's."""
+    for part in model.modules():
+        if PACKAGE in sys.modules and isinstance(part, sys.modules[PACKAGE].nn.TensorQuantizer):
+            part.disable()
+        elif isinstance(part, fx.GraphModule):
+            for node in list(part.graph.nodes):
+                if node.op == "call_function" and quantization_is_simulated(op_name(node.target)):
+                    node.replace_all_uses_with(node.args[0])
+                    part.graph.erase_node(node)
+            part.recompile()
+    return model
+
+
+def check_runs(graph: Graph, backend: str, device: torch.device) -> None:
+    """Raises `Inconclusive` for a block format, such as FP4, that this machine cannot run."""
+    for node in (node for node in graph.nodes if node.op.startswith(BLOCK_QUANTIZE)):
+        name = "FP4" if node.args[3] == 4 else "a block format"
+        if device.type != "cuda":
+            raise Inconclusive(f"The model is quantized to {name}, which ModelOpt runs only on a CUDA GPU.")
+        if name == "FP4" and backend == "tensorrt" and torch.cuda.get_device_capability(device)[0] < _FIRST_WITH_FP4:
+            raise Inconclusive(
+                f"The model is quantized to FP4, which TensorRT runs only on Blackwell GPUs and later ones, and this "
+                f"is an {torch.cuda.get_device_name(device)}. `--backend eager --reference float` can rank its layers."
+            )

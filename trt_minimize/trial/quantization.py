@@ -1,0 +1,127 @@
+"""What quantization costs against the model in float. The recorded values are those with every quantizer off."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor
+
+from trt_minimize.compare import in_chunks, sizes
+from trt_minimize.graph import cuts
+from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.ir import QUANTIZE, Graph, Node, call
+from trt_minimize.graph.record import exactly
+from trt_minimize.outcome import Outcome
+from trt_minimize.search.problem import NodeSet
+from trt_minimize.settings import Variant
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.direct import partly_lowered, run_model
+from trt_minimize.trial.oracles import FunctionalOracle
+from trt_minimize.trial.score import Score
+from trt_minimize.trial.specs import Trial
+
+_OUTLIER = 10.0  # times the root mean square; the largest of a million normal values is 5 times
+
+
+class QuantizationOracle(FunctionalOracle):
+    """To hold a layer is to leave it unquantized. Implements `search.quantization.Simulator`."""
+
+    @cached_property
+    def layers(self) -> list[NodeSet]:
+        """A quantizer that is called in several places is switched off in all of them at once."""
+        program, found = self.program, dict[object, NodeSet]()
+        for node in (node for node in program.graph.nodes if node.quantizes):
+            module, unit = program.origins[node.name].module or node.name, program.unit_of[node.name]
+            joined = found.get(module, frozenset()) | found.get(unit, frozenset([unit]))
+            found = {key: joined if layer <= joined else layer for key, layer in found.items()}
+            found[module] = found[unit] = joined
+        return sorted(set(found.values()), key=min)
+
+    def quantizers(self, nodes: NodeSet) -> frozenset[str]:
+        return frozenset(name for name in self.names(nodes) if self.program.nodes[name].quantizes)
+
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return self.submit(Unquantized(self.quantizers(held), attempt=attempt))
+
+    def simulate(self, quantized: NodeSet) -> Future[Outcome]:
+        return self.submit(Simulate(self.quantizers(quantized)))
+
+    def describe_loss(self, layer: NodeSet) -> str:
+        text = self.submit(DescribeLoss(self.quantizers(layer))).result()
+        return text if isinstance(text, str) else ""
+
+
+@dataclass(frozen=True)
+class Unquantized(Trial):
+    """The whole model, built without these quantizers."""
+
+    quantizers: frozenset[str]
+
+    def run(self, context: Context) -> Outcome:
+        return run_model(context, partial(partly_lowered, context, (), Variant(unquantized=self.quantizers)))[0]
+
+
+@dataclass(frozen=True)
+class Simulate(Trial):
+    """The model in PyTorch with only these quantizers on. Only what depends on them is computed."""
+
+    quantizers: frozenset[str]
+
+    def run(self, context: Context) -> Outcome:
+        program = context.program
+        nodes = cuts.nodes_to_run(
+            program, {*self.quantizers, *(n.name for n in cuts.downstream(program, self.quantizers))}
+        )
+        changed, score = Cut(Graph((), (), tuple(nodes), tuple(context.judged))), Score(program.distinct_calls)
+
+        def run_node(node: Node, read: Callable[[str], Any]) -> Any:
+            return read(node.operands[0]) if node.quantizes and node.name not in self.quantizers else call(node, read)
+
+        for index, each in enumerate(program.distinct_calls):
+            got = context.judge.run(changed, program.reader(each), run_node)
+            score.add(index, context.judge.gaps(context.cut(None), each, got).values())
+        return score.outcome(lowered=True)
+
+
+@dataclass(frozen=True)
+class DescribeLoss(Trial):
+    """In words, what the noisiest of these quantizers does to its tensor."""
+
+    quantizers: frozenset[str]
+
+    def run(self, context: Context) -> str:
+        with exactly():
+            return min(_measure(context, context.program.nodes[name]) for name in sorted(self.quantizers))[1]
+
+
+def _measure(context: Context, node: Node) -> tuple[float, str]:
+    """The signal-to-noise ratio in dB over all samples, and a sentence on its cause."""
+    program = context.program
+    is_weight = node.name in program.constants
+    signal = noise = clipping = peak = 0.0
+    count = clipped = 0
+    for each in program.distinct_calls[: 1 if is_weight else None]:
+        read = program.unboxed(program.reader(each))
+        value: Tensor = read(node.operands[0])
+        size, error = sizes(in_chunks(value, quantized := call(node, read)))
+        signal, noise = math.hypot(signal, size.norm), math.hypot(noise, error.norm)
+        count, peak = count + size.count, max(peak, size.peak)
+        if node.op == QUANTIZE:
+            beyond = value.abs() > read(node.operands[1])
+            clipping = math.hypot(clipping, float((value - quantized)[beyond].double().norm()))
+            clipped += int(beyond.sum())
+    if not (signal and noise):
+        return math.inf, ""
+    ratio, spread = 20 * math.log10(signal / noise), peak * math.sqrt(count) / signal
+    text = f"Quantizing its {'weight' if is_weight else 'input'} leaves a signal-to-noise ratio of {ratio:.1f} dB."
+    if clipping**2 > noise**2 / 2:
+        return (
+            ratio,
+            f"{text} The cause is clipping: {clipped / count:.2%} of the values are beyond its range.",
+        )
+    if spread > _OUTLIER:
+        return ratio, f"{text} Outliers make the steps coarse: the largest value is {spread:.0f} times the typical one."
+    return ratio, f"{text} Few values are clipped and there are no outliers, so the model is sensitive to this layer."
