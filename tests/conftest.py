@@ -5,14 +5,16 @@ import torch
 
 pytest.register_assert_rewrite("support")
 torch.set_num_threads(1)  # tests run side by side, and threads that spin for one core make small ops crawl
+PACKAGES = {"tensorrt": "torch_tensorrt", "nvfuser": "nvfuser_direct"}  # by marker
 
 
 def pytest_runtest_setup(item):
-    needs_tensorrt = item.get_closest_marker("tensorrt")
-    if (needs_tensorrt or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
+    markers = {marker.name for marker in item.iter_markers()}
+    if markers & {"gpu", *PACKAGES} and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    if needs_tensorrt and not importlib.util.find_spec("torch_tensorrt"):
-        pytest.skip("needs Torch-TensorRT")
+    for package in (PACKAGES[name] for name in markers & PACKAGES.keys()):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
 
 
 @pytest.fixture(autouse=True)

@@ -61,7 +61,7 @@ GROUPS = {
     "Lowering": [
         _flag(
             "--backend",
-            "tensorrt (default), eager, a torch.compile backend, or module:function.",
+            "tensorrt (default), eager, nvfuser, a torch.compile backend, or module:function.",
             metavar="NAME",
             default="tensorrt",
         ),

@@ -19,6 +19,10 @@ def open_backend(settings: Settings) -> Backend:
         from trt_minimize.backends.tensorrt import TensorRT
 
         return TensorRT(settings)
+    if settings.backend == "nvfuser":
+        from trt_minimize.backends.nvfuser import NvFuser
+
+        return NvFuser(settings)
     if settings.backend == "eager":
         return eager(settings)
     return PlugIn(settings) if is_plug_in(settings.backend) else Compiler(settings)
@@ -28,7 +32,8 @@ def preferred_form(settings: Settings) -> Form | None:
     """The form in which users hand their model to the backend. None for a plug-in, which is promised our graphs."""
     if is_plug_in(settings.backend):
         return None
-    return "program" if settings.backend == "tensorrt" and settings.route != "compile" else "module"
+    takes_exports = settings.backend == "nvfuser" or (settings.backend == "tensorrt" and settings.route != "compile")
+    return "program" if takes_exports else "module"
 
 
 def is_plug_in(backend: str) -> bool:

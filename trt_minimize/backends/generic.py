@@ -21,7 +21,7 @@ from trt_minimize.frontend.imports import find_function
 from trt_minimize.settings import MODE_OPTION, RULES, Settings
 
 _GRAPH = "program.module(check_guards=False)"
-_FP32_SUMS = tuple(rule for rule in RULES if rule != "fp16_sums")  # PyTorch's own kernels keep sums in fp32
+FP32_SUMS = tuple(rule for rule in RULES if rule != "fp16_sums")  # PyTorch's own kernels keep sums in fp32
 
 
 class Function(Backend):
@@ -54,7 +54,7 @@ class Function(Backend):
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet | None:
         code = self._code(dynamic)
-        return code and Snippet(code.imports, (*code.body, *(_CAPTURE if cuda_graphs else ())))
+        return code and Snippet(code.imports, (*code.body, *(CAPTURE if cuda_graphs else ())))
 
     def _code(self, dynamic: bool) -> Snippet | None:
         return None
@@ -68,7 +68,7 @@ class Function(Backend):
 class Eager(Function):
     def __init__(self) -> None:
         super().__init__("eager", lambda module, _: module, {})
-        self.traits = Traits({"backend": "eager"}, rules=_FP32_SUMS)
+        self.traits = Traits({"backend": "eager"}, rules=FP32_SUMS)
 
     def _code(self, dynamic: bool) -> Snippet:
         return Snippet((), (f"lowered = {_GRAPH}",))
@@ -105,7 +105,7 @@ class Compiler(Function):
         name, known = settings.backend, torch.compiler.list_backends(exclude_tags=())
         function = pickle.loads(Path(name).read_bytes()) if name.endswith(".pickle") else name
         if function is name and name not in known:
-            raise unknown("backend", name, [*known, "tensorrt"])
+            raise unknown("backend", name, [*known, "tensorrt", "nvfuser"])
         for option in settings.options if name == "inductor" else ():
             if option not in torch_private.inductor_options():
                 raise unknown("inductor option", option, torch_private.inductor_options())
@@ -125,7 +125,7 @@ class Compiler(Function):
         super().__init__(name if function is name else "script's own", compile_, settings.options)
         self._name, self.keeps_parameters = name, True
         if name in ("inductor", "aot_eager"):
-            self.traits = Traits({"backend": name}, rules=_FP32_SUMS)
+            self.traits = Traits({"backend": name}, rules=FP32_SUMS)
 
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         if self._name == "inductor":
@@ -165,7 +165,7 @@ def marking(function: Callable[..., Any], dynamic: Sequence[Iterable[int]]) -> C
     return marked
 
 
-_CAPTURE = (
+CAPTURE = (
     "static = [x.clone() for x in inputs]",
     "lowered(*static)  # warm up",
     "with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):",

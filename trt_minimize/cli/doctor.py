@@ -35,6 +35,7 @@ def doctor(backend: str) -> int:
         facts = {"trt-minimize": __version__, "python": platform.python_version(), **versions}
         facts["CUDA of torch"] = torch.version.cuda or "none: this is a CPU build"
         facts["GPUs"] = ", ".join(f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB)" for gpu in gpus) or "none"
+        facts["nvFuser"] = next((f"{n} {v}" for n, v in installed.items() if n.startswith("nvfuser")), "not installed")
         settings = Settings(backend=backend)
         try:
             traits = Canary(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits()

@@ -165,7 +165,7 @@ def _call(report: Report, number: int) -> str:
 
 def backend_name(report: Report) -> str:
     name = str(report.environment.get("backend") or report.settings.get("backend") or "the backend")
-    return "TensorRT" if name == "tensorrt" else f"the {name} backend"
+    return {"tensorrt": "TensorRT", "nvfuser": "nvFuser"}.get(name, f"the {name} backend")
 
 
 def verdict(report: Report) -> str:
