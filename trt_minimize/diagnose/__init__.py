@@ -1,15 +1,20 @@
 """Why a culprit fails, what fixes it, and a reproducer. Each is found by experiment, on the hunt's own pool."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from trt_minimize.diagnose.conditions import find_conditions
 from trt_minimize.diagnose.explain import explain
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.fix import find_fix
-from trt_minimize.diagnose.repro import write_reproducers
+from trt_minimize.diagnose.repro import write_bug_reports, write_reproducers
 from trt_minimize.diagnose.save import save_fix
 from trt_minimize.report.model import Report
+
+T = TypeVar("T")
 
 
 def diagnose(inquiry: Inquiry) -> Iterator[Report]:
@@ -17,20 +22,36 @@ def diagnose(inquiry: Inquiry) -> Iterator[Report]:
     settings, step = inquiry.settings, inquiry.progress.step
     inquiry = inquiry.adding(find_conditions(inquiry))
     yield inquiry.report
-    if settings.explain:
+    start = _in_background if inquiry.searches[0].oracle.runner.pool.size > 1 else _later
+    causes = start(explain, inquiry) if settings.explain else None
+    fix = start(find_fix, inquiry) if settings.fix else None
+    scripts = start(write_reproducers, inquiry) if settings.repro else None
+    if causes:
         step("explaining")
-        inquiry = inquiry.adding(explain(inquiry))
+        inquiry = inquiry.adding(causes())
         yield inquiry.report
-    if settings.fix:
+    if fix:
         step("looking for a fix")
-        inquiry = replace(inquiry, report=replace(inquiry.report, fix=find_fix(inquiry)))
+        inquiry = replace(inquiry, report=replace(inquiry.report, fix=fix()))
         yield inquiry.report
     if settings.save_fix:
         step("saving the fixed model")
         inquiry = replace(inquiry, report=save_fix(inquiry, settings.save_fix))
         yield inquiry.report
-    if settings.repro:
+    if scripts:
         step("shrinking reproducers")
-        written, notes = write_reproducers(inquiry, settings.repro)
-        report = inquiry.adding(written).report
+        written, notes = scripts()
+        report = inquiry.adding(write_bug_reports(inquiry.report, written)).report
         yield replace(report, notes=report.notes + notes)
+
+
+def _later(step: Callable[[Inquiry], T], inquiry: Inquiry) -> Callable[[], T]:
+    return partial(step, inquiry)
+
+
+def _in_background(step: Callable[[Inquiry], T], inquiry: Inquiry) -> Callable[[], T]:
+    """The steps spend their time waiting for builds, and none needs another's result."""
+    threads = ThreadPoolExecutor(1)
+    answer = threads.submit(step, inquiry)
+    threads.shutdown(wait=False)
+    return answer.result

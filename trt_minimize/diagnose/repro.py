@@ -3,7 +3,7 @@
 Every candidate is judged by running its script, so what is written is what was tested.
 """
 
-import itertools
+import json
 import re
 import runpy
 import subprocess
@@ -27,8 +27,11 @@ from trt_minimize.diagnose.specimen import Specimen, take_specimen
 from trt_minimize.executor.reply import failure, tally
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status, signature
-from trt_minimize.report.model import Repro
+from trt_minimize.report.files import new_folder
+from trt_minimize.report.model import Report, Repro
 from trt_minimize.search.problem import NodeSet
+from trt_minimize.settings import Settings
+from trt_minimize.torch_private import PRELOADED
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.specs import Trial
 
@@ -38,50 +41,62 @@ _CALLS, _FLAKY_CALLS = 4, 20
 _START_SECONDS = 120  # for a new process to import its libraries
 
 
-def write_reproducers(inquiry: Inquiry, root: Path) -> tuple[Facts, list[str]]:
-    """Each culprit's reproducer, and notes on those that could not be written."""
-    facts: Facts = {}
-    notes = []
+@dataclass(frozen=True)
+class Written:
+    fault: Fault
+    repro: Repro
+    said: str  # what the script printed in a new process
+
+
+def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
+    """Each fault's script, and notes on those that could not be written."""
+    assert inquiry.settings.repro
+    written, notes, running = [], [], []
     with ExitStack() as stack:
-        running = []
         for number, fault in enumerate(inquiry.faults(), 1):
             if fault.entry.kind == "quantization":
-                return {}, ["No reproducer was written, since the loss from quantization is no fault of the backend."]
+                return [], ["No reproducer was written, since the loss from quantization is no fault of the backend."]
+            process = stack.enter_context(_new_process(inquiry.settings))
+            stack.callback(process.kill)
             script, specimen = _smallest(inquiry, fault)
             ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in fault.entry.nodes)
             try:
-                path = script.write(specimen, _new_folder(root, f"{number:02}-{'-'.join(list(ops)[:2])}"))
+                folder = new_folder(inquiry.settings.repro, f"{number:02}-{'-'.join(list(ops)[:2])}")
+                print(json.dumps(str(script.write(specimen, folder))), file=process.stdin, flush=True)
             except OSError as error:
                 notes.append(f"A reproducer could not be written: {error}")
-                continue
-            pipes: dict[str, Any] = {
-                "stdin": subprocess.DEVNULL,
-                "stdout": subprocess.PIPE,
-                "stderr": subprocess.DEVNULL,
-            }
-            process = stack.enter_context(subprocess.Popen([sys.executable, str(path)], errors="replace", **pipes))
-            stack.callback(process.kill)
-            running.append((fault, specimen, path.parent, process))
+            else:
+                running.append((fault, specimen, folder, process))
         for fault, specimen, folder, process in running:
             said = ""
             with suppress(subprocess.TimeoutExpired):
                 said = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)[0]
             said = said[said.find("FAULT: ") :] if "FAULT: " in said else ""
-            repro = Repro(str(folder), process.returncode == 1 and bool(said), list(specimen.real))
-            (folder / "REPORT.md").write_text(bug_report(inquiry.report, fault.entry, repro, said), encoding="utf-8")
-            repro.size_bytes = sum(file.stat().st_size for file in folder.iterdir())
-            facts |= fault.facts(repro=repro)
-    return facts, notes
+            written.append(
+                Written(fault, Repro(str(folder), process.returncode == 1 and bool(said), list(specimen.real)), said)
+            )
+    return written, notes
 
 
-def _new_folder(root: Path, name: str) -> Path:
-    """An earlier reproducer may have been edited, so none is overwritten."""
-    root.mkdir(parents=True, exist_ok=True)
-    for copy in itertools.count(1):
-        with suppress(FileExistsError):
-            (folder := root / (name if copy == 1 else f"{name}.{copy}")).mkdir()
-            break
-    return folder
+def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
+    """`report` has all that the other steps found."""
+    facts: Facts = {}
+    for each in written:
+        folder, culprit = Path(each.repro.folder), report.culprits[each.fault.indices[0]]
+        (folder / "REPORT.md").write_text(bug_report(report, culprit, each.repro, each.said), encoding="utf-8")
+        size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        facts |= each.fault.facts(repro=replace(each.repro, size_bytes=size))
+    return facts
+
+
+def _new_process(settings: Settings) -> "subprocess.Popen[str]":
+    """It imports the libraries while the script shrinks, and then runs the script whose path it is sent."""
+    libraries = ", ".join(PRELOADED) + ", torch_tensorrt" * (settings.backend == "tensorrt")
+    code = f"""import json, os, runpy, sys, {libraries}
+sys.path[0] = os.path.dirname(path := json.loads(input()))
+runpy.run_path(path, run_name="__main__")"""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return subprocess.Popen([sys.executable, "-B", "-c", code], errors="replace", **pipes)
 
 
 def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen]:

@@ -1,6 +1,7 @@
 """Reading and writing reports. msgspec derives the reader and the JSON Schema from the dataclasses."""
 
 import dataclasses
+import itertools
 import json
 import os
 import shutil
@@ -71,6 +72,16 @@ def check_writable(path: Path, *, folder: bool = False) -> None:
                 pass
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def new_folder(root: Path, name: str) -> Path:
+    """An earlier one may have been edited, so none is overwritten."""
+    root.mkdir(parents=True, exist_ok=True)
+    for copy in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := root / (name if copy == 1 else f"{name}.{copy}")).mkdir()
+            break
+    return folder
 
 
 def write_atomically(path: Path, text: str) -> None:
