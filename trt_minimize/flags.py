@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from trt_minimize.errors import InputError
+from trt_minimize.executor.memory import UNLIMITED, Memory
 from trt_minimize.settings import CUDA_GRAPH_MODES, LEVELS, PRECISIONS, REFERENCES, STRATEGIES, Profile, Settings
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -50,6 +51,13 @@ def _metrics(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
         return {name: float(limit) for name, limit in (pair.rsplit("=", 1) for pair in pairs)}
     except ValueError:
         raise click.BadParameter("give NAME=LIMIT, such as top1=0.99.") from None
+
+
+def _memory(_: click.Context, __: click.Parameter, text: str | None) -> Memory:
+    try:
+        return UNLIMITED if text is None else Memory.parse(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a size with its unit, such as 24G or host=32G,gpu=16G.") from None
 
 
 def _flag(names: str, text: str, **details: Any) -> click.Option:
@@ -126,6 +134,8 @@ GROUPS = {
         _flag("--bisect", "For `git bisect run`: exit 125 in place of 2 and 3.", expose_value=False),
         _flag("--jobs", "Worker processes; 0 runs trials in this one.", type=click.IntRange(0, 1024), metavar="N"),
         _flag("--time-limit", "Stop after this long, and report what was found.", type=_SECONDS, metavar="SECONDS"),
+        _flag("--max-memory", "A cap, as 24G or as host=32G,gpu=16G.", metavar="SIZE", callback=_memory),
+        _flag("--cache", "Keep outcomes here, and repeat no trial that is there.", type=PATH, metavar="DIR"),
         _flag("--log", "Write each trial and its outcome as a line of JSON.", type=PATH, metavar="PATH"),
         _flag("-v --verbose", "Show the backend's own output."),
     ],

@@ -38,6 +38,7 @@ from trt_minimize.search.evidence import Suspect, nodes_of
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
 from trt_minimize.store.log import TrialLog
+from trt_minimize.trial import budget
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle
@@ -45,7 +46,6 @@ from trt_minimize.trial.quantization import QuantizationOracle
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.specs import Probe, Whole
 
-_GPU_BYTES_PER_WORKER = 2**30 + 2**29  # a CUDA context and a builder, before any weights
 _QUANTIZED_COSINE = 0.99
 # The ops of a script's graph -> its culprits. A recompile for other shapes likely has the same.
 Hints = dict[tuple[str, ...], frozenset[int]]
@@ -74,7 +74,7 @@ class Hunt:
 
     def run(self) -> Report:
         """Raises `InputError`. Every other end gives a report, with what was found by then."""
-        builds, ended = self._pool.builds, ""
+        builds, recalled, ended = self._pool.builds, self._log.recalled, ""
         try:
             with self._preparing() as (prepared, verdict):
                 self._hunt(prepared, verdict)
@@ -99,6 +99,7 @@ class Hunt:
         self._pool.notes.clear()
         seconds = round(time.monotonic() - self._started, 2)
         report.stats = Stats(self._pool.builds - builds, seconds, self._pool.size, report.stats.first_suspect_seconds)
+        report.stats.cached = self._log.recalled - recalled
         return report
 
     def run_range(self, every_value: bool) -> Outcome:
@@ -118,6 +119,7 @@ class Hunt:
         if settings.cuda_graphs and device.type != "cuda":
             raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
         canary = Canary(settings, self._hooks, self._pool)  # the workers start while the model loads
+        budget.limit_workers(self._pool, device)
         folder = Path(tempfile.mkdtemp(dir=self._pool.folder))
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -127,9 +129,7 @@ class Hunt:
             self._report.environment = describe.environment(device)
             prepared = self._load(device, folder)
             verdict = self._verdict_runner(prepared)
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
-                self._pool.fit(torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_PER_WORKER - 1)
+            budget.allot(self._pool, budget.need(verdict.context.searched, None, self._settings), device)
             if start_whole:  # the longest trial need not wait for the canary
                 verdict.submit(Whole())
             self._progress.step("checking the backend")

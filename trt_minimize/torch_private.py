@@ -155,3 +155,21 @@ def loading_devices_as(mapped: Callable[[str], torch.device]) -> Iterator[None]:
             _find(module, "deserialize_device")
             stack.enter_context(patch(f"{module}.deserialize_device", lambda saved: mapped(saved.type)))
         yield
+
+
+@contextmanager
+def loading_weights_from(flat: Callable[[str, torch.dtype], Tensor | None]) -> Iterator[None]:
+    """`torch.export.load` has no `mmap`. `flat` gives the elements in a member of the archive, where it can."""
+    package = "torch.export.pt2_archive._package"
+    read_all, as_dtype = _find(package, "_build_file_map"), _find(package, "deserialize_scalar_type")
+
+    def read(archive: Any, config: Any, folder: str) -> dict[str, Tensor]:
+        found = {}
+        for each in (each for each in config.config.values() if not each.use_pickle):
+            if (tensor := flat(folder + each.path_name, as_dtype(each.tensor_meta.dtype))) is not None:
+                found[each.path_name] = tensor.to(_find(package, "deserialize_device")(each.tensor_meta.device))
+        rest = {name: each for name, each in config.config.items() if each.path_name not in found}
+        return found | dict(read_all(archive, type(config)(rest), folder))
+
+    with patch(f"{package}._build_file_map", read):
+        yield

@@ -20,6 +20,7 @@ from rich.text import Text
 from trt_minimize.cli.alarm import Alarm
 from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool, open_pool
+from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
@@ -89,16 +90,19 @@ def open_session(flags: Mapping[str, Any]) -> Iterator[Session]:
     jobs, time_limit, verbose = flags["jobs"], flags["time_limit"], flags["verbose"]
     if time_limit and math.isnan(time_limit):
         raise InputError("--time-limit must be a number of seconds.")
+    if flags["cache"] and not flags["cache"].is_dir():  # one that exists may be read-only
+        check_writable(flags["cache"], folder=True)
     with ExitStack() as stack:
         alarm = stack.enter_context(Alarm(time_limit))
         pool = stack.enter_context(open_pool(jobs, verbose))  # before torch is imported here: both imports overlap
+        pool.cap = flags["max_memory"]
         terminal = stack.enter_context(_diverted_output(verbose))
         progress = Progress()
         if verbose:
             progress = _Log(terminal)
         elif terminal.isatty() and not os.environ.get("CI"):
             progress = stack.enter_context(_Bars(terminal))
-        yield Session(pool, progress, alarm, TrialLog(flags["log"]))
+        yield Session(pool, progress, alarm, TrialLog(flags["log"], flags["cache"]))
 
 
 @contextmanager

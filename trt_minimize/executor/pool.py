@@ -17,6 +17,7 @@ import psutil
 
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.launchers import open_launcher
+from trt_minimize.executor.memory import NOTHING, UNLIMITED, Memory
 from trt_minimize.executor.processes import Worker
 from trt_minimize.executor.reply import OutOfMemory, Reply, run_task
 from trt_minimize.executor.slot import SetUp, Slot
@@ -37,18 +38,19 @@ class Pool(ABC):
     def __init__(self, size: int) -> None:
         self.size = size
         self.builds = 0
+        self.cap = UNLIMITED  # the user's, for all the processes together
         self.notes: list[str] = []
         self.folder = Path(tempfile.mkdtemp(prefix="trt-minimize-"))
 
     @abstractmethod
-    def submit(self, task: Callable[[], T], timeout: float) -> Future[T | Outcome]:
-        """Tasks start in order."""
+    def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
+        """Tasks start in order, but one whose `need` does not fit yet is passed over."""
 
     def set_up(self, task: Callable[[], object], timeout: float, isolation: Hashable) -> None:  # noqa: B027
         """Have each worker run `task` before any other. A new `isolation` key gets new workers."""
 
-    def fit(self, workers: int) -> None:  # noqa: B027
-        """Run at most this many workers until the next `set_up`."""
+    def fit(self, workers: int, budget: Memory = UNLIMITED) -> None:  # noqa: B027
+        """Until the next `set_up`, run at most this many workers, and tasks whose needs add up to `budget`."""
 
     def abandon(self) -> None:  # noqa: B027
         """Drop every task that has not ended."""
@@ -106,7 +108,7 @@ class InlinePool(Pool):
     def __init__(self) -> None:
         super().__init__(0)
 
-    def submit(self, task: Callable[[], T], timeout: float) -> Future[T | Outcome]:
+    def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
         return _Lazy(lambda: self._run(task))
 
     def _run(self, task: Callable[[], Any]) -> Any:
@@ -138,6 +140,7 @@ class ProcessPool(Pool):
         self._set_up = SetUp()
         self._most = self._limit = size  # slots from `_limit` on stand empty; it grows back to `_most`
         self._calm, self._calm_needed = 0, 1
+        self._budget = UNLIMITED
         self._closed = False
         logs = [None if verbose else self.folder / f"worker-{number}.log" for number in range(size)]
         start = partial(Worker, self._launcher, threads=max(1, cores() // size))
@@ -145,8 +148,8 @@ class ProcessPool(Pool):
         for slot in self._slots:
             threading.Thread(target=self._tend, args=(slot,), daemon=True).start()
 
-    def submit(self, task: Callable[[], T], timeout: float) -> Future[T | Outcome]:
-        entry = Task(cloudpickle.dumps(task), timeout, _Interruptible())
+    def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
+        entry = Task(cloudpickle.dumps(task), timeout, _Interruptible(), need)
         with self._changed:
             if self._closed:
                 entry.future.cancel()
@@ -158,12 +161,13 @@ class ProcessPool(Pool):
         with self._changed:
             self._set_up = SetUp(cloudpickle.dumps(task), timeout, isolation)
             self._most = self._limit = self.size
-            self._calm_needed = 1
+            self._calm_needed, self._budget = 1, UNLIMITED
             self._changed.notify_all()
 
-    def fit(self, workers: int) -> None:
+    def fit(self, workers: int, budget: Memory = UNLIMITED) -> None:
         with self._changed:
-            self._most = self._limit = max(1, min(self._limit, workers))
+            self._budget = budget
+            self._most = self._limit = max(1, min(self.size, workers))
             self._changed.notify_all()
 
     def abandon(self) -> None:
@@ -206,8 +210,9 @@ class ProcessPool(Pool):
     def _take(self) -> Task | None:
         if any(slot.occupied for slot in self._slots[self._limit :]):
             return None  # workers over the limit must give their memory back first
-        while self._queue:
-            task = self._queue.pop(0)
+        used = sum((task.need for task in self._running), NOTHING)
+        for task in [each for each in self._queue if not self._running or (used + each.need).fits(self._budget)]:
+            self._queue.remove(task)
             if task.future.running() or task.future.set_running_or_notify_cancel():
                 task.alone = self._limit == 1
                 self._running.add(task)

@@ -4,10 +4,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trt_minimize.executor.memory import Memory
 from trt_minimize.executor.reply import OutOfMemory, Reply
 from trt_minimize.outcome import TRIES, Outcome, Status
 
-_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash that says nothing about the task
+FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash that says nothing about the task
 
 
 @dataclass(eq=False)
@@ -15,6 +16,7 @@ class Task:
     payload: bytes
     timeout: float
     future: Future[Any]
+    need: Memory
     abandoned: bool = False
     alone: bool = False  # this try started when no other worker was allowed
     starved: bool = False  # an earlier try ran out of memory
@@ -30,7 +32,7 @@ class Task:
         if isinstance(reply, Outcome):
             if reply.status is Status.CRASH and not self._tries:
                 self._tries = 1
-                self.crash = "" if any(sign in reply.message for sign in _FROM_OUTSIDE) else reply.message
+                self.crash = "" if any(sign in reply.message for sign in FROM_OUTSIDE) else reply.message
                 return True
             self.future.set_result(replace(reply, rate=(2, self._tries)) if self.crash and self._tries > 2 else reply)
         elif isinstance(reply.error, OutOfMemory):

@@ -19,7 +19,8 @@ from trt_minimize.frontend.custom_ops import library_of
 from trt_minimize.frontend.formats import already_compiled
 from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import resolve
-from trt_minimize.torch_private import loading_devices_as
+from trt_minimize.store.mapped import Archive
+from trt_minimize.torch_private import loading_devices_as, loading_weights_from
 
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')
 _CONTAINER = re.compile(r'\\"type\\": \\"([\w.]+)\.(\w+)\\"')  # in a pytree spec, which is JSON inside JSON
@@ -33,7 +34,12 @@ def load_pt2(path: Path, device: torch.device) -> ExportedProgram:
             text = "".join(archive.read(name).decode() for name in models)
         _check_ops(path, text)
         _register_containers(path, text)
-        with _gpu_mapped_to(device), path.open("rb") as file, _logged_errors() as causes:
+        with (
+            _gpu_mapped_to(device),
+            loading_weights_from(Archive(path).flat),
+            path.open("rb") as file,
+            _logged_errors() as causes,
+        ):
             try:
                 return torch.export.load(file)
             except Exception as error:

@@ -223,14 +223,17 @@ class Program:
 
     def reader(self, call: Call) -> Reader:
         """Reads the values that were recorded in a call, a fresh copy each time."""
-        constants, own = self.store("constants"), self.store(f"values-{call.values}")
 
         def read(name: str) -> Tensor:
-            if name not in self.constants:
-                return own[name]
-            return self.weight(name) if name in self.weights else constants[name]
+            store, key = self.locate(name, call)
+            return store[key]
 
         return read
+
+    def locate(self, name: str, call: Call) -> tuple[TensorStore, str]:
+        if name not in self.constants:
+            return self.store(f"values-{call.values}"), name
+        return (self.store("weights"), self.weights[name]) if name in self.weights else (self.store("constants"), name)
 
     @cached_property
     def distinct_calls(self) -> list[Call]:

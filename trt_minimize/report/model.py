@@ -151,6 +151,7 @@ class Stats:
     seconds: float = 0.0
     jobs: int = 0
     first_suspect_seconds: float | None = None
+    cached: int = 0  # trials whose outcomes came from --cache
 
 
 @dataclass

@@ -5,10 +5,13 @@ import hashlib
 import json
 import math
 import threading
+import time
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
+
+from trt_minimize.store.cache import TrialCache
 
 
 def plain(value: Any) -> Any:
@@ -30,14 +33,23 @@ def digest(value: Any) -> str:
 
 
 class TrialLog:
-    """With no path, it keeps nothing."""
+    """With no `path`, it writes no lines. With a `cache`, outcomes are also kept for later hunts."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path, self._lock = path, threading.Lock()
+    def __init__(self, path: Path | None = None, cache: Path | None = None) -> None:
+        self.cache, self.recalled = cache and TrialCache(cache), 0
+        self._path, self._lock, self._opened = path, threading.Lock(), time.monotonic()
         if path:
             path.write_bytes(b"")
 
-    def append(self, **entry: Any) -> None:
+    def append(self, key: str, trial: Any, outcome: Any, asked: float | None) -> None:
+        """`asked` is when the trial went to the pool, or None if its outcome came from the cache."""
+        self.recalled += asked is None
+        if self._path:
+            times = [round(each - self._opened, 2) for each in (asked, time.monotonic())] if asked else None
+            entry = {"hash": key, "kind": type(trial).__name__, "trial": trial, "outcome": outcome, "seconds": times}
+            self.write(json.dumps(plain(entry)) + "\n")
+
+    def write(self, lines: str) -> None:
         if self._path:
             with self._lock, suppress(OSError), self._path.open("a", encoding="utf-8") as file:
-                print(json.dumps(plain(entry)), file=file)
+                file.write(lines)

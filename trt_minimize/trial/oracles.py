@@ -17,7 +17,7 @@ from trt_minimize.trial.sensitivity import Sensitivity
 from trt_minimize.trial.specs import InPlace, OnlyRounds, Probe, Rank, Scan, Trial, Verify, Whole
 
 _CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
-_BYTES_PER_COST = 2**23
+_BYTES_PER_COST = 2**22
 
 
 class GraphOracle(ABC):

@@ -23,6 +23,8 @@ from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.score import Score, make_calls
 
+_MOST_KEPT = 2**30  # bytes of weights that stay on the device between the runs of a verification
+
 
 def probe(
     context: Context, names: Collection[str] | None, variant: Variant, also: Collection[str], carry: bool
@@ -65,7 +67,8 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
     fed = [name for name in cut.graph.inputs if name in results]
     rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, held))
 
-    constants = cache(program.reader(program.calls[0]))
+    constants = program.reader(program.calls[0])
+    constants = cache(constants) if program.nbytes(program.graph.constants) < _MOST_KEPT else constants
     settled: dict[int, Values] = {}  # a repeated call starts where the last one ended, and so needs one run
 
     def hybrid(call: Call, recorded: Reader) -> Iterator[Values]:

@@ -21,7 +21,7 @@ from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import partly_lowered, run_model
 from trt_minimize.trial.oracles import FunctionalOracle
 from trt_minimize.trial.score import Score
-from trt_minimize.trial.specs import Trial
+from trt_minimize.trial.specs import Lasting, Trial
 
 _OUTLIER = 10.0  # times the root mean square; the largest of a million normal values is 5 times
 
@@ -55,7 +55,7 @@ class QuantizationOracle(FunctionalOracle):
 
 
 @dataclass(frozen=True)
-class Unquantized(Trial):
+class Unquantized(Lasting):
     """The whole model, built without these quantizers."""
 
     quantizers: frozenset[str]
@@ -65,7 +65,7 @@ class Unquantized(Trial):
 
 
 @dataclass(frozen=True)
-class Simulate(Trial):
+class Simulate(Lasting):
     """The model in PyTorch with only these quantizers on. Only what depends on them is computed."""
 
     quantizers: frozenset[str]

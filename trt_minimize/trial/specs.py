@@ -1,6 +1,7 @@
 """The trials that a search asks for. Each is frozen data, which is all that the log keeps and a worker is sent."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,9 +20,27 @@ Names = frozenset[str]
 class Trial(ABC):
     attempt: int = 0  # another attempt is another build of the same trial
 
+    @property
+    def cached_as(self) -> Any:
+        """The type of its result, if `--cache` may keep that."""
+        return None
+
     @abstractmethod
     def run(self, context: Context) -> Any:
         """In a worker."""
+
+    def lowers(self, context: Context) -> Collection[str] | None:
+        """The nodes that it builds, which decide the memory that it needs. None stands for the whole model."""
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lasting(Trial):
+    """It gives an outcome that depends on nothing but the graph, its values and the set-up."""
+
+    @property
+    def cached_as(self) -> Any:
+        return Outcome
 
 
 @dataclass(frozen=True)
@@ -35,7 +54,7 @@ class Whole(Trial):
 
 
 @dataclass(frozen=True)
-class Probe(Trial):
+class Probe(Lasting):
     """`nodes`, or with None the whole functional graph, lowered as one graph on recorded inputs."""
 
     nodes: Names | None
@@ -46,9 +65,16 @@ class Probe(Trial):
     def run(self, context: Context) -> Outcome:
         return probes.probe(context, self.nodes, self.variant, self.also, self.carry)
 
+    def lowers(self, context: Context) -> Collection[str] | None:
+        return self.nodes
+
+    @property
+    def cached_as(self) -> Any:
+        return None if self.carry else Outcome
+
 
 @dataclass(frozen=True)
-class Scan(Trial):
+class Scan(Lasting):
     """Many units in one graph, each on its own recorded inputs. It gives an outcome for each, or one for all."""
 
     units: tuple[tuple[str, ...], ...]
@@ -56,9 +82,16 @@ class Scan(Trial):
     def run(self, context: Context) -> list[Outcome] | Outcome:
         return probes.scan(context, self.units)
 
+    def lowers(self, context: Context) -> Collection[str] | None:
+        return [name for unit in self.units for name in unit]
+
+    @property
+    def cached_as(self) -> Any:
+        return list[Outcome] | Outcome
+
 
 @dataclass(frozen=True)
-class Verify(Trial):
+class Verify(Lasting):
     """The functional graph with `held` in PyTorch and all else lowered."""
 
     held: Names
@@ -71,27 +104,41 @@ class Verify(Trial):
             return direct.run_model(context, partial(direct.partly_lowered, context, self.held, PLAIN))[0]
         return outcome
 
+    def lowers(self, context: Context) -> Collection[str] | None:
+        return context.program.nodes.keys() - self.held
+
 
 @dataclass(frozen=True)
-class OnlyRounds(Trial):
+class OnlyRounds(Lasting):
     producers: Names
     consumer: Names
 
     def run(self, context: Context) -> bool:
         return probes.only_rounds(context, self.producers, self.consumer)
 
+    def lowers(self, context: Context) -> Collection[str] | None:
+        return self.producers | self.consumer
+
+    @property
+    def cached_as(self) -> Any:
+        return bool | Outcome
+
 
 @dataclass(frozen=True)
-class Rank(Trial):
+class Rank(Lasting):
     errors: tuple[tuple[str, float], ...]  # of each lowered node by itself
     call: Call
 
     def run(self, context: Context) -> Sensitivity | None:
         return sensitivity(context, dict(self.errors), self.call)
 
+    @property
+    def cached_as(self) -> Any:
+        return Sensitivity
+
 
 @dataclass(frozen=True)
-class InPlace(Trial):
+class InPlace(Lasting):
     """The original graph with only `nodes` lowered, called as the user calls their model."""
 
     nodes: Names

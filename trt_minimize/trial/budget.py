@@ -1,0 +1,70 @@
+"""How much memory each trial needs, and how much a hunt may use. docs/benchmarks.md has what was measured."""
+
+import gc
+from collections.abc import Collection
+
+import psutil
+import torch
+
+from trt_minimize.errors import Inconclusive
+from trt_minimize.executor.memory import GIB, Memory
+from trt_minimize.executor.pool import Pool
+from trt_minimize.graph.program import Program
+from trt_minimize.settings import Settings
+
+_PROCESS = Memory(0.5 * GIB, 0.6 * GIB)  # torch, the backend and a CUDA context
+_TENSORRT_COPIES = Memory(3.0, 2.0)  # of each weight that is being built
+_VALUE_COPIES = 8  # of a cut's inputs: they and as many outputs, in both dtypes, on both sides
+_GROWTH = 1.4  # a hunt may use this many times what the user's own build does
+_LEAST = Memory(12 * GIB, 12 * GIB)  # or this much, so that small models keep every worker busy
+_LARGE = GIB // 4
+
+
+def need(program: Program | None, names: Collection[str] | None, settings: Settings) -> Memory:
+    """Of a build of these nodes, or with None of the whole model."""
+    if program is None:
+        return Memory()
+    inside = program.nodes.keys() if names is None else set(names)
+    read = {operand for name in inside for operand in program.nodes[name].operands} - inside
+    weights, values = program.nbytes(read & program.constants), _VALUE_COPIES * program.nbytes(read - program.constants)
+    if program.device.type != "cuda":
+        return Memory(weights + values)
+    copies = _TENSORRT_COPIES if settings.backend == "tensorrt" else Memory(1.0, 1.0)
+    return copies * weights + Memory(0, values)
+
+
+def limit_workers(pool: Pool, device: torch.device) -> None:
+    """Before the model's size is known, idle workers may take a quarter of the user's cap."""
+    pool.fit(_how_many(_process(device), pool.cap * 0.25, pool.size))
+
+
+def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
+    """Tell the pool what it may use. Raises `Inconclusive` if the user's cap is less than their own build needs."""
+    process = _process(device)
+    if not (least := whole + process).fits(pool.cap):
+        raise Inconclusive(f"One build of this model needs about {least}, and --max-memory allows {pool.cap}.")
+    release(whole)
+    torch.cuda.empty_cache()
+    gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+    free = Memory(psutil.virtual_memory().available, gpu)
+    wanted = Memory(max(least.host * _GROWTH, _LEAST.host), max(least.gpu * _GROWTH, _LEAST.gpu))
+    budget = wanted.at_most(free + process).at_most(pool.cap)
+    # Beside the user's build, half of what is spare goes to the other processes, and half to their trials.
+    spare = budget + least * -1
+    workers = max(1, _how_many(process, spare * 0.5, pool.size))
+    pool.fit(workers, budget + process * -(workers + 1))
+
+
+def release(used: Memory) -> None:
+    """After a large build, give its memory back to the other processes."""
+    if max(used.host, used.gpu) > _LARGE:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _process(device: torch.device) -> Memory:
+    return _PROCESS if device.type == "cuda" else Memory(_PROCESS.host)
+
+
+def _how_many(each: Memory, room: Memory, most: int) -> int:
+    return sum((each * count).fits(Memory(max(room.host, 0), max(room.gpu, 0))) for count in range(1, most + 1))
