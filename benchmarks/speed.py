@@ -14,8 +14,12 @@ CASES = {  # the compile options of each
     "resnet50_uneven_pool": {},
     "resnet50": {},
     "bert_wide_multiply": {"attn_bias_is_causal": False},
+    "resnet50_drift": {},
     "llama_1b_fp16": {},
+    "llama_3b_fp16": {},
+    "llama_8b_fp16": {},
 }
+FLAGS = {"resnet50_drift": ["--precision", "fp16", "--explain", "--fix"]}
 PEERS = ("sequential", "binary", "block", "polygraphy")
 PYTHON = (sys.executable, "-m")
 
@@ -24,14 +28,27 @@ def files(folder, case):
     return folder / f"{case}.pt2", folder / f"{case}.inputs.pt"
 
 
-def peer(folder, method, case):
-    return measure([*PYTHON, "benchmarks.peers", method, *files(folder, case), json.dumps(CASES[case])])
+def peer(folder, method, case, memory=False):
+    return measure([*PYTHON, "benchmarks.peers", method, *files(folder, case), json.dumps(CASES[case])], memory=memory)
 
 
 def ours(folder, case, *flags, memory=False):
     path = folder / f"{case}.json"
     options = [f"--option={key}={value}" for key, value in CASES.get(case, {}).items()]
-    run = measure([*PYTHON, "trt_minimize", *files(folder, case), *options, *flags, "--json", path], memory=memory)
+    run = measure(
+        [
+            *PYTHON,
+            "trt_minimize",
+            *files(folder, case),
+            *options,
+            *flags,
+            "--json",
+            path,
+            "--log",
+            path.with_suffix(".log"),
+        ],
+        memory=memory,
+    )
     report = json.loads(path.read_text())
     ops = sorted({" + ".join(node["op"].split(".")[1] for node in each["nodes"]) for each in report["culprits"]})
     run.out = f"{report['verdict']}, {len(report['culprits'])} culprits {ops}, complete: {report['complete']}"
@@ -40,15 +57,19 @@ def ours(folder, case, *flags, memory=False):
 
 
 def against_floor(folder, case):
-    floor, run = peer(folder, "floor", case), ours(folder, case, memory=case.startswith("llama"))
+    """For a large model the two run side by side, which halves the wait and leaves each enough cores."""
+    large = case.startswith("llama")
+    with ThreadPoolExecutor(1 + large) as threads:
+        floor = threads.submit(peer, folder, "floor", case, large)
+        run = threads.submit(ours, folder, case, *FLAGS.get(case, ()), memory=large).result()
+        floor = floor.result()
     facts = [f"{run.seconds:.1f} s, {run.seconds / floor.seconds:.2f} times the floor's {floor.seconds:.1f} s"]
     facts += [f"floor: {floor.out.strip() or floor.screen[-300:]}", run.out]
     if run.first_suspect:
         facts.append(f"first suspect at {run.first_suspect:.1f} s")
-    if run.host_bytes:
-        facts.append(
-            f"peak {run.gpu_bytes / 2**30:.1f} GiB on the GPU and {run.host_bytes / 2**30:.1f} GiB on the host"
-        )
+    for place in ("host", "gpu") if large else ():
+        peaks = [getattr(each, f"{place}_bytes") / 2**30 for each in (run, floor)]
+        facts.append(f"{place} peak {peaks[0]:.1f} GiB, against {peaks[1]:.1f} GiB")
     print(f"{case}: {'; '.join(facts)}", flush=True)
 
 

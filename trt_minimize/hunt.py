@@ -79,6 +79,7 @@ class Hunt:
             with self._preparing() as (prepared, verdict):
                 self._hunt(prepared, verdict)
         except (Inconclusive, Stopped) as reason:
+            self._progress.stopped |= isinstance(reason, Stopped)
             undecided = isinstance(reason, Stopped) and self._report.verdict == "inconclusive"
             ended = str(reason) + " There is no verdict yet." * undecided
         except Exception as error:

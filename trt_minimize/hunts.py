@@ -48,17 +48,9 @@ class Hunter:
         """Hunt the cases of a capture, each with `settings` but for what the script decided."""
         entries: list[Entry] = []
         for plan in plans:
-            entries.append(entry := Entry(plan.name, error=plan.error))
-            try:
-                entry.report = (
-                    None
-                    if plan.error
-                    else self.hunt(plan.model, plan.inputs or None, plan.with_settings(settings).settings)
-                )
-            except InputError as error:
-                entry.error = str(error)
-            if entry.report and entry.report.message.startswith("Stopped"):
+            if self.progress.stopped:
                 break
+            entries.append(plan.with_settings(settings).run(self.hunt))
         return entries
 
     def _by_graph(self, refusal: NotExportable, settings: Settings) -> Report:
@@ -78,7 +70,8 @@ class Hunter:
         except Exception as error:
             raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
         listed = read_suite(folder / "suite.toml", may_be_empty=True)
-        suite = Suite(hunts=self.captured(listed.plans, settings), notes=listed.notes, partial=listed.partial)
+        hunts = self.captured(listed.plans, settings)
+        suite = Suite(hunts=hunts, notes=listed.notes, partial=listed.partial or len(hunts) < len(listed.plans))
         settle_unlowered(suite)
         report = as_one(suite, [sample.name for sample in samples])
         reason = str(refusal).partition("\n")[0]

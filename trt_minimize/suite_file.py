@@ -2,17 +2,18 @@
 
 import itertools
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trt_minimize.errors import InputError, unknown
+from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report.files import check_writable, read_report
-from trt_minimize.report.model import Report
+from trt_minimize.report.model import Entry, Report
 from trt_minimize.settings import SUITE_VERSION, Settings, is_pickled
 
 if sys.version_info >= (3, 11):
@@ -23,7 +24,7 @@ else:
 _FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
 _KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
 _FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports")
-_OWN_KEYS = ("name", "model", "inputs", "baseline", "route")
+_OWN_KEYS = ("name", "model", "inputs", "baseline", "route", "resources")
 _HEAD_KEYS = ("version", "notes", "partial")
 
 
@@ -36,6 +37,39 @@ class Plan:
     baseline: Report | None = None
     error: str | None = None  # why this hunt cannot run; the others still do
     files: tuple[Path, ...] = ()  # whatever its entry may name, which no output may replace
+    resources: Mapping[str, float] = field(default_factory=dict)  # what its Ray task holds
+
+    def run(self, hunt: Callable[[str, Any, Settings], Report]) -> Entry:
+        """Whatever goes wrong is reported in the entry, so that the other hunts still run."""
+        try:
+            return Entry(
+                self.name, None if self.error else hunt(self.model, self.inputs or None, self.settings), self.error
+            )
+        except InputError as error:
+            return Entry(self.name, error=str(error))
+        except Exception as error:
+            bug = f"A bug in trt-minimize: {summarize(error)}"
+            return Entry(self.name, Report(model=self.model, message=bug, finished=False))
+
+    def with_files(self, move: Callable[[str], str]) -> "Plan":
+        """This plan with `move` applied to the path of each file that it reads."""
+        given = self.settings
+
+        def code(spec: str) -> str:
+            """A file among module names, as in `file.py:function`."""
+            file = function_source(spec) or spec
+            return move(file) + spec.removeprefix(file) if file.endswith((".py", ".pickle")) else spec
+
+        settings = replace(
+            given,
+            backend=code(given.backend),
+            imports=tuple(map(code, given.imports)),
+            metrics={code(name): limit for name, limit in given.metrics.items()},
+            options={key: {"pickle": code(x["pickle"])} if is_pickled(x) else x for key, x in given.options.items()},
+        )
+        is_function = ":" in self.model and function_source(move(self.model))
+        model, inputs = code(self.model) if is_function else move(self.model), (move(str(x)) for x in self.inputs)
+        return replace(self, model=model, inputs=tuple(map(Path, inputs)), settings=settings)
 
     def with_settings(self, given: Settings) -> "Plan":
         """A captured case under the flags `given`, but for what the script decided."""
@@ -117,18 +151,7 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     except click.ClickException as error:
         raise InputError(error.format_message()) from error
 
-    def near(spec: str) -> str:
-        """A file among module names is relative to the suite."""
-        return str(folder / spec) if spec.partition(":")[0].endswith((".py", ".pickle")) else spec
-
-    flags |= {
-        "backend": near(flags["backend"]),
-        "imports": tuple(map(near, flags["imports"])),
-        "route": table.get("route"),
-    }
-    pickles = {key: value["pickle"] for key, value in flags["options"].items() if is_pickled(value)}
-    flags["options"] |= {key: {"pickle": near(file)} for key, file in pickles.items()}
-    flags["metrics"] = {near(name): limit for name, limit in flags["metrics"].items()}
+    flags["route"] = table.get("route")
     if flags["save_fix"]:
         flags["save_fix"] = folder / flags["save_fix"]
         check_writable(flags["save_fix"])
@@ -141,9 +164,11 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     settings = settings_from(flags)
     if earlier:
         check_has_culprits(settings)
-    inputs = tuple(folder / str(item) for item in _listed(table.get("inputs", [])))
-    is_module = function_source(str(folder / model)) and ":" in model
-    return Plan(name, near(model) if is_module else str(folder / model), inputs, settings, earlier)
+    resources = table.get("resources", {})
+    if not isinstance(resources, dict) or not all(type(n) in (int, float) and n >= 0 for n in resources.values()):
+        raise InputError(f"resources must be a table of amounts, such as {{GPU = 1, CPU = 8}}, not {resources!r}.")
+    inputs = tuple(Path(str(item)) for item in _listed(table.get("inputs", [])))
+    return Plan(name, model, inputs, settings, earlier, resources=resources).with_files(lambda path: str(folder / path))
 
 
 def _words(key: str, value: Any) -> list[str]:

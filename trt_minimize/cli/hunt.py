@@ -1,16 +1,20 @@
 """The commands that hunt: one model, or a suite of them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trt_minimize import __version__
+from trt_minimize.cli import cluster
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
-from trt_minimize.errors import InputError, summarize
+from trt_minimize.errors import InputError
 from trt_minimize.flags import GROUPS, PATH, check_has_culprits, command, settings_from
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report import baseline
@@ -64,35 +68,45 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 @command("Output", "Running")
 @click.argument("file", type=PATH)
 @click.option("--shard", metavar="K/N", default="1/1", callback=_shard, help="Run every Nth hunt, from the Kth.")
-def suite(file: Path, shard: slice, **flags: Any) -> int:
+@click.option("--ray", metavar="ADDRESS", help="Run each hunt as a task on this Ray cluster, or on `local`.")
+def suite(file: Path, shard: slice, ray: str | None, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     listed = read_suite(file)
     plans = listed.plans
     sources = [file, *(path for plan in plans for path in plan.files)]
     outputs, earlier = Outputs(flags, sources), baseline_of(flags, Suite)
-    with open_session(flags) as session:
-        result = Suite(hunts=hunt_all(session, plans[shard], earlier), notes=listed.notes, partial=listed.partial)
-    return session.exit_code(finish(result, earlier, outputs, partial=len(result.hunts) < len(plans)))
+    with (
+        open_session(flags | {"jobs": 0} if ray else flags) as session,
+        cluster.connected(ray, file.parent) if ray else nullcontext(),
+    ):
+        on_ray = partial(cluster.hunt_on_ray, session, folder=file.parent, flags=flags) if ray else None
+        hunts = hunt_all(session, plans[shard], earlier, on_ray)
+    result = Suite(hunts=hunts, notes=listed.notes, partial=listed.partial)
+    return session.exit_code(finish(result, earlier, outputs, partial=len(hunts) < len(plans)))
 
 
-def hunt_all(session: Session, plans: Sequence[Plan], earlier: Report | Suite | None) -> list[Entry]:
+def hunt_all(
+    session: Session,
+    plans: Sequence[Plan],
+    earlier: Report | Suite | None,
+    elsewhere: Callable[[Sequence[Plan]], list[Entry]] | None = None,
+) -> list[Entry]:
     """A broken entry is reported, and the rest still run."""
-    entries = []
-    for plan in plans:
-        entries.append(entry := Entry(plan.name, error=plan.error))
-        try:
-            if earlier:
-                check_has_culprits(plan.settings)
-            entry.report = None if plan.error else session.hunt(plan.model, plan.inputs, plan.settings)
-        except InputError as error:
-            entry.error = str(error)
-        except Exception as error:
-            bug = f"A bug in trt-minimize: {summarize(error)}"
-            entry.report = Report(model=plan.model, message=bug, finished=False)
+    plans = [_comparable(plan) if earlier else plan for plan in plans]
+    entries = elsewhere(plans) if elsewhere else [plan.run(session.hunt) for plan in plans]
+    for plan, entry in zip(plans, entries, strict=True):
         if entry.report and plan.baseline:
             baseline.compare(plan.baseline, entry.report)
     settle_unlowered(Suite(hunts=entries))
     return entries
+
+
+def _comparable(plan: Plan) -> Plan:
+    try:
+        check_has_culprits(plan.settings)
+    except InputError as error:
+        return replace(plan, error=str(error))
+    return plan
 
 
 def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[str | Path]:

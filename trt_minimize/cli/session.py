@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trt_minimize.cli.alarm import Alarm
-from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.errors import Inconclusive, InputError, Stopped
 from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report
@@ -30,19 +30,19 @@ from trt_minimize.store.log import TrialLog
 
 class Session:
     def __init__(self, pool: Pool, progress: Progress, alarm: Alarm, log: TrialLog) -> None:
-        self._pool, self._progress, self._alarm, self._log = pool, progress, alarm, log
+        self._pool, self.progress, self._alarm, self.log = pool, progress, alarm, log
         self.folder, self._hints = pool.folder, dict[Any, Any]()
         self._warming: Thread | None = None
 
-    def hunt(self, model: str, inputs: Sequence[Path], settings: Settings) -> Report:
+    def hunt(self, model: str, inputs: Sequence[Path] | None, settings: Settings) -> Report:
         try:
             with self._alarm.armed():
-                self._progress.step("starting")
+                self.progress.step("starting")
                 (self._warming or _import_in_background()).join()
                 from trt_minimize.hunts import Hunter
 
-                hunter = Hunter(self._pool, self._progress, self._log, hints=self._hints)
-                return hunter.hunt(model, list(inputs) or None, settings)
+                hunter = Hunter(self._pool, self.progress, self.log, hints=self._hints)
+                return hunter.hunt(model, list(inputs) if inputs else None, settings)
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
                 return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
@@ -64,6 +64,15 @@ class Session:
         self._warming = _import_in_background(warm_up)
         with self._alarm.armed():
             yield
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Inside this, a signal or the time limit raises `Stopped`, although a library may catch it first."""
+        try:
+            with self._alarm.armed():
+                yield
+        except KeyboardInterrupt as error:
+            raise Stopped(self._alarm.reason) from error
 
     def go_on_after(self, number: int) -> None:
         """Hunt although this signal has come. The exit code still tells of it."""

@@ -60,9 +60,11 @@ class Recorder:
     def admits(self, graph: Graph, size: Callable[[], int]) -> bool:
         """Count a call, and say whether to keep it. State carries over, so none is kept after one that was not."""
         graph.calls += 1
-        if graph.kept + 1 < graph.calls or graph.kept >= self.max_calls or self._bytes + size() > self.max_bytes:
+        if graph.kept + 1 < graph.calls or graph.kept >= self.max_calls:
             return False
-        graph.kept, self._bytes = graph.kept + 1, self._bytes + size()
+        if (total := self._bytes + size()) > self.max_bytes:
+            return False
+        graph.kept, self._bytes = graph.kept + 1, total
         return True
 
     def add_call(self, case: dict[str, Any], number: int, save: Callable[[Path], None]) -> None:

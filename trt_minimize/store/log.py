@@ -36,7 +36,7 @@ class TrialLog:
     """With no `path`, it writes no lines. With a `cache`, outcomes are also kept for later hunts."""
 
     def __init__(self, path: Path | None = None, cache: Path | None = None) -> None:
-        self.cache, self.recalled = cache and TrialCache(cache), 0
+        self.cache, self.recalled = TrialCache(cache) if cache else None, 0
         self._path, self._lock, self._opened = path, threading.Lock(), time.monotonic()
         if path:
             path.write_bytes(b"")
