@@ -107,6 +107,7 @@ def _stretches(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """The connected parts of each run of nodes that nvFuser can take. A part that only makes views is left to ATen."""
     for node in graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         graph.erase_node(node)
+    graph.eliminate_dead_code()
     taken = {node: found for node in graph.nodes if (found := pieces(node)) is not None}
     calls = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     for is_taken, run in itertools.groupby(calls, key=taken.__contains__):

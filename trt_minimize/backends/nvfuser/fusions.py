@@ -13,9 +13,10 @@ from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import op_name
 from trt_minimize.torch_private import prim_decompositions, pytree
 
-POINTWISE = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor isfinite lgamma log
-log10 log1p log2 neg reciprocal round rsqrt sin sinh sqrt tan tanh trunc bitwise_not add atan2 bitwise_and
+_POINTWISE = """abs acos acosh asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 isfinite lgamma log
+log10 log1p log2 neg reciprocal rsqrt sin sinh sqrt tan tanh bitwise_not add atan2 bitwise_and
 bitwise_or bitwise_xor div eq ge gt le lt maximum minimum mul ne pow sub where""".split()  # noqa: SIM905
+_ROUNDING = ("ceil", "floor", "round", "trunc")
 _REDUCTIONS = {"sum": "sum", "amax": "max", "amin": "min"}
 _RESHAPES = (
     "prims.reshape",
@@ -34,7 +35,16 @@ def _pointwise(name: str) -> Callable[..., Any]:
 
 
 def _reduction(name: str) -> Callable[..., Any]:
-    return lambda fd, _, x, dims, **__: getattr(fd.ops, name)(x, dims=list(dims)) if dims else x
+    return lambda fd, out, x, dims, **_: getattr(fd.ops, name)(_wide(fd, x, out), dims=list(dims)) if dims else x
+
+
+def _rounding(name: str) -> Callable[..., Any]:
+    return lambda fd, out, x: getattr(fd.ops, name)(_wide(fd, x, out)) if out.is_floating_point() else x
+
+
+def _wide(fd: Any, x: Any, out: Tensor) -> Any:
+    """nvFuser promotes the operands of most pointwise ops by itself. It has no arithmetic in half precision."""
+    return fd.ops.cast(x, _dtype(torch.float32)) if out.dtype in (torch.float16, torch.bfloat16) else x
 
 
 # Each takes the definition, the result as it was traced, and the op's own arguments. Its result is cast afterwards.
@@ -47,9 +57,10 @@ VIEWS: dict[str, Callable[..., Any]] = {
 }
 TABLE: dict[str, Callable[..., Any]] = {
     **VIEWS,
-    **{f"prims.{name}": _pointwise(name) for name in POINTWISE},
+    **{f"prims.{name}": _pointwise(name) for name in _POINTWISE},
+    **{f"prims.{name}": _rounding(name) for name in _ROUNDING},
     **{f"prims.{name}": _reduction(theirs) for name, theirs in _REDUCTIONS.items()},
-    "prims.var": lambda fd, _, x, dims, correction=1, **__: fd.ops.var(x, list(dims), int(correction)),
+    "prims.var": lambda fd, out, x, dims, less, **_: fd.ops.var(_wide(fd, x, out), list(dims), int(less)),
     "prims.convert_element_type": lambda fd, _, x, dtype: x,
     "aten.scalar_tensor": lambda fd, out, value, **_: fd.ops.full([], _operand(fd, value), _dtype(out.dtype)),
 }
@@ -142,7 +153,7 @@ def _has_entry(node: fx.Node) -> bool:
     if key not in TABLE or not isinstance(out, Tensor):
         return False
     if key == "prims.var":  # nvFuser takes whole corrections only
-        return all(float(correction).is_integer() for correction in node.args[2:3])  # type: ignore[arg-type]
+        return len(node.args) > 2 and float(node.args[2]).is_integer()  # type: ignore[arg-type]
     if key in _RESHAPES:
         return node.all_input_nodes[0].meta["val"].dtype == out.dtype  # type: ignore[no-any-return]
     return True
