@@ -116,7 +116,7 @@ def always_raises(gm, example_inputs):
 
 
 def sums_in_fp16(gm, example_inputs):
-    """Right, but each `linear` rounds its running total to fp16 after every 16 products."""
+    """Right, but each `linear` and attention rounds its running total to fp16 after every 16 products."""
 
     def linear(x, weight, bias=0):
         total = x.new_zeros(())
@@ -124,9 +124,22 @@ def sums_in_fp16(gm, example_inputs):
             total = (total + part @ weights.T).half()
         return total + bias
 
+    def attention(query, key, value, *_, **__):
+        scores = query.new_zeros(())
+        for part, keys in zip(query.float().split(16, -1), key.float().split(16, -1), strict=True):
+            scores = (scores + part @ keys.mT).half()
+        return ((scores.float() * query.shape[-1] ** -0.5).softmax(-1) @ value.float()).half()
+
     for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
         node.target = linear
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default):
+        node.target = attention
     return torch.fx.Interpreter(gm).run
+
+
+def ties_by_context(gm, example_inputs):
+    """Right, but how `topk` breaks ties depends on the graph around it."""
+    return reversed_ties(gm, example_inputs) if any("gather" in _labels(node) for node in gm.graph.nodes) else gm
 
 
 def reversed_ties(gm, example_inputs):

@@ -125,7 +125,7 @@ class Judge:
         rules, floor = self.rules(cut), self._traits.rounding
         halves = (n for n in cut.graph.nodes if lowest(floor, self._plan.dtype(n.name)) is torch.float16)
         sums = HalfSums(self._program, (n for n in halves if n.is_contraction and "fp16_sums" in self._traits.rules))
-        noisy = self._run_changed(cut, read, sums) if sums.unamplified else {}
+        noisy = self._run_changed(cut, read, sums) if sums.steps else {}
         for name in noisy.keys() & expected.keys():
             if moved := compare(expected[name], noisy[name], rules[name]).relative_l2:
                 peak = noise.concentration(expected[name], noisy[name])

@@ -1,16 +1,20 @@
 """TensorRT keeps a sum of fp16 products in fp16, where PyTorch uses fp32. This tells what error that explains."""
 
+from trt_minimize.compare import Rule, compare
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from trt_minimize.graph.ir import Node, Ref, call, leaves
+from trt_minimize.graph.ir import Node, Ref, call, leaves, map_leaves
 from trt_minimize.graph.program import Program
 
 _ROUNDING = 2.1e-4  # the RMS relative error of rounding to fp16 once
+_LAST_ROUNDINGS = 2  # steps that stand for rounding the finished score, which is larger than any running sum
 _PRODUCTS_PER_STEP = 16  # a tensor core adds this many exactly, and then rounds the running sum
 
 
@@ -18,17 +22,60 @@ class HalfSums:
     """Runs nodes as `ir.call` does, but gives each of `contractions` the noise of its roundings."""
 
     def __init__(self, program: Program, contractions: Iterable[Node]) -> None:
-        # On average, a running sum has half the square of the total.
-        self._errors = {node.name: _ROUNDING * math.sqrt(_summing_steps(program, node) / 2) for node in contractions}
-        self.unamplified = math.hypot(*self._errors.values())  # what they add up to if no node magnifies them
+        self.steps = {node.name: _summing_steps(program, node) for node in contractions}
+        self.unamplified = 0.0  # what the errors so far add up to, if no later node magnifies them
 
     def __call__(self, node: Node, read: Callable[[str], Any]) -> Any:
-        value = call(node, read)
-        if node.name not in self._errors:
-            return value
-        seeded = torch.Generator(value.device).manual_seed(zlib.crc32(node.name.encode()))
-        noise = torch.randn(value.shape, generator=seeded, device=value.device) * self._errors[node.name]
-        return (value * (1 + noise)).to(value.dtype)
+        if node.name not in self.steps:
+            return call(node, read)
+        exact = call(node, read)
+        value = self._noisy(node, read, exact)
+        self.unamplified = math.hypot(self.unamplified, compare(exact, value, Rule()).relative_l2 or 0.0)
+        return value
+
+    def _noisy(self, node: Node, read: Callable[[str], Any], exact: Tensor) -> Tensor:
+        seeded = torch.Generator(read(node.operands[0]).device).manual_seed(zlib.crc32(node.name.encode()))
+
+        def noisy(total: Tensor, squares: Tensor, steps: int) -> Tensor:
+            """`squares` is the sum of the products' squares. Where products cancel, running sums exceed the total."""
+            size = (total.float().square() / 3 + squares / 6).sqrt()
+            noise = torch.randn(total.shape, generator=seeded, device=total.device)
+            return (total + _ROUNDING * math.sqrt(steps) * noise * size).to(total.dtype)
+
+        if node.kind == "scaled_dot_product_attention":
+            return _attention(
+                noisy, *map_leaves(node.args, partial(_value, read)), **map_leaves(node.kwargs, partial(_value, read))
+            )
+        squares = call(node, lambda name: x.float().square() if isinstance(x := read(name), Tensor) else x)
+        return noisy(exact, squares.abs(), self.steps[node.name])
+
+
+def _value(read: Callable[[str], Any], leaf: Any) -> Any:
+    return read(leaf.name) if isinstance(leaf, Ref) else leaf
+
+
+def _attention(
+    noisy: Callable[[Tensor, Tensor, int], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The softmax turns the absolute error of a score into a relative one, so large scores make a large error."""
+    dtype, (query, key, value) = query.dtype, (x.float() for x in (query, key, value))
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = noisy(query @ key.mT, query.square() @ key.mT.square(), _steps(key.shape[-1]) + _LAST_ROUNDINGS)
+    scores = scores * (key.shape[-1] ** -0.5 if scale is None else scale)
+    mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril() if is_causal else attn_mask
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+    weights = scores.softmax(-1).nan_to_num(0)
+    return noisy(weights @ value, weights.square() @ value.square(), _steps(key.shape[-2])).to(dtype)
 
 
 def _summing_steps(program: Program, contraction: Node) -> int:
