@@ -125,6 +125,25 @@ def test_near_tie_is_named_with_its_margin():
     assert result.field("kind") == ["drift"] and "near tie in argmax: its margin is 0.0003" in result.out
 
 
+def test_exact_tie_that_the_build_breaks_in_its_own_way():
+    model = Net(lambda x: x.sin().gather(1, (x * 0 + 1).topk(3).indices).exp())
+    result = hunt(model, "--backend", "planted:ties_by_context").found("topk", kind="drift")
+    assert "exactly equal" in result.out
+
+
+def test_large_attention_scores_in_fp16_are_rounding():
+    query, key, value = (torch.randn(3, 1, 2, 64, 64) + torch.tensor([3, 3, 0]).view(3, 1, 1, 1, 1)).half()
+    flags = ("--backend", "planted:sums_in_fp16")
+    report = hunt(nn.functional.scaled_dot_product_attention, *flags, inputs=[query, key, value]).report
+    assert report["graph"][0]["allowed"] > report["graph"][0]["error"] > 4e-3
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_mask_of_the_dtypes_own_minimum_follows_the_cast(precision):
+    masked = Net(lambda x: x.masked_fill(x < 0, torch.finfo(x.dtype).min).softmax(-1).sin())
+    hunt(masked, "--precision", precision, *planted("sin")).found("sin")
+
+
 def test_fix_for_a_model_that_has_changed_is_refused():
     model, inputs = models.build("fp16_overflow")
     found = report(model, inputs, precision="fp16", fix=True)

@@ -27,13 +27,12 @@ from trt_minimize.report.model import Changes, Fix
 from trt_minimize.report.wording import folded, plural, short_op
 from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.evidence import nodes_of
-from trt_minimize.search.problem import NodeSet
-from trt_minimize.search.shrink import smallest_of_ranked
 from trt_minimize.settings import APPLIED
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import OriginalOracle
-from trt_minimize.trial.specs import Probe, Trial
+from trt_minimize.trial.specs import Trial
 
+_PLANS = (0, 0.1, 0.25, 0.5, 0.75, 1)  # from the culprit's own nodes to all of them, on a log scale
 Curve = list[list[float]]  # the share of the nodes in fp32 and the model's error, for each build that was tried
 
 
@@ -94,7 +93,7 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
         candidates.insert(0, Changes(options={option: sorted(patterns)}))
     if first.drift:
         if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault, curve)):
-            yield Changes(fp32_nodes=fewest)
+            yield fewest
         yield from candidates
     else:
         splittable = set(map(op_name, decompositions("prims")))
@@ -115,27 +114,31 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
     yield Changes(pytorch_nodes=names)
 
 
-def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> list[str]:
-    """The culprit's own nodes if they are enough, or else more, in the order in which their rounding matters."""
+def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> Changes | None:
+    """The culprit's own nodes if they are enough, or else more, in the order in which their rounding matters.
+
+    All the plans are built side by side, so the search takes the time of one build.
+    """
     oracle, program = fault.oracle, fault.oracle.program
     others = oracle.names(nodes_of(each for its, each in inquiry.suspects if its is oracle and not each.drift))
-    ranked = [*sorted(fault.nodes), *inquiry.searches[0].evidence.ranking, *sorted(oracle.everything)]
-    total = len(program.listed(program.nodes))
-
-    def widened(chosen: NodeSet) -> list[str]:
-        return program.listed(others | oracle.names(chosen))
-
-    def first(sets: Sequence[NodeSet]) -> int | None:
-        answers = [oracle.submit(Probe(None, variant_of(program, Changes(fp32_nodes=widened(each))))) for each in sets]
-        outcomes = [answer.result() for answer in answers]
-        for chosen, outcome in zip(sets, outcomes, strict=True):
-            if outcome.gap and outcome.gap.value is not None:
-                curve.append([len(widened(chosen)) / total, outcome.gap.value])
-        return next((at for at, outcome in enumerate(outcomes) if outcome.status is Status.MATCH), None)
-
-    oracle.submit(Assess(Changes(fp32_nodes=widened(fault.nodes))))  # the likely fix need not wait for the next line
-    fewest = fault.nodes if first([fault.nodes]) == 0 else smallest_of_ranked(list(dict.fromkeys(ranked)), first)
-    return [name for name in widened(fewest) if name not in others] if fewest else []
+    ranked = list(
+        dict.fromkeys([*sorted(fault.nodes), *inquiry.searches[0].evidence.ranking, *sorted(oracle.everything)])
+    )
+    growth = len(ranked) / len(fault.nodes)
+    lengths = sorted({round(len(fault.nodes) * growth**share) for share in _PLANS})
+    # TF32 has the mantissa of fp16, so it would undo the plan.
+    options = {name: value for name, value in inquiry.traits.remedies if name == "disable_tf32"}
+    plans = [Changes(options, fp32_nodes=program.listed(others | oracle.names(frozenset(ranked[:n])))) for n in lengths]
+    answers = [oracle.submit(Assess(plan)) for plan in plans]
+    for plan, answer in zip(plans, answers, strict=True):
+        outcome = result.outcome if isinstance(result := answer.result(), Assessment) else result
+        if outcome.gap and outcome.gap.value is not None:
+            curve.append([len(plan.fp32_nodes) / len(program.listed(program.nodes)), outcome.gap.value])
+        if isinstance(result, Assessment):
+            for later in answers:
+                later.cancel()
+            return replace(plan, fp32_nodes=[name for name in plan.fp32_nodes if name not in others])
+    return None
 
 
 def _merged(remedies: Sequence[Changes]) -> Changes:

@@ -5,6 +5,7 @@ import inspect
 import pprint
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from trt_minimize.graph.program import Program
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.hybrid import variant_of
+from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.specs import Trial, Whole
 
@@ -34,9 +36,17 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
         return lambda: _modelopt_code(quantizers) if all(name.endswith("_quantizer") for name in quantizers) else ""
 
     modules = outermost(modules_of(program, changes.fp32_nodes))
-    if changes == Changes(fp32_nodes=changes.fp32_nodes) and saved.module and saved.cast and "" not in modules:
+    if (
+        changes == Changes(changes.options, fp32_nodes=changes.fp32_nodes)
+        and modules
+        and saved.module
+        and saved.cast
+        and "" not in modules
+    ):
         # A module's result may be too large for the narrow dtype, and then it must stay wide.
-        trials = [Mixed(tuple(modules), dtype) for dtype in (saved.cast, torch.float32)]
+        trials = [
+            Mixed(tuple(modules), dtype, variant_of(program, changes).options) for dtype in (saved.cast, torch.float32)
+        ]
         oracle.verdict.submit(trials[0])
         matching = (each for each in trials if oracle.verdict.submit(each).result().status is Status.MATCH)
         return lambda: next((each.code(saved.cast) for each in matching), "")
@@ -65,12 +75,14 @@ class Mixed(Trial):
 
     modules: tuple[str, ...]
     output_dtype: torch.dtype
+    options: tuple[tuple[str, Any], ...]
 
     def run(self, context: Context) -> Outcome:
         saved = replace(context.case.saved, in_fp32=self.modules, output_dtype=self.output_dtype)
-        return Whole().run(replace(context, case=replace(context.case, saved=saved)))
+        return Whole(Variant(self.options)).run(replace(context, case=replace(context.case, saved=saved)))
 
     def code(self, dtype: torch.dtype | None) -> str:
         source = inspect.getsource(mixed).partition("\n\n")[2]
         listed = pprint.pformat(list(self.modules), width=100, compact=True)
-        return f"{source}\n\nin_fp32 = {listed}\nmodel = mixed_precision(model, {dtype}, in_fp32, {self.output_dtype})"
+        lines = [f"in_fp32 = {listed}", f"model = mixed_precision(model, {dtype}, in_fp32, {self.output_dtype})"]
+        return "\n".join([source, "", *lines, *(f"# Compile it with {key}={value!r}." for key, value in self.options)])

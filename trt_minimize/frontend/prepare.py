@@ -23,13 +23,13 @@ from trt_minimize.frontend.moving import export, moved_module, moved_program
 from trt_minimize.frontend.reference import CannotRun, run_reference
 from trt_minimize.frontend.subject import NotExportable, Subject
 from trt_minimize.frontend.widening import HALVES, following_casts
-from trt_minimize.graph.capture import Capture, capture
+from trt_minimize.graph.capture import DTYPES, Capture, capture
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
 from trt_minimize.graph.program import Call, Program
-from trt_minimize.graph.record import DTYPES, record, store_weights
+from trt_minimize.graph.record import record, store_weights
 from trt_minimize.graph.shapes import Symbols
 from trt_minimize.report.model import Quantization
 from trt_minimize.settings import Settings

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
-from trt_minimize.graph.capture import Capture
+from trt_minimize.graph.capture import DTYPES, Capture
 from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, call, execute, leaves, quantization_is_simulated
 from trt_minimize.graph.layout import storage_of
 from trt_minimize.graph.program import Call, Program, Reader, Value, boxed, constant_values
@@ -20,7 +20,6 @@ from trt_minimize.graph.shapes import Symbols
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Inputs = Mapping[str, Any]
 
 

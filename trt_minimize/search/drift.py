@@ -7,7 +7,7 @@ from dataclasses import replace
 from trt_minimize.outcome import Outcome
 from trt_minimize.search.evidence import Asker, Suspect
 from trt_minimize.search.problem import NodeSet
-from trt_minimize.search.shrink import shortest_prefix, smallest_of_ranked
+from trt_minimize.search.shrink import First, shortest_prefix, smallest_of_ranked
 
 _EXPLAINED_SHARE = 0.3  # of the observed error, which the simulated one must reach
 _KEPT = 3  # ranges that are followed at each width: those that leave the least error
@@ -23,15 +23,26 @@ def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, as
     ranking = asker.oracle.rank(errors, failure) if observed else None
     if not (ranking and observed) or ranking.error < _EXPLAINED_SHARE * observed:
         return None
-    asker.evidence.ranking = order = list(dict.fromkeys([*(node for node in ranking.order if node in errors), *nodes]))
+    ranked = [node for node in ranking.order if node in errors]
+    order = ranked if ranking.exhaustive else list(dict.fromkeys([*ranked, *nodes]))
+    asker.evidence.ranking = order
+    fewest = smallest_of_ranked(order, _matching(held, asker)) if order else frozenset()
+    if not (fewest and asker.ask("verify", held).status.failed):
+        asker.evidence.ranking = ()
+        return None
+    return Suspect(fewest, replace(failure, message=ranking.near_tie), "drift")
+
+
+def _matching(held: NodeSet, asker: Asker) -> First:
+    """Finds the first set of nodes that makes the model match when it joins `held`."""
+    asker.oracle.in_parts = False  # near the limit, the errors of parts would each time need one more build
 
     def first(sets: Sequence[NodeSet]) -> int | None:
         at = asker.first("verify", [held | more for more in sets], lambda outcome: outcome.status.right)
         asker.evidence.region = asker.evidence.region if at is None else sets[at]
         return at
 
-    fewest = smallest_of_ranked(order, first)
-    return Suspect(fewest, replace(failure, message=ranking.near_tie), "drift") if fewest else None
+    return first
 
 
 def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
@@ -41,8 +52,7 @@ def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     keeps a long range that matches early from hiding a short one. At most 9 builds for each halving.
     """
 
-    def first(sets: Sequence[NodeSet]) -> int | None:
-        return asker.first("verify", [held | more for more in sets], lambda outcome: outcome.status.right)
+    first = _matching(held, asker)
 
     def error(window: Sequence[int]) -> tuple[bool, float]:
         outcome = asker.ask("verify", held.union(window))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from trt_minimize.outcome import Status
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.classify import Findings, classify, context, standing
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.interactions import find_cause
@@ -142,6 +142,7 @@ class Search:
             self._add(find_cause(self._scope, NONE, whole, self._asker))
         if search_on and whole.status.failed:
             self._scan_in_context()
+            self._search_ahead(whole)
         while (found := classify(self.evidence)).whole and found.whole.status.failed:
             self._progress.step("verifying")
             if not (self._verify(found) or (search_on and self._search_on(classify(self.evidence)))):
@@ -149,6 +150,17 @@ class Search:
         latent = classify(self.evidence).latent
         try_in_context([each for each in latent if each.outcome.effect.on_readers], self._asker)
         self.evidence.finished = True
+
+    def _search_ahead(self, whole: Outcome) -> None:
+        """If no node is wrong alone, look for the cause while the graph is built whole to see that it fails too."""
+        if whole.status is Status.MISMATCH and not (
+            whole.rate or self.evidence.suspects or self.evidence.topology.leads
+        ):
+            self._progress.step("looking for nodes that fail together")
+            self._asker.start("verify", NONE)
+            suspect = find_cause(self._scope, NONE, whole, self._asker)
+            if self._asker.ask("verify", NONE).status.failed:
+                self._add(suspect)
 
     def _verify(self, found: Findings) -> bool:
         """Hold the suspects in PyTorch, and test that each is needed. Returns whether that changed who they are."""

@@ -36,8 +36,14 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     if failure.status is Status.MISMATCH and producers and asker.oracle.only_rounds(producers, region[-1]):
         return _drift(nodes, held, failure, asker)
     witness = shrink(region, first, asker.topology)
+    if failure.status is Status.MISMATCH:
+        asker.start("verify", held | witness)  # the likely next question
     outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
     return _flaky(region, outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+
+
+def _witness(region: Sequence[int], first: First, asker: Asker) -> NodeSet:
+    return shrink(region[: shortest_prefix(region, first)], first, asker.topology)
 
 
 def _failing(failure: Outcome, asker: Asker, tries: int) -> First:
@@ -74,7 +80,7 @@ def _hang(region: Sequence[int], first: First, asker: Asker) -> Suspect | None:
     """A hang needs few nodes, and other graphs of as many nodes build in time. Otherwise the backend is only slow."""
     if len(region) > _MOST_THAT_HANG or first([frozenset(region)]) is None:
         return None
-    witness = shrink(region[: shortest_prefix(region, first)], first, asker.topology)
+    witness = _witness(region, first, asker)
     evidence = asker.evidence
     alike = (evidence.outcome(*key) for key in evidence.answers if key[0] == "probe" and len(key[1]) >= len(witness))
     if not any(each and each.status.right for each in alike):
@@ -88,13 +94,13 @@ def _flaky(nodes: Sequence[int], failure: Outcome, asker: Asker) -> Suspect | No
     region = narrow(nodes, first)
     if first([frozenset(region)]) is None:
         return None
-    witness = shrink(region[: shortest_prefix(region, first)], first, asker.topology)
+    witness = _witness(region, first, asker)
     again = asker.ask("probe", witness, 2 * TRIES)
     repeats = again.status.failed and (again.rate is None or again.rate[0] > 1)
     return Suspect(witness, again, "interaction") if repeats else None
 
 
 def _drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
-    if asker.repeat("verify", held).rate:
+    if (again := asker.repeat("verify", held)).rate:
         return _flaky(nodes, failure, asker)
-    return find_drift(nodes, held, failure, asker) if failure.status is Status.MISMATCH else None
+    return find_drift(nodes, held, failure, asker) if failure.status is again.status is Status.MISMATCH else None

@@ -36,12 +36,14 @@ class Ranking:
     order: Sequence[int]  # the nodes whose rounding matters, the most first
     error: float  # at the outputs, when that rounding is simulated
     near_tie: str = ""
+    exhaustive: bool = False  # no other node's rounding can matter
 
 
 class Oracle(Protocol):
     """Answers come as futures, so that many can be asked at once. A new `attempt` is a new build of the same trial."""
 
     faithful: bool  # the graph that is searched is known to behave as the user's own build does
+    in_parts: bool  # a verification may be split where the backend would split the model
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
         """Build the model as the user would. This alone gives the verdict."""

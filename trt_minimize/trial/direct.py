@@ -12,9 +12,9 @@ from trt_minimize.executor.reply import tally
 from trt_minimize.frontend.case import LATER_CALLS, observe, outputs_among
 from trt_minimize.frontend.prepare import labelled_outputs
 from trt_minimize.graph import cuts
+from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.layout import identical
 from trt_minimize.graph.program import Call
-from trt_minimize.graph.record import DTYPES
 from trt_minimize.judge.caller import ask_compare_fn
 from trt_minimize.judge.judge import on_varied_call
 from trt_minimize.judge.metrics import by_metrics, cosine_error, looks_like_scores, top1_error

@@ -23,7 +23,7 @@ _BYTES_PER_COST = 2**22
 class GraphOracle(ABC):
     """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
 
-    faithful = False
+    faithful = in_parts = False
 
     def __init__(self, runner: Runner, verdict: Runner) -> None:
         self.runner, self.context, self.program = runner, runner.context, runner.context.program
@@ -85,8 +85,6 @@ class GraphOracle(ABC):
 
 
 class FunctionalOracle(GraphOracle):
-    in_parts = False  # a verification may be split where the backend would split the model
-
     def __init__(self, runner: Runner, verdict: Runner | None, faithful: bool) -> None:
         """With no `verdict`, the functional graph stands for the user's build."""
         super().__init__(runner, verdict or runner)
@@ -131,8 +129,9 @@ class FunctionalOracle(GraphOracle):
         # A value is rounded unless its readers keep it wide too, so they follow it.
         unit_of = program.unit_of
         values = sorted(found.shares, key=lambda name: -found.shares[name])
-        order = (unit_of[each] for name in values for each in (name, *program.users[name]) if each in unit_of)
-        return Ranking(list(dict.fromkeys(order)), found.error, found.near_tie)
+        names = values if found.exact_tie else (each for name in values for each in (name, *program.users[name]))
+        order = (unit_of[name] for name in names if name in unit_of)
+        return Ranking(list(dict.fromkeys(order)), found.error, found.near_tie, found.exact_tie)
 
 
 class OriginalOracle(GraphOracle):

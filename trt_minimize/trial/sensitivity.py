@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from trt_minimize.compare import compare, lowest, rms
-from trt_minimize.graph.ir import Node, call, execute
+from trt_minimize.graph.ir import Node, call, execute, preferring
 from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import exactly
+from trt_minimize.judge import ties
 from trt_minimize.trial.context import Context
 
-_SIMULATIONS = 3
+_SIMULATIONS, _MOST_SOURCES = 3, 6
 _ORDERING = ("topk", "sort", "argsort", "argmax", "argmin", "max", "min")
 _THRESHOLDS = ("gt", "ge", "lt", "le")
 
@@ -24,6 +25,7 @@ class Sensitivity:
     error: float  # the relative L2 error at the outputs that the nodes' rounding causes when it is simulated
     shares: dict[str, float]  # of that error, for each value
     near_tie: str = ""  # in words, the first choice that the rounding flips
+    exact_tie: bool = False  # no rounding is needed to flip it; `shares` then has only that choice and its sources
 
 
 def sensitivity(context: Context, measured: Mapping[str, float], each: Call) -> Sensitivity | None:
@@ -32,6 +34,10 @@ def sensitivity(context: Context, measured: Mapping[str, float], each: Call) -> 
     try:
         with exactly():
             error, flipped = max((run.simulate(seed) for seed in range(_SIMULATIONS)), key=lambda pair: pair[0])
+            if flipped is None:
+                broken, tied = run.simulate(0, break_ties=True)
+                if tied and broken > error:
+                    return Sensitivity(broken, run.sources(tied), run.describe_tie(tied), exact_tie=True)
             with torch.enable_grad():
                 shares = run.shares([flipped.operands[0]] if flipped else context.judged)
     except RuntimeError:  # an op has no gradient, or they do not fit in memory
@@ -54,11 +60,18 @@ class _Run:
                 cast = torch.finfo(narrow).eps / 4 if rounds else 0.0
                 self._errors[name] = math.hypot(error, cast)
 
-    def simulate(self, seed: int) -> tuple[float, Node | None]:
+    def simulate(self, seed: int, break_ties: bool = False) -> tuple[float, Node | None]:
         """The error at the outputs when each value gets its noise, and the first node whose choice that changes."""
         generator, flipped = torch.Generator(self._program.device).manual_seed(seed), list[Node]()
 
         def noisy(node: Node, read: Callable[[str], Any]) -> Any:
+            if (
+                break_ties
+                and ties.free_indices(self._program, node)
+                and (keys := read(node.operands[0])).is_floating_point()
+            ):
+                ulps = torch.randint(-1, 2, keys.shape, generator=generator, device=generator.device).to(keys)
+                read = preferring({node.operands[0]: keys * (1 + ulps * torch.finfo(keys.dtype).eps)}, read)
             value = call(node, read)
             if not flipped and self._is_choice(node) and not _same_choice(value, call(node, self._read)):
                 flipped.append(node)
@@ -98,6 +111,15 @@ class _Run:
             if gradient is not None
         }
 
+    def sources(self, choice: Node) -> dict[str, float]:
+        """The choice and the few nodes before it, the nearest first."""
+        found = [choice.name]
+        for name in found:
+            found += (
+                each for each in self._program.nodes[name].operands if each in self._program.nodes and each not in found
+            )
+        return {name: 1 / place for place, name in enumerate(found[:_MOST_SOURCES], 1)}
+
     def describe_tie(self, node: Node) -> str:
         keys, kind = self._read(node.operands[0]).double(), node.kind
         if kind in _THRESHOLDS:
@@ -110,6 +132,8 @@ class _Run:
             kept = None if "sort" in kind else node.args[1] + 1 if kind == "topk" else 2
             margin = ordered.sort(descending=not smallest).values[..., :kept].diff().abs().min()
         name, size = self._program.origins[node.name].name, rms(keys.nan_to_num(0, 0, 0))
+        if not margin:
+            return f"{name} chooses among values that are exactly equal, and this build takes other ones than PyTorch."
         return f"Rounding flips a near tie in {name}: its margin is {margin:.2g}, among values of about {size:.2g}."
 
     def _is_choice(self, node: Node) -> bool:
