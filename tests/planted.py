@@ -137,6 +137,13 @@ def sums_in_fp16(gm, example_inputs):
     return torch.fx.Interpreter(gm).run
 
 
+def drops_the_mask(gm, example_inputs):
+    """Planted: attention ignores its mask."""
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default):
+        node.args = node.args[:3]
+    return torch.fx.Interpreter(gm).run
+
+
 def ties_by_context(gm, example_inputs):
     """Right, but how `topk` breaks ties depends on the graph around it."""
     return reversed_ties(gm, example_inputs) if any("gather" in _labels(node) for node in gm.graph.nodes) else gm

@@ -221,7 +221,7 @@ def test_implicit_batch():
 def test_assert_matches():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
     assert_matches(model, x, backend="eager", precision="fp16")
-    with pytest.raises(AssertionError, match=r"(?s)Culprits.*tanh.*FAIL"):
+    with pytest.raises(AssertionError, match=r"(?s)FAIL.*tanh"):
         assert_matches(model, x, backend="planted:backend", options={"faults": [{"at": "tanh"}]})
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):
         assert_matches(model, x, backend="planted:always_raises")

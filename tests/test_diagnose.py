@@ -34,7 +34,7 @@ class TestExplain:
     def test_nothing_runs_unasked(self):
         result = hunt(chain, *planted("tanh"))
         assert (result.field("stage"), result.field("repro"), result.report["fix"]) == ([None], [None], None)
-        assert all(flag in result.out for flag in ("--explain", "--fix", "--repro"))
+        assert result.out.splitlines()[-1].startswith("Next: add --fix")
 
     @pytest.mark.parametrize(("scale", "word"), [(1e3, "overflows"), (1e-5, "vanishes")])
     def test_precision(self, scale, word):
@@ -47,7 +47,7 @@ class TestExplain:
         result = hunt(
             chain, *planted({"at": "tanh", "how": "raise", "by": "no kernel"}), "--explain", "--precision", "fp16"
         )
-        assert result.field("stage") == ["engine"] and "no kernel" in result.field("explanation")[0]
+        assert result.field("stage") == ["engine"] and result.out.count("no kernel") == 1
 
     def test_decomposition(self, monkeypatch):
         """The fault is planted in inductor's table. Code generation, which needs a C++ compiler, is left out."""
@@ -171,12 +171,22 @@ class TestRepro:
         result = hunt(model, "--backend", "plug.py:backend", "--repro", "out", inputs=[torch.randn(64, 256)])
         (folder,) = Path("out").iterdir()
         assert [(r["verified"], r["real_data"]) for r in result.field("repro")] == [(True, [])] * 2
-        assert sorted(file.name for file in folder.iterdir()) == ["REPORT.md", "repro.py"]
+        assert sorted(file.name for file in folder.iterdir()) == ["REPORT.md", "planted.py", "plug.py", "repro.py"]
         script, text = (folder / "repro.py").read_text(), (folder / "REPORT.md").read_text()
         assert "torch.randn([2, 2])" in script and "trt_minimize" not in script and "secret" not in script + text
         assert torch.__version__ in text
-        Path("plug.py").write_text("def backend(gm, inputs): return gm")
+        assert str(Path.cwd()) not in script + text and str(TESTS) not in script + text
+        assert "# weight_0: float32[2, 2]" in text and "aten.linear.default(input_0, " in text and ": expected " in text
+        assert run_script(folder.resolve() / "repro.py", cwd="/", env={}).returncode == 1
+        (folder / "plug.py").write_text("def backend(gm, inputs): return gm")
         assert run_script(folder.resolve() / "repro.py", cwd="/", env={}).returncode == 0
+
+    def test_bug_report_names_the_argument_that_matters(self):
+        model = Net(lambda x, mask: nn.functional.scaled_dot_product_attention(x, x, x, mask, scale=0.5))
+        inputs = torch.randn(1, 2, 8, 8), torch.rand(8, 8) < 0.7
+        hunt(model, "--backend", "planted:drops_the_mask", "--repro", "out", inputs=inputs)
+        text = next(Path("out").glob("*/REPORT.md")).read_text()
+        assert text.count("The fault is gone when") == 1 and "gone when `attn_mask` of" in text
 
     def test_real_data_stays_when_it_must_and_an_old_folder_is_kept(self):
         x = torch.full((4, 8), 0.01)
@@ -190,6 +200,7 @@ class TestRepro:
             "verified": True,
             "real_data": ["input_0"],
             "size_bytes": 0,
+            "copied": ["planted.py"],
         }
         assert "real data" in result.out and verdict_of("out/01-abs.2/repro.py") == 1
 

@@ -176,6 +176,25 @@ def test_bert_is_explained_fixed_and_reproduced():
     assert result.report["fix"]["verified"] and result.report["fix"]["lowered_share"] == 1
     repro = result.field("repro")[0]
     assert repro["verified"] and repro["size_bytes"] < 100_000
+    assert "gone when `attn_mask`" in Path(repro["folder"], "REPORT.md").read_text()
+
+
+@pytest.mark.tensorrt
+def test_reproducer_shows_tensorrts_own_message():
+    if series() != (2, 11):
+        pytest.skip("later versions do not have this fault")
+    model = Net(lambda x, y: torch.where((x > 0) * (y < 0), x, y))
+    result = process(*save(model, torch.randn(4, 8), torch.randn(4, 8)), *JOBS, "--repro", "out")
+    text = Path(result.found("mul", kind="build_error").field("repro")[0]["folder"], "REPORT.md").read_text()
+    assert text.count("TensorRT: ") == 1 and "FAULT: RuntimeError: TensorRT: " in text
+
+
+@pytest.mark.tensorrt
+def test_fix_under_autocast_is_a_stock_option():
+    model, inputs = models.build("fp16_overflow")
+    flags = ("--option=enable_autocast=true", "--option=autocast_low_precision_type=fp16", "--fix")
+    fix = process(*save(model, *inputs), *JOBS, *flags).report["fix"]
+    assert fix["verified"] and "autocast_excluded_nodes=['1$']" in fix["recipe"], fix
 
 
 @pytest.mark.tensorrt

@@ -316,7 +316,7 @@ def test_explicit_casts_are_kept(cast, mutates):
 
     net = Net(model, first=nn.Linear(8, 8), norm=models.RMSNorm(), last=nn.Linear(8, 8))
     result = hunt(net, "--precision", "fp16", inputs=[torch.randn(4, 8) * 500]).passed()
-    assert "not cast" in result.report["notes"][1]
+    assert "wider dtype" in result.report["notes"][1]
 
 
 def test_epsilon_that_vanishes_in_fp16_is_one_culprit():
@@ -472,7 +472,7 @@ class TestSamplesAndShapes:
         files = self.samples(torch.randn(4, 8), torch.randn(4, 8), torch.randn(4, 8) * 100)
         alone = run(model, files[2], *flags).found("abs_1")
         result = run(model, *files, *flags).found("abs_1")
-        assert result.field("samples") == [["c.pt"]] and "Exposed by c.pt" in result.out
+        assert result.field("samples") == [["c.pt"]] and "It shows with c.pt" in result.out
         assert result.report["stats"]["builds"] == alone.report["stats"]["builds"]
 
     def test_folder_of_samples(self, tmp_path):

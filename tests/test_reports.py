@@ -302,13 +302,18 @@ def test_message_is_no_command_and_no_list():
     assert "10. x" in page and "<ol" not in page
 
 
+def test_terminal_leads_with_the_verdict_and_the_line_of_source():
+    lines = hunt(chain, *planted("tanh")).out.splitlines()
+    assert lines[0].startswith("FAIL: the outputs do not match PyTorch (relative L2 error ")
+    assert lines[2] == "tanh gives a wrong result." and lines[3].endswith(": return -(x.sin().mul(2).tanh() + 1).exp()")
+    assert lines[-1].startswith("Next: ") and torch.__version__ not in "".join(lines)
+
+
 def test_html_is_one_page_with_a_plot_and_neighbours():
     hunt(chain, *planted("tanh"), "--explain", "--fix", "--html", "page.html")
     page = Path("page.html").read_text()
     assert (page.count('<circle class="node"'), page.count('<circle class="culprit"')) == (5, 1)
-    assert all(
-        part in page for part in ('box node">mul', 'box culprit">tanh', 'box node">add', "Stage: engine", "apply_fix")
-    )
+    assert all(part in page for part in ('box node">mul', 'box culprit">tanh', 'box node">add', "Cause: ", "apply_fix"))
     assert "src=" not in page and "http://" not in page and "https://" not in page
 
 

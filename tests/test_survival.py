@@ -14,6 +14,7 @@ import pytest
 from torch import nn
 
 from support import COMMAND, ENVIRONMENT, chain, cli, hunt, planted, read, run, save
+from trt_minimize.cli.doctor import mismatches
 from trt_minimize.executor.pool import open_pool
 
 
@@ -273,6 +274,20 @@ def test_two_hunts_at_once_and_progress_only_on_a_terminal():
     assert first.communicate()[1] == b"" and b"suspect: exp" in screen
     assert (first.wait(), second.wait()) == (1, 1)
     assert [read(f"{name}.json")["culprits"][0]["nodes"][0]["name"] for name in ("sin", "exp")] == ["sin", "exp"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "python", "machine", "advised"),
+    [
+        ({"torch": "2.13.0"}, (3, 10), "x86_64", "torch-tensorrt==2.13.*"),
+        ({"torch": "2.15.0"}, (3, 10), "x86_64", "torch-tensorrt==2.14.*"),
+        ({"torch": "2.15.0", "torch-tensorrt-rtx": "2.11.0"}, (3, 12), "x86_64", "torch-tensorrt-rtx==2.14.*"),
+        ({"torch": "2.13.0", "torch-tensorrt-rtx": "2.11.0"}, (3, 12), "aarch64", "torch-tensorrt==2.13.*"),
+    ],
+)
+def test_doctor_advises_only_wheels_that_exist(installed, python, machine, advised):
+    (advice,) = mismatches(installed, python, machine)
+    assert advice.endswith(f'pip install "{advised}"')
 
 
 def test_doctor():

@@ -76,7 +76,7 @@ _NOT_QUANTIZATION = (
     "Quantization loss does not explain this failure, so the build is at fault. "
     "Hunt again without --reference float to compare it with the quantized model."
 )
-_AT_AN_EDGE = "it is wrong only where holding a culprit in PyTorch puts it at an engine's edge"
+_AT_AN_EDGE = "it goes wrong only when the culprit beside it runs in PyTorch"
 
 
 def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> list[str]:
@@ -159,7 +159,7 @@ def nodes(program: Program, units: NodeSet) -> list[model.Node]:
     found = []
     for name in program.listed(name for unit in units for name in program.units[unit]):
         origin, op = program.origins[name], "input" if program.is_layout(name) else program.nodes[name].op
-        node = model.Node(origin.name, op, origin.module, origin.source, name, origin.occurrence)
+        node = model.Node(origin.name, op, origin.module, origin.source, name, origin.occurrence, code=origin.code)
         if value := next((program.values[n] for n in (name, *program.users[name]) if n in program.values), None):
             node.shape, node.dtype = list(value.shape), dtype_name(value.dtype)
         found.append(node)

@@ -79,6 +79,7 @@ class Snippet:
 
     imports: tuple[str, ...]
     body: tuple[str, ...]
+    guard: str = ""  # code that defines the context manager `guard`, which turns a logged failure into an exception
 
 
 @dataclass(frozen=True)

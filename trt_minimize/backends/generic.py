@@ -2,8 +2,6 @@
 
 import inspect
 import pickle
-import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -95,7 +93,7 @@ class PlugIn(Function):
     def _code(self, dynamic: bool) -> Snippet:
         where, _, name = self._spec.rpartition(":")
         call = f"lowered = backend.{name}({_GRAPH}, list(inputs){self._options_argument()})"
-        return Snippet(import_lines(where, alias="backend"), (call,))
+        return Snippet(("import importlib", f"backend = {import_line(where)}"), (call,))
 
 
 class Compiler(Function):
@@ -142,15 +140,9 @@ class Compiler(Function):
         return Snippet((), (f"lowered = torch.compile({_GRAPH}, {arguments})",))
 
 
-def import_lines(spec: str, alias: str | None = None) -> tuple[str, ...]:
-    """Statements with which a script elsewhere imports the module or .py file `spec`, which is imported here."""
-    name = Path(spec).stem if spec.endswith(".py") else spec
-    file = Path(spec if spec.endswith(".py") else getattr(sys.modules[name], "__file__", None) or sys.prefix).resolve()
-    statement = f"{f'{alias} = ' if alias else ''}importlib.import_module({name!r})"
-    if any(file.is_relative_to(Path(folder).resolve()) for folder in sysconfig.get_paths().values()):
-        return "import importlib", statement
-    root = file.parents[(0 if spec.endswith(".py") else name.count(".")) + (file.name == "__init__.py")]
-    return "import importlib", f"sys.path.append({str(root)!r})", statement
+def import_line(spec: str) -> str:
+    """For a script that has the user's own files beside it."""
+    return f"importlib.import_module({Path(spec).stem if spec.endswith('.py') else spec!r})"
 
 
 def marking(function: Callable[..., Any], dynamic: Sequence[Iterable[int]]) -> Callable[..., Any]:

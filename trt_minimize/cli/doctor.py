@@ -1,6 +1,7 @@
 """`trt-minimize doctor`."""
 
 import platform
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib import metadata
@@ -15,6 +16,7 @@ from trt_minimize.report.wording import inert, printable
 from trt_minimize.settings import Settings
 
 _FRONT_ENDS = ("torch-tensorrt", "torch-tensorrt-rtx")
+_SERIES = ("2.11", "2.12", "2.13", "2.14", "2.15")
 _PACKAGES = ("torch", *_FRONT_ENDS, "tensorrt", "tensorrt-cu13", "tensorrt-rtx", "tensorrt-rtx-cu13")
 
 
@@ -45,17 +47,33 @@ def doctor(backend: str) -> int:
     for name, fact in facts.items():
         click.echo(inert(printable(f"{name + ':':20}{fact}")))
     for advice in mismatches(versions) if backend == "tensorrt" else ():
-        click.echo(f"To mend: {advice}")
+        click.echo(f"Advice: {advice}")
     return 0 if facts["canary"] == "passed" else 3
 
 
-def mismatches(versions: dict[str, str]) -> Iterator[str]:
+def mismatches(
+    versions: dict[str, str], python: tuple[int, ...] = sys.version_info[:2], machine: str = ""
+) -> Iterator[str]:
     series = ".".join(versions.get("torch", "").split(".")[:2])
     present = [name for name in _FRONT_ENDS if name in versions]
-    if not present:
-        yield f'Torch-TensorRT is not installed: pip install "torch-tensorrt=={series}.*" (or torch-tensorrt-rtx).'
     if len(present) > 1:
         yield "torch-tensorrt and torch-tensorrt-rtx overwrite each other. Uninstall both, then install one."
-    for name in present:
-        if not versions[name].startswith(f"{series}."):
-            yield f'{name} {versions[name]} was not built for torch {series}: pip install "{name}=={series}.*".'
+    for name in present or _FRONT_ENDS[:1]:
+        if not versions.get(name, "").startswith(f"{series}."):
+            state = (
+                f"{name} {versions[name]} was not built for torch {series}"
+                if present
+                else "Torch-TensorRT is not installed"
+            )
+            yield f"{state}. {_install(name, series, python, machine or platform.machine())}"
+
+
+def _install(name: str, series: str, python: tuple[int, ...], machine: str) -> str:
+    """A command for a wheel that exists. Each wheel pins one series of torch."""
+    name = _FRONT_ENDS[0] if machine.lower() in ("aarch64", "arm64") else name  # there is no RTX build for those
+    existing = [each for each in _SERIES if each != "2.15" or (name == _FRONT_ENDS[0] and python >= (3, 11))]
+    if series in existing:
+        return f'Run: pip install "{name}=={series}.*"'
+    return (
+        f'There is no {name} for torch {series} here. This also changes torch: pip install "{name}=={existing[-1]}.*"'
+    )

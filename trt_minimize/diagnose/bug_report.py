@@ -1,30 +1,39 @@
 """`REPORT.md`: what a maintainer of the backend needs to know of one fault."""
 
+from dataclasses import replace
+from pathlib import PurePath
+
 from trt_minimize.report import wording
 from trt_minimize.report.markdown import escape, fenced
 from trt_minimize.report.model import Culprit, Report, Repro
 
 
-def bug_report(report: Report, culprit: Culprit, repro: Repro, said: str) -> str:
-    """`said` is what the reproducer printed."""
-    ops = ", ".join(dict.fromkeys(node.op for node in culprit.nodes))
-    data = "Every input and weight is a seeded random value."
-    if repro.real_data:
-        data = f"`data.pt` holds real data from the model ({', '.join(repro.real_data)}): random values hid the fault."
+def bug_report(report: Report, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str]) -> str:
+    """`said` is what the reproducer printed, `ops` is its code, and `cures` are the arguments that matter."""
+    backend = PurePath(str(report.environment.get("backend", ""))).name  # a plug-in's folder is the user's own affair
+    report = replace(report, environment=report.environment | {"backend": backend})
+    names = ", ".join(dict.fromkeys(node.op for node in culprit.nodes))
+    lines = [f"# {escape(names)} fails in {escape(wording.backend_name(report))}", "", "## The graph", ""]
+    lines += [fenced(ops, "python"), "", *(f"The fault is gone when {cure}.\n" for cure in cures)]
+
+    lines += ["## What goes wrong", "", fenced(f"$ python repro.py\n{said}" if said else culprit.message), ""]
+    if not repro.verified:
+        lines += ["**The script did not show the fault when it was run by itself.**", ""]
     private = culprit.stage in ("state", "input")  # their explanations name the model's own tensors
     facts = [
-        f"Kind: {culprit.kind}",
-        culprit.error and f"Error in the full model's node: {wording.describe_error(culprit.error)}",
-        culprit.message and not private and f"Message: {culprit.message}",
-        culprit.stage and f"Stage: {culprit.stage}. {'' if private else culprit.explanation}",
-        culprit.descent and f"Inside the op: {culprit.descent.detail}",
-        "precision" in report.settings and f"Precision: {report.settings['precision']}",
+        "The script exits 1 while the fault is there, and 0 once it is gone.",
+        culprit.error
+        and f"In the model where it was found, the result was: {wording.describe_error(culprit.error)}. "
+        "The script's own figure may differ, since its tensors are as small as can be and mostly random.",
+        culprit.stage and f"The fault enters at the stage '{culprit.stage}'. {'' if private else culprit.explanation}",
+        culprit.descent and culprit.descent.detail,
+        "precision" in report.settings and f"The compiled side is cast to {report.settings['precision']}.",
+        f"data.pt holds real data from the model ({', '.join(repro.real_data)}), since random values hid the fault."
+        if repro.real_data
+        else "Every input and weight is a seeded random value.",
+        repro.copied and f"The script imports {', '.join(repro.copied)} from its own folder.",
     ]
-    lines = [f"# {escape(ops)} fails in {escape(wording.backend_name(report))}", ""]
-    lines += [f"- {escape(fact)}" for fact in facts if fact]
-    lines += ["", "## To reproduce", "", fenced(f"$ python repro.py\n{said}"), ""]
-    if not repro.verified:
-        lines += ["**The script did not fail when it was run in a new process.**", ""]
-    lines += [f"It exits 1 while the fault is there and 0 once it is gone. {data}", "", "## Versions", ""]
+    lines += [f"- {escape(fact)}" for fact in facts if isinstance(fact, str) and fact]
+    lines += ["", "## Versions", ""]
     lines += [f"- {escape(f'{key}: {value}')}" for key, value in report.environment.items()]
     return "\n".join(lines) + "\n"

@@ -54,8 +54,10 @@ def _find_cause(inquiry: Inquiry, fault: Fault) -> _Cause:
         if switched and switched.result().status is Status.MATCH:
             return _Cause("runtime", f"Only the {inquiry.traits.environment['runtime']} runtime gets it wrong.")
     if outcome.status.broke:
-        return _Cause("engine", f"The backend cannot build or run it: {outcome.message}")
-    return _Cause("engine", "No earlier stage explains it, so the fault is in what the backend builds for this op.")
+        return _Cause("engine", "The backend cannot build or run this op.")
+    return _Cause(
+        "engine", "The graph that the backend is given is right, so the fault is in the code that it runs for it."
+    )
 
 
 def _precision(fault: Fault, names: Collection[str], precision: str) -> _Cause:
@@ -96,11 +98,9 @@ class Rewrites(Trial):
                 with context.lowered_side():
                     module = rewrite.apply()
                     got = engine.named(module(*(tensor.clone() for tensor in engine.arguments(inputs))))
-            except Failed as failed:
+            except Failed:
                 if self.breaks:
-                    cause = cause or _Cause(
-                        stage, f"The graph breaks in {step}: {failed.outcome.message}", rewrite.name
-                    )
+                    cause = cause or _Cause(stage, f"The graph breaks in {step}.", rewrite.name)
                 if module is None:
                     break
             else:
@@ -125,12 +125,16 @@ def _descend(oracle: FunctionalOracle, fault: Fault) -> Descent:
     found = search.findings()
     if found.whole and found.whole.status is Status.MATCH:
         detail = (
-            f"The result is correct when the op is decomposed to {grain}, so the fault is in how the whole op is built."
+            f"Workaround: the result is correct when this op is decomposed to {grain}, so the fault is in how the "
+            "backend converts the whole op."
         )
         return Descent(level, "decomposed_form_is_right", detail=detail)
     guilty = fine.program.listed(name for suspect in found.culprits for name in fine.names(suspect.nodes))
     if ops := list(dict.fromkeys(fine.program.nodes[name].op for name in guilty)):
         return Descent(
-            level, "primitive", ops, f"Decomposed to {grain}, the fault is in {', '.join(map(short_op, ops))}."
+            level,
+            "primitive",
+            ops,
+            f"The op is made of smaller ones, and the fault is in {', '.join(map(short_op, ops))}.",
         )
-    return Descent(level, "unknown", detail=f"Decomposed to {grain}, no piece could be blamed.")
+    return Descent(level, "unknown", detail=f"The op was decomposed to {grain}, and no piece of it could be blamed.")

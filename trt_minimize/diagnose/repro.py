@@ -6,10 +6,12 @@ Every candidate is judged by running its script, so what is written is what was 
 import json
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +20,15 @@ from typing import Any
 import torch
 
 from trt_minimize.backends.base import Snippet
-from trt_minimize.backends.generic import import_lines
+from trt_minimize.backends.generic import import_line
 from trt_minimize.compare import Rule
 from trt_minimize.diagnose.bug_report import bug_report
 from trt_minimize.diagnose.faults import Facts, Fault, Inquiry
-from trt_minimize.diagnose.script import Script
+from trt_minimize.diagnose.script import Script, describe_ops
 from trt_minimize.diagnose.specimen import Specimen, take_specimen
 from trt_minimize.executor.reply import failure, tally
+from trt_minimize.frontend.imports import function_source
+from trt_minimize.frontend.sources import code_files, own_sources
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status, signature
 from trt_minimize.report.files import new_folder
@@ -35,7 +39,7 @@ from trt_minimize.torch_private import PRELOADED
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.specs import Trial
 
-_SEEDS = 3
+_SEEDS, _MOST_ARGUMENTS = 3, 6
 _MOST_ALONE = 16  # tensors that are tried one by one when they cannot all be random
 _CALLS, _FLAKY_CALLS = 4, 20
 _START_SECONDS = 120  # for a new process to import its libraries
@@ -46,6 +50,8 @@ class Written:
     fault: Fault
     repro: Repro
     said: str  # what the script printed in a new process
+    ops: str  # its code
+    cures: list[str]  # each is a change to one argument with which the fault is gone
 
 
 def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
@@ -58,22 +64,24 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
                 return [], ["No reproducer was written, since the loss from quantization is no fault of the backend."]
             process = stack.enter_context(_new_process(inquiry.settings))
             stack.callback(process.kill)
-            script, specimen = _smallest(inquiry, fault)
+            script, specimen, cures = _smallest(inquiry, fault)
             ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in fault.entry.nodes)
             try:
                 folder = new_folder(inquiry.settings.repro, f"{number:02}-{'-'.join(list(ops)[:2])}")
+                copied = _copy_code(inquiry.settings, folder)
                 print(json.dumps(str(script.write(specimen, folder))), file=process.stdin, flush=True)
             except OSError as error:
                 notes.append(f"A reproducer could not be written: {error}")
             else:
-                running.append((fault, specimen, folder, process))
-        for fault, specimen, folder, process in running:
+                repro = Repro(str(folder), False, list(specimen.real), copied=copied)
+                running.append((Written(fault, repro, "", describe_ops(specimen), cures), process))
+        for each, process in running:
             said = ""
             with suppress(subprocess.TimeoutExpired):
                 said = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)[0]
             said = said[said.find("FAULT: ") :] if "FAULT: " in said else ""
             written.append(
-                Written(fault, Repro(str(folder), process.returncode == 1 and bool(said), list(specimen.real)), said)
+                replace(each, said=said, repro=replace(each.repro, verified=process.returncode == 1 and bool(said)))
             )
     return written, notes
 
@@ -83,10 +91,22 @@ def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
     facts: Facts = {}
     for each in written:
         folder, culprit = Path(each.repro.folder), report.culprits[each.fault.indices[0]]
-        (folder / "REPORT.md").write_text(bug_report(report, culprit, each.repro, each.said), encoding="utf-8")
+        (folder / "REPORT.md").write_text(
+            bug_report(report, culprit, each.repro, each.said, each.ops, each.cures), encoding="utf-8"
+        )
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         facts |= each.fault.facts(repro=replace(each.repro, size_bytes=size))
     return facts
+
+
+def _copy_code(settings: Settings, folder: Path) -> list[str]:
+    """Put the plug-in and the --import modules beside the script, with the user's modules that they import."""
+    sources = own_sources([*settings.imports, *filter(None, [function_source(settings.backend)])])
+    for source in sources:
+        for file in code_files(source):
+            (target := folder / file.relative_to(source.parent)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+    return [source.name for source in sources]
 
 
 def _new_process(settings: Settings) -> "subprocess.Popen[str]":
@@ -99,7 +119,7 @@ runpy.run_path(path, run_name="__main__")"""
     return subprocess.Popen([sys.executable, "-B", "-c", code], errors="replace", **pipes)
 
 
-def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen]:
+def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen, list[str]]:
     """Drift, and a fault in the original graph, may show only at the whole model's outputs."""
     may_need_all = fault.first.drift or fault.oracle.program.original
     for nodes in (fault.first.witness, None) if may_need_all else (fault.first.witness,):
@@ -108,8 +128,9 @@ def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen]:
             break
         shrinker = _Shrinker(fault, script, specimen)
         if shrinker.symptom:
-            return script, shrinker.anonymous(shrinker.small(specimen))
-    return script, specimen
+            cures = shrinker.start_cures(small := shrinker.small(specimen))
+            return script, shrinker.anonymous(small), list(cures)
+    return script, specimen, []
 
 
 def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple[Script, Specimen]:
@@ -117,7 +138,7 @@ def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple
     names = None if nodes is None else oracle.names(nodes)
     specimen = take_specimen(oracle.context, names, fault.call, bool(fault.entry.needs_dynamic), inquiry.traits)
     snippet, rules = oracle.submit(Ingredients(names, fault.call, bool(specimen.dynamic))).result()
-    imports = [line for spec in inquiry.settings.imports for line in import_lines(spec)]
+    imports = [line for spec in inquiry.settings.imports for line in ("import importlib", import_line(spec))]
     script = Script(
         snippet=replace(snippet, imports=(*imports, *snippet.imports)),
         device=oracle.program.device,
@@ -162,15 +183,22 @@ class _Shrinker:
             specimen = with_random([name]) or specimen
         return specimen
 
+    def start_cures(self, specimen: Specimen) -> Iterator[str]:
+        """The arguments that matter. Their builds start now, and are waited for when the result is read."""
+        changed = [pair for pair in specimen.with_defaults().items() if pair[1].runs()][:_MOST_ARGUMENTS]
+        answers = self._start([each for _, each in changed])
+        return (words for (words, _), answer in zip(changed, answers, strict=True) if answer.result() == "")
+
+    def _start(self, candidates: Sequence[Specimen]) -> list[Future[Any]]:
+        folders = (Path(tempfile.mkdtemp(dir=self._oracle.program.folder)) for _ in candidates)
+        return [self._oracle.submit(RunScript(path)) for path in map(self._script.write, candidates, folders)]
+
     def _first(self, candidates: Sequence[Specimen]) -> Specimen | None:
         pairs = zip(candidates, self._symptoms(candidates), strict=True)
         return next((candidate for candidate, symptom in pairs if symptom == self.symptom), None)
 
     def _symptoms(self, candidates: Sequence[Specimen]) -> Iterator[str | None]:
-        paths = [
-            self._script.write(each, Path(tempfile.mkdtemp(dir=self._oracle.program.folder))) for each in candidates
-        ]
-        answers = [self._oracle.submit(RunScript(path)) for path in paths]
+        answers = self._start(candidates)
         try:
             for answer in answers:
                 result = answer.result()
@@ -200,7 +228,7 @@ class Ingredients(Trial):
 
 @dataclass(frozen=True)
 class RunScript(Trial):
-    """Gives the signature of what the script finds, which does not change as it shrinks."""
+    """Gives the signature of what the script finds, which does not change as it shrinks; "" if the fault is gone."""
 
     path: Path
 
@@ -214,4 +242,6 @@ class RunScript(Trial):
             return None
         if said:
             failure(RuntimeError(said))  # notes a corrupted CUDA context
-        return said and (said.partition(":")[0] if said.startswith("wrong") else signature(Status.ERROR.value, said))
+        if not said or said.startswith("wrong"):
+            return (said or "").partition(":")[0]
+        return signature(Status.ERROR.value, said)

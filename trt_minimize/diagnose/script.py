@@ -18,7 +18,7 @@ from trt_minimize import compare
 from trt_minimize.backends.base import Snippet
 from trt_minimize.compare import Rule
 from trt_minimize.diagnose.specimen import Specimen
-from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref
+from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref, dtype_name
 from trt_minimize.graph.shapes import opt_shape
 from trt_minimize.judge.parts import labelling
 from trt_minimize.outcome import Gap, Status
@@ -87,6 +87,18 @@ class Script:
             examples=[opt_shape(specimen.shape(name), dims) for name, dims in zip(graph.inputs, dynamic, strict=False)],
             guarded=self.status in (Status.CRASH, Status.TIMEOUT),
         )
+
+
+def describe_ops(specimen: Specimen) -> str:
+    """The script's ops with their arguments, under the dtype and shape of each tensor."""
+    tensors = {
+        name: specimen.tensors[specimen.views[name][0] if name in specimen.views else name] for name in specimen.names
+    }
+    shapes = [
+        f"# {specimen.names[name]}: {dtype_name(specimen.dtypes.get(name, tensor.dtype))}{specimen.shape(name)}"
+        for name, tensor in tensors.items()
+    ]
+    return "\n".join([*shapes, *_function("forward", specimen.lowered, specimen.names, method=True)])
 
 
 def _comparison() -> str:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from trt_minimize.backends.base import Traits
 from trt_minimize.graph.cuts import Cut
-from trt_minimize.graph.ir import Graph, Node, call, execute, preferring
+from trt_minimize.graph.ir import Graph, Node, call, execute, preferring, resolve
 from trt_minimize.graph.layout import flat_storage, storage_of
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Bounds, Call, boxed
 from trt_minimize.graph.record import exactly
 from trt_minimize.graph.shapes import resized
+from trt_minimize.torch_private import OpOverload, schema
 from trt_minimize.trial.context import Context
 
 View = tuple[str, list[int], list[int], int]  # the tensor that holds its memory; its shape, strides and offset
@@ -61,6 +62,21 @@ class Specimen:
         tensors = {name: resized(tensor, in_shape(list(tensor.shape))) for name, tensor in self.tensors.items()}
         return replace(self, graph=graph(self.graph), lowered=graph(self.lowered), tensors=tensors)
 
+    def with_defaults(self) -> dict[str, "Specimen"]:
+        """For each optional argument that a node sets, in words: this specimen with that argument at its default."""
+        found = {}
+        for node in self.graph.nodes:
+            op = resolve(node.op)
+            for at, parameter in enumerate(schema(op).arguments if isinstance(op, OpOverload) else ()):
+                given = (
+                    node.args[at] if at < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
+                )
+                if parameter.has_default_value() and given != parameter.default_value:
+                    graphs = (_setting(each, node.name, at, parameter) for each in (self.graph, self.lowered))
+                    words = f"`{parameter.name}` of `{node.kind}` is left at its default, `{parameter.default_value}`"
+                    found[words] = replace(self, graph=next(graphs), lowered=next(graphs))
+        return found
+
     def runs(self) -> bool:
         """Whether PyTorch takes it. Tried on the CPU, where an index out of range is only an exception."""
         cpu = torch.device("cpu")
@@ -70,6 +86,14 @@ class Specimen:
         except Exception:
             return False
         return True
+
+
+def _setting(graph: Graph, name: str, at: int, parameter: Any) -> Graph:
+    def changed(node: Node) -> Node:
+        args = tuple(parameter.default_value if place == at else each for place, each in enumerate(node.args))
+        return replace(node, args=args, kwargs={key: x for key, x in node.kwargs.items() if key != parameter.name})
+
+    return replace(graph, nodes=tuple(changed(node) if node.name == name else node for node in graph.nodes))
 
 
 def take_specimen(

@@ -24,7 +24,8 @@ ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.def
 _METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a device, which a hunt may change
 _MOVES = ("aten.to.dtype_layout", "aten._to_copy.default")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_LONGEST_LINE = 200
+_FRAME = re.compile(r'File "([^"]+)", line (\d+).*(?:\n +(?!File ")(\S.*))?')
 _TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|[/\\]modelopt[/\\]torch[/\\]|^<")
 
 
@@ -37,6 +38,7 @@ class Origin:
     source: str | None
     occurrence: int = 0  # how many earlier nodes of ours in `module` have the same op
     stack: tuple[tuple[str, Any], ...] = ()  # its `nn_module_stack`, by which some compile options select nodes
+    code: str = ""  # the line at `source`
 
 
 @dataclass(frozen=True)
@@ -185,11 +187,12 @@ def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[s
         user = theirs.get(traced.name if graph is user_graph else tag_of(traced) or "", traced)
         module = _module_path(user) if user.op != "call_module" else _module_path(traced) or str(user.target)
         stack = tuple(traced.meta.get("nn_module_stack", {}).items())
-        source = _source(user) or _source(traced)
+        places = [user, traced]
         if node.op in REGIONS:  # it has no line of its own
             body = next(leaf for leaf in node.args if isinstance(leaf, Graph))
-            source = source or next((_source(theirs[each.name]) for each in body.nodes if each.name in theirs), None)
-        origins[node.name] = Origin(user.name, module, source, stack=stack)
+            places += (theirs[each.name] for each in body.nodes if each.name in theirs)
+        source, code = next(filter(None, map(_source, places)), (None, ""))
+        origins[node.name] = Origin(user.name, module, source, stack=stack, code=code)
     return origins
 
 
@@ -208,8 +211,9 @@ def _module_path(node: fx.Node) -> str:
     return str(stack[-1][0]) if stack else ""
 
 
-def _source(node: fx.Node) -> str | None:
+def _source(node: fx.Node) -> tuple[str, str] | None:
+    """The innermost place outside torch, and the line of code there."""
     frames = [
         frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not _TORCH_FRAME.search(frame[0])
     ]
-    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else None
+    return (f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}", frames[-1][2][:_LONGEST_LINE]) if frames else None

@@ -52,8 +52,8 @@ class Plan:
         if not kept:
             return []
         return [
-            f"{len(kept)} values were not cast, from {kept[0]} on, because the graph gives them a wider dtype. "
-            "An export cannot tell `.to(x.dtype)` from `.float()`, so hunt the module itself if you have it."
+            f"{len(kept)} of the nodes, starting with {kept[0]}, still compute in a wider dtype, since the export "
+            "names that dtype. If the model says `.to(x.dtype)` there, hunt the module itself to have it cast."
         ]
 
     def rules(self, cut: Cut, settings: Settings, floor: torch.dtype | None) -> dict[str, Rule]:

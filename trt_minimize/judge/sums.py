@@ -1,6 +1,5 @@
 """TensorRT keeps a sum of fp16 products in fp16, where PyTorch uses fp32. This tells what error that explains."""
 
-from trt_minimize.compare import Rule, compare
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.ir import Node, Ref, call, leaves, map_leaves
 from trt_minimize.graph.program import Program
 

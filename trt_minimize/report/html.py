@@ -1,9 +1,11 @@
 """The view for a browser: one page that needs nothing else. The geometry is here; the template has the rest."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import jinja2
+from markupsafe import Markup
 
 from trt_minimize.report import wording
 from trt_minimize.report.model import Culprit, Fix, GraphNode, Report, Suite, entries
@@ -49,7 +51,13 @@ def to_html(result: Report | Suite) -> str:
         plot=plot,
         around=around,
         trade_off=trade_off,
+        name=breakable,
     )
+
+
+def breakable(text: str) -> Markup:
+    """A long name may wrap after a dot or an underscore, and nowhere else."""
+    return Markup("<wbr>").join(re.split(r"(?<=[^\W\d][._])(?=[^\W\d])|(?<=\d\.)(?=[^\W\d])", wording.printable(text)))
 
 
 def plot(report: Report) -> Plot | None:

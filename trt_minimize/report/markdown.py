@@ -20,15 +20,19 @@ def to_markdown(result: Report | Suite) -> str:
 
 
 def _report(report: Report) -> list[str]:
-    lines = [f"**{escape(wording.verdict(report))}**", "", *_bullets(wording.summary(report))]
+    lines = [f"**{escape(wording.verdict(report))}**", ""]
     for title, rows in wording.sections(report):
-        lines += [f"### {title}", "", *_table(wording.HEADINGS, [row.cells for row in rows])]
-        lines += _bullets([f"{row.title}: {line}" for row in rows for line in row.details])
+        lines += [f"### {escape(title)}", ""]
+        for row in rows:
+            lines += [escape(row.headline), "", *([fenced("\n".join(row.code)), ""] if row.code else [])]
+            lines += _bullets(row.details)
+        lines += _table(wording.HEADINGS, [row.cells for row in rows])
+    lines += _bullets(wording.summary(report))
     if report.fix:
-        lines += ["### Fix", "", *_bullets(wording.describe_fix(report.fix))]
+        lines += ["### Fix", "", *_bullets(wording.describe_fix(report))]
         for title, code in wording.fix_code(report.fix):
             lines += [title, "", fenced(code, "python"), ""]
-    return [*lines, escape(wording.setup(report)), ""]
+    return [*lines, wording.effort(report), "", escape(f"Versions: {wording.versions(report)}"), ""]
 
 
 def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:

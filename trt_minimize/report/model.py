@@ -20,6 +20,7 @@ class Node:
     occurrence: int = 0  # how many earlier nodes of `module` have the same op
     shape: list[int] | None = None
     dtype: str | None = None
+    code: str = ""  # the line at `source`
 
 
 @dataclass
@@ -54,6 +55,7 @@ class Repro:
     verified: bool  # it was run in a new process, and exited 1
     real_data: list[str] = field(default_factory=list)  # the tensors that random values could not replace
     size_bytes: int = 0
+    copied: list[str] = field(default_factory=list)  # the user's modules that lie beside the script
 
 
 @dataclass

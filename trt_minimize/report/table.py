@@ -45,8 +45,7 @@ def _show(result: Report | Suite, console: Console) -> None:
     if result.script:  # one program: its faults are shown once, however many graphs hold them
         for entry in result.hunts:
             overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
-        console.print(*[overview] * bool(result.hunts))
-        _show_report(as_one(result), console)
+        _show_report(as_one(result), console, overview if len(result.hunts) > 1 else None)
         return
     for entry in result.hunts:
         console.rule(_text(entry.name))
@@ -60,37 +59,44 @@ def _show(result: Report | Suite, console: Console) -> None:
         _say(console, f"Note: {note}")
 
 
-def _show_report(report: Report, console: Console) -> None:
-    for title, rows in wording.sections(report):
-        table = Table(box=box.ROUNDED, show_lines=True)
-        used = [at for at in range(len(wording.HEADINGS)) if any(row.cells[at] for row in rows)]
-        for at in used:
-            table.add_column(wording.HEADINGS[at], overflow="fold", no_wrap=wording.HEADINGS[at] == "Kind")
-        for row in rows:
-            table.add_row(*(_text(row.cells[at]) for at in used))
-        _say(console, title, "bold")
-        console.print(table)
-        for row in rows:
-            for line in row.details:
-                _say(console, f"{row.title}: {line}")
+def _show_report(report: Report, console: Console, graphs: Table | None = None) -> None:
+    """The verdict, then each fault's place and cause, then the rest, and last the thing to do next."""
     _say(console, wording.verdict(report), _STYLES[report.verdict])
-    for line in wording.summary(report):
+    for title, rows in wording.sections(report):
+        are_culprits = rows[0].culprits[0] in report.culprits
+        console.print()
+        if not are_culprits:
+            _say(console, title, "bold")
+        for row in (row for row in rows if are_culprits or row.details):
+            _say(console, row.headline, "bold")
+            for line, style in (*((line, "cyan") for line in row.code), *((line, "") for line in row.details)):
+                _say(console, f"  {line}", style)
+        console.print(_table(rows))
+    if graphs:
+        console.print(graphs)
+    for line in (*wording.summary(report), wording.effort(report)):
         _say(console, line)
     if report.fix:
         console.print()
-        for line in wording.describe_fix(report.fix):
-            _say(console, line)
+        for at, line in enumerate(wording.describe_fix(report)):
+            _say(console, line, "" if at else "bold")
         for title, code in wording.fix_code(report.fix):
+            console.print()
             _say(console, title)
-            console.print(_text(f"\n{code}\n", "cyan"), soft_wrap=True)
-    _say(console, wording.setup(report), "dim")
-    offers = {
-        "explain": "--explain for the cause",
-        "fix": "--fix for a workaround",
-        "repro": "--repro DIR for a bug report",
-    }
-    if report.culprits and (unused := [offer for name, offer in offers.items() if not report.settings.get(name)]):
-        _say(console, f"Next: {', '.join(unused)}.", "dim")
+            console.print(_text(f"\n{code}", "cyan"), soft_wrap=True)
+    if step := wording.next_step(report):
+        console.print()
+        _say(console, step, "bold")
+
+
+def _table(rows: list[wording.Row]) -> Table:
+    table = Table(box=box.ROUNDED, show_lines=True)
+    used = [at for at in range(len(wording.HEADINGS)) if any(row.cells[at] for row in rows)]
+    for at in used:
+        table.add_column(wording.HEADINGS[at], overflow="fold", no_wrap=wording.HEADINGS[at] == "Kind")
+    for row in rows:
+        table.add_row(*(_text(row.cells[at]) for at in used))
+    return table
 
 
 def _text(text: str, style: str = "") -> Text:

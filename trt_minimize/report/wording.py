@@ -8,7 +8,38 @@ from dataclasses import dataclass
 from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults
 
 HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
-_MOST_OPS = 6
+_MOST_OPS, _MOST_LINES = 6, 3
+_KINDS = {
+    "wrong_value": ("give", "a wrong result"),
+    "build_error": ("make", "the build fail"),
+    "crash": ("make", "the process crash"),
+    "timeout": ("make", "the build hang"),
+    "drift": ("need", "more precision"),
+    "quantization": ("lose", "too much to quantization"),
+}
+_BROKEN = {
+    "crash": "FAIL: the process crashes when the model is built or run.",
+    "timeout": "FAIL: the model hangs when it is built or run.",
+    None: "FAIL: the model cannot be built or run.",
+}
+_RULES = {
+    "ties": "the order of equal values",
+    "cancellation": "sums whose terms cancel",
+    "tf32": "the rounding of TF32",
+    "fp16_sums": "sums that are kept in fp16",
+    "steps": "values on the boundary between two quantization steps",
+    "parts": "the scale of each part of a concatenation",
+    "predicate": "the shape of a branch's condition",
+}
+_MEASURES = {
+    "relative_l2": "relative L2 error",
+    "element": "worst element's error",
+    "bulk": "error without outliers",
+    "tolerance": "error over tolerance",
+    "compare_fn": "compare_fn score",
+    "exact": "share of wrong elements",
+    "kl": "KL divergence",
+}
 
 
 def printable(text: str) -> str:
@@ -32,18 +63,16 @@ class Row:
 
     culprits: list[Culprit]
     cells: tuple[str, ...]  # under HEADINGS
+    headline: str  # what goes wrong, and where in the user's code
+    code: list[str]  # the lines of source there
     details: list[str]
-
-    @property
-    def title(self) -> str:
-        return self.cells[0].partition("\n")[0]
 
 
 def sections(report: Report) -> list[tuple[str, list[Row]]]:
     titled = (
         ("Culprits", report.culprits),
-        ("Latent: wrong, but the model's outputs do not show it", report.latent),
-        ("Suspects: they fail alone, and are not known to fail in the model", report.suspects),
+        ("Latent faults: these nodes are wrong, but the model's outputs do not show it", report.latent),
+        ("Suspects: these nodes fail alone, and are not known to fail in the model", report.suspects),
         ("Fixed since the baseline", report.fixed or []),
     )
     return [(title, [_row(group, report) for group in faults(culprits)]) for title, culprits in titled if culprits]
@@ -57,7 +86,8 @@ def _row(group: list[Culprit], report: Report) -> Row:
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
     worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
-    places = folded([n.module for n in nodes]), folded([n.source or "" for n in nodes], wildcards=False)
+    modules = [re.sub(r"\.\w+_quantizer$", "", node.module) for node in nodes]
+    places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
     cells = (
         names,
         "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
@@ -65,7 +95,17 @@ def _row(group: list[Culprit], report: Report) -> Row:
         "\n".join(filter(None, [first.kind, *marks])),
         describe_error(worst.error, "\n"),
     )
-    return Row(group, cells, _details(group, report))
+    module = places[0].replace("\n", ", ")
+    headline = f"{_span(first.nodes)}{f' in {module}' if module else ''} {_does(first)}."
+    lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
+    code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
+    return Row(group, cells, headline, code, _details(group, report))
+
+
+def _does(culprit: Culprit) -> str:
+    verb, rest = ("failed", "in the baseline") if culprit.status == "fixed" else _KINDS[culprit.kind]
+    several = len({node.name for node in culprit.nodes}) > 1 or culprit.status == "fixed"
+    return f"{verb}{'' if several else 's'} {rest}"
 
 
 def _span(nodes: list[Node]) -> str:
@@ -108,51 +148,41 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
         name = "top-1 agreement" if error.metric == "top1" else "cosine similarity"
         return f"{name} {1 - error.value:.6g}{separator}needs {1 - error.allowed:.6g}"
     value = "unbounded" if error.value is None else f"{error.value:.2g}"
-    label = {
-        "element": " in one element",
-        "bulk": " without outliers",
-        "tolerance": " times the tolerance",
-        "compare_fn": " from compare_fn",
-    }
-    shown = value + label.get(error.metric, "" if error.metric in ("relative_l2", "exact") else f" by {error.metric}")
-    return (
-        shown
-        if error.allowed is None or error.metric == "tolerance"
-        else f"{shown}{separator}allowed {error.allowed:.2g}"
-    )
+    limit = "" if error.allowed is None else f"{separator}limit {error.allowed:.2g}"
+    return f"{_MEASURES.get(error.metric, error.metric)} {value}{limit}"
 
 
 def _details(group: list[Culprit], report: Report) -> list[str]:
     first = group[0]
     lines = [first.message] if first.message else []
-    if first.kind == "drift":
-        lines.append("No node is wrong: the rounding of these nodes adds up until the outputs miss.")
+    if first.kind == "drift" and not first.message:
+        lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
+    if first.stage:
+        lines.append(f"Cause: {first.explanation}")
+    if first.descent and first.descent.result in ("primitive", "decomposed_form_is_right"):
+        lines.append(first.descent.detail)
     if first.added_copy:
         lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
     if first.failure_rate is not None:
-        lines.append(f"Flaky: it failed in {first.failure_rate:.0%} of tries.")
-    if len(report.samples) > 1:
-        lines.append("Exposed by " + ", ".join(dict.fromkeys(name for each in group for name in each.samples)) + ".")
+        lines.append(f"It is flaky: it failed in {first.failure_rate:.0%} of the tries.")
+    if len(report.samples) > 1 and first.kind != "quantization":
+        exposing = list(dict.fromkeys(name for each in group for name in each.samples))
+        lines.append(f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}.")
     if graphs := dict.fromkeys(each.graph for each in group if each.graph):
         lines.append(f"It is in {', '.join(graphs)}.")
     if (call := min((each.first_call or 1 for each in group), default=1)) > 1 and report.calls:
         lines.append(f"It first goes wrong in {_call(report, call)}.")
     if first.needs_dynamic:
-        lines.append("It needs the dynamic build: with fixed shapes it is right.")
+        lines.append("It goes wrong only with dynamic shapes. With fixed shapes it is right.")
     if first.static_cut:
-        lines.append("It could be cut out only with fixed shapes.")
-    if first.stage:
-        lines.append(
-            f"Stage: {first.stage}{f' {first.lowering_pass}' if first.lowering_pass else ''}. {first.explanation}"
-        )
-    if first.descent:
-        lines.append(f"Inside: {first.descent.detail}")
+        lines.append("It was tested with fixed shapes only, since it cannot be exported alone with dynamic ones.")
     if repro := first.repro:
-        data = (
-            f"It holds real data: {', '.join(repro.real_data)}." if repro.real_data else "It holds none of your data."
+        shows = (
+            "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
         )
-        state = "fails in a new process" if repro.verified else "did NOT fail in a new process"
-        lines.append(f"Reproducer: {repro.folder} ({state}). {data}")
+        held = [f"real data ({', '.join(repro.real_data)})"] * bool(repro.real_data)
+        held += [f"copies of your code ({', '.join(repro.copied)})"] * bool(repro.copied)
+        lines.append(f"The reproducer in {repro.folder} {shows}. It holds {' and '.join(held) or 'none of your data'}.")
     return lines
 
 
@@ -171,30 +201,36 @@ def backend_name(report: Report) -> str:
 def verdict(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"INCONCLUSIVE: {report.message}"
-    measures = {"relative_l2": "relative L2 error ", "top1": "", "cosine": ""}
-    error = f" ({measures.get(report.error.metric, 'error: ')}{describe_error(report.error)})" if report.error else ""
-    if report.verdict == "pass":
-        return f"PASS: the lowered model matches PyTorch{error}."
-    return (
-        f"FAIL: the lowered model does not match PyTorch{error}." if error else "FAIL: the lowered model does not run."
-    )
+    top1 = f"top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
+    if report.error is None:
+        return (
+            "PASS: the outputs match PyTorch."
+            if report.verdict == "pass"
+            else _BROKEN.get(report.failure, _BROKEN[None])
+        )
+    measures = "; ".join(filter(None, [describe_error(report.error), top1]))
+    reference = {"engine": "the quantized model in PyTorch", "loss": "the unquantized model", None: "PyTorch"}
+    match = "PASS: the outputs match" if report.verdict == "pass" else "FAIL: the outputs do not match"
+    return f"{match} {reference[report.quantization]} ({measures})."
 
 
 def summary(report: Report) -> list[str]:
-    """The lines under the verdict."""
+    """The lines that follow the faults."""
     lines = []
     if report.cosine is not None:
-        top1 = f", and top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
-        against = f"Against PyTorch in {report.reference}, the" if report.reference else "The"
-        lines.append(f"{against} cosine similarity is {report.cosine:.6f}{top1}.")
+        against = f" to PyTorch's outputs in {report.reference}" if report.reference else ""
+        lines.append(f"The cosine similarity{against} is {report.cosine:.6f}.")
     count = plural(len(report.culprits), "culprit")
     if report.verdict == "fail":
         if report.complete:
-            lines.append(f"{count}, verified complete: with these in PyTorch and the rest lowered, the model matches.")
+            held = "left unquantized" if report.quantization == "loss" else "run in PyTorch"
+            them = "it is" if len(report.culprits) == 1 else "they are"
+            lines.append(f"The list of {count} is verified complete: the model matches when {them} {held}.")
         elif report.settings.get("verdict_only"):
-            lines.append("No culprit was looked for: --verdict-only stops here.")
+            lines.append("No culprit was looked for, because of --verdict-only.")
         else:
-            lines.append(f"{count}, NOT verified complete: there may be more.")
+            found = f"The list of {count} is NOT verified complete, so there may be more."
+            lines.append(found if report.culprits else "No culprit was found.")
         if report.first_call and (report.first_call > 1 or len(report.samples) != 1):
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:
@@ -202,7 +238,7 @@ def summary(report: Report) -> list[str]:
         if report.ranking and not report.complete:
             lines.append(f"The rounding of these nodes matters most: {', '.join(report.ranking[:8])}.")
         if report.message and all(report.message != culprit.message for culprit in report.culprits):
-            lines.append(f"The whole model: {report.message}")
+            lines.append(f"The whole model fails with: {report.message}" if report.error is None else report.message)
     if report.fixed is not None:
         new, worse = sum(c.status == "new" for c in report.culprits), sum(c.worse for c in report.culprits)
         known = f"{len(report.culprits) - new} known" + (f" ({worse} now worse)" if worse else "")
@@ -219,38 +255,64 @@ def summary(report: Report) -> list[str]:
             + (f"; PyTorch ran {left}." if left else ".")
         )
     shown = report.unscanned[:5] if report.verdict == "fail" else []
-    lines += (f"Not scanned alone: {_span(each.nodes)} ({each.reason})" for each in shown)
+    lines += (f"{_span(each.nodes)} could not be tested alone: {each.reason}" for each in shown)
     if rest := len(report.unscanned) - len(shown):
-        more = " more" * bool(shown)
-        lines.append(f"The JSON report lists {rest}{more} of the nodes that could not be scanned alone.")
-    if report.tolerance_rules:
-        lines.append(f"Tolerance rules that changed a result: {', '.join(report.tolerance_rules)}.")
+        lines.append(
+            f"{plural(rest, 'more node' if shown else 'node')} could not be tested alone. The JSON report says why."
+        )
+    if rules := [_RULES.get(rule, rule) for rule in report.tolerance_rules]:
+        lines.append(f"The comparison took into account {' and '.join(rules)}.")
     return lines + [f"Note: {note}" for note in report.notes]
 
 
-def setup(report: Report) -> str:
+def effort(report: Report) -> str:
+    cached = f", and took {plural(report.stats.cached, 'result')} from the cache" if report.stats.cached else ""
+    return f"The hunt made {plural(report.stats.builds, 'build')} in {report.stats.seconds:.1f} s{cached}."
+
+
+def versions(report: Report) -> str:
     facts = [f"{key} {value}" for key, value in report.environment.items() if value and not isinstance(value, dict)]
     options = report.environment.get("compile_options")
     facts += (f"{key}={value}" for key, value in (options.items() if isinstance(options, dict) else ()))
-    return ", ".join([f"{plural(report.stats.builds, 'build')} in {report.stats.seconds:.1f} s", *facts])
+    return ", ".join(facts)
 
 
-def describe_fix(fix: Fix) -> list[str]:
-    if not fix.verified:
-        return [f"No fix: {fix.description}"]
-    before = describe_error(fix.error_before) or "a failed build"
+def next_step(report: Report) -> str:
+    """The one thing that is most worth doing now, if there is one."""
+    kinds, asked = {culprit.kind for culprit in report.culprits}, report.settings
+    is_loss = kinds <= {"drift", "quantization"}
+    if report.verdict != "fail" or report.exit_code == 0:
+        return ""
+    if not kinds:
+        return "Next: run it again without --verdict-only, to find the nodes at fault." * bool(
+            asked.get("verdict_only")
+        )
+    if is_loss and not asked.get("metrics") and not asked.get("fix"):
+        return "Next: say how much error your task can bear, as with --metric top1=0.99, and add --fix to meet that."
+    if not asked.get("fix"):
+        return "Next: add --fix to find the smallest change that makes the outputs match."
+    if not is_loss and not asked.get("repro"):
+        return "Next: add --explain --repro DIR to write a bug report for the backend's maintainers."
+    return ""
+
+
+def describe_fix(report: Report) -> list[str]:
+    if not (fix := report.fix) or not fix.verified:
+        return [f"No fix was found: {fix.description}"] if fix else []
+    before = f"Without it: {describe_error(fix.error_before) or 'the build fails'}."
+    share = fix.lowered_share or 0
     lines = [
-        f"Fix, verified on the whole model: {fix.description}.",
-        f"Error before: {before}. After: {describe_error(fix.error_after)}.",
-        f"{fix.lowered_share or 0:.0%} of the nodes still run in the backend"
-        + (f", and {fix.fp32_share:.0%} compute in fp32." if fix.fp32_share else "."),
+        f"Fix: {fix.description}.",
+        f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}",
+        f"{'All' if share == 1 else f'{min(share, 0.99):.0%} of the'} nodes still run in {backend_name(report)}"
+        + (f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32." if fix.fp32_share else "."),
     ]
     if fix.latency_ms is not None:
         unfixed = f", against {fix.unfixed_latency_ms:,.2f} ms without the fix" if fix.unfixed_latency_ms else ""
         lines.append(f"A call takes {fix.latency_ms:,.2f} ms{unfixed}.")
-    return lines + [f"The fixed model is saved as {fix.saved}, and matched when a new process loaded it."] * bool(
-        fix.saved
-    )
+    if fix.saved:
+        lines.append(f"The fixed model is saved as {fix.saved}, and matched when a new process loaded it.")
+    return lines
 
 
 def fix_code(fix: Fix) -> list[tuple[str, str]]:

@@ -21,7 +21,7 @@ from trt_minimize.backends.generic import marking
 from trt_minimize.backends.tensorrt import options as trt_options
 from trt_minimize.backends.tensorrt.compile_route import compile_lazily
 from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, leaving_to_pytorch, left_to_pytorch
-from trt_minimize.backends.tensorrt.messages import tensorrt_errors
+from trt_minimize.backends.tensorrt.messages import as_guard, tensorrt_errors
 from trt_minimize.errors import Inconclusive, summarize
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import tag_of
@@ -29,6 +29,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
 
 _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc": True, "decompose_attention": True}
+_IMPORTS = ("import logging", "import re", "from contextlib import contextmanager", "import torch_tensorrt")
 _FP32_OPTION = "autocast_excluded_nodes"
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
 _INSTALL = "`pip install torch-tensorrt` or `pip install torch-tensorrt-rtx`, in the version that matches torch"
@@ -226,14 +227,14 @@ class TensorRT(Backend):
                 f"{k!r}: {_code(v)}" for k, v in (chosen | {"pass_through_build_failures": True}).items()
             )
             call = f'lowered = torch.compile(module, backend="tensorrt", dynamic={dynamic}, options={{{listed}}})'
-            return Snippet(("import torch_tensorrt",), ("module = program.module(check_guards=False)", call))
+            return Snippet(_IMPORTS, ("module = program.module(check_guards=False)", call), as_guard())
         options = "".join(f", {name}={_code(value)}" for name, value in chosen.items())
         body = [f"lowered = torch_tensorrt.dynamo.compile(program, arg_inputs=inputs{options})"]
         if cuda_graphs == "full":
             body.append("lowered = torch_tensorrt.runtime.enable_cudagraphs(lowered).__enter__()")
         elif cuda_graphs:
             body.append("torch_tensorrt.runtime.set_cudagraphs_mode(True)")
-        return Snippet(("import torch_tensorrt",), tuple(body))
+        return Snippet(_IMPORTS, tuple(body), as_guard())
 
 
 def _import() -> Any:

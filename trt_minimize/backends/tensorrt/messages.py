@@ -1,7 +1,9 @@
 """TensorRT says why it failed in its log, and Torch-TensorRT then raises about something else, or not at all."""
 
+import inspect
 import logging
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,3 +41,10 @@ def tensorrt_errors(*, running: bool = False) -> Iterator[None]:
 
 def _joined(lines: list[str]) -> str:
     return "TensorRT: " + "\n".join(list(dict.fromkeys(lines))[:_MOST_LINES])
+
+
+def as_guard() -> str:
+    """This module as code for a reproducer."""
+    source = inspect.getsource(sys.modules[__name__])
+    own = source[source.index("_LOG = ") : source.index("def as_guard")]
+    return f"{inspect.getsource(summarize)}\n\n{own}def guard():\n    return tensorrt_errors()"
