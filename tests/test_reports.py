@@ -11,6 +11,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from markdown_it import MarkdownIt
 from torch import nn
 
@@ -305,7 +306,7 @@ def test_message_is_no_command_and_no_list():
 def test_terminal_leads_with_the_verdict_and_the_line_of_source():
     lines = hunt(chain, *planted("tanh")).out.splitlines()
     assert lines[0].startswith("FAIL: the outputs do not match PyTorch (relative L2 error ")
-    assert lines[2] == "tanh gives a wrong result." and lines[3].endswith(": return -(x.sin().mul(2).tanh() + 1).exp()")
+    assert lines[2] == "tanh gives a wrong result." and re.match(r"  support.py:\d+: return self.function", lines[3])
     assert lines[-1].startswith("Next: ") and torch.__version__ not in "".join(lines)
 
 

@@ -194,6 +194,15 @@ def test_inductor_misplaces_a_write_to_a_buffer():
     assert all(culprit.stage == "state" for culprit in suite.hunts[0].report.culprits)
 
 
+def test_dtype_that_dynamo_wrote_into_a_graph_does_not_break_its_cast():
+    def step(x):  # as a KV cache starts
+        return x @ torch.cat([torch.tensor([], dtype=x.dtype), x]).T
+
+    with trt_minimize.capture(backend="eager", precision="fp16") as capture:
+        torch.compile(step)(torch.randn(4, 8))
+    assert capture.report().exit_code == 0
+
+
 def test_lost_write_under_inference_mode():
     from fixtures import agreement
 

@@ -136,7 +136,7 @@ def culprit(program: Program, suspect: Suspect) -> model.Culprit:
     exposing = [program.calls[index] for index in outcome.calls] or program.calls
     return model.Culprit(
         kind=suspect.source if suspect.drift else outcome.status.value,  # type: ignore[arg-type]
-        nodes=nodes(program, suspect.nodes),
+        nodes=nodes(program, _rounding(program, suspect.nodes) if suspect.source == "drift" else suspect.nodes),
         error=error(outcome.gap),
         message=outcome.message,
         samples=list(dict.fromkeys(call.sample for call in exposing)),
@@ -144,6 +144,13 @@ def culprit(program: Program, suspect: Suspect) -> model.Culprit:
         flaky=outcome.rate is not None,
         failure_rate=outcome.rate and outcome.rate[0] / outcome.rate[1],
         static_cut=outcome.static,
+    )
+
+
+def _rounding(program: Program, units: NodeSet) -> NodeSet:
+    """A view or a dropout is held only so that a wide value can pass through it."""
+    return (
+        frozenset(at for at in units if not all(program.nodes[name].only_moves for name in program.units[at])) or units
     )
 
 

@@ -33,6 +33,8 @@ from trt_minimize.trial.oracles import OriginalOracle
 from trt_minimize.trial.specs import Trial
 
 _PLANS = (0, 0.1, 0.25, 0.5, 0.75, 1)  # from the culprit's own nodes to all of them, on a log scale
+_MOST_OF_LIMIT = 0.8  # a plan should leave room for samples that the hunt has not seen
+_SMALL_MODULE = 32  # nodes
 Curve = list[list[float]]  # the share of the nodes in fp32 and the model's error, for each build that was tried
 
 
@@ -128,17 +130,27 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> Changes | N
     lengths = sorted({round(len(fault.nodes) * growth**share) for share in _PLANS})
     # TF32 has the mantissa of fp16, so it would undo the plan.
     options = {name: value for name, value in inquiry.traits.remedies if name == "disable_tf32"}
-    plans = [Changes(options, fp32_nodes=program.listed(others | oracle.names(frozenset(ranked[:n])))) for n in lengths]
-    answers = [oracle.submit(Assess(plan)) for plan in plans]
+    chosen = (_whole_modules(program, oracle.names(frozenset(ranked[:length]))) for length in lengths)
+    plans = [Changes(options, fp32_nodes=program.listed(others | names)) for names in dict.fromkeys(chosen)]
+    answers, matching = [oracle.submit(Assess(plan)) for plan in plans], []
     for plan, answer in zip(plans, answers, strict=True):
         outcome = result.outcome if isinstance(result := answer.result(), Assessment) else result
         if outcome.gap and outcome.gap.value is not None:
             curve.append([len(plan.fp32_nodes) / len(program.listed(program.nodes)), outcome.gap.value])
         if isinstance(result, Assessment):
-            for later in answers:
-                later.cancel()
-            return replace(plan, fp32_nodes=[name for name in plan.fp32_nodes if name not in others])
-    return None
+            matching.append(replace(plan, fp32_nodes=[name for name in plan.fp32_nodes if name not in others]))
+            if not outcome.gap or outcome.gap.severity[1] <= _MOST_OF_LIMIT:
+                for later in answers:
+                    later.cancel()
+                return matching[-1]
+    return matching[0] if matching else None
+
+
+def _whole_modules(program: Program, names: frozenset[str]) -> frozenset[str]:
+    """`names` and the rest of each small module that they are in, so that the plan can be told in module paths."""
+    paths = {name: f"{origin.module}." for name, origin in program.origins.items() if name in program.nodes}
+    modules = ({name for name in paths if paths[name].startswith(path)} for path in {paths[n] for n in names} - {"."})
+    return names.union(*(inside for inside in modules if len(inside) <= _SMALL_MODULE))
 
 
 def _merged(remedies: Sequence[Changes]) -> Changes:
@@ -177,7 +189,9 @@ def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
 
 def _where(program: Program, names: Sequence[str]) -> str:
     """The outermost modules that hold only these nodes, and then the other nodes, by name if they are few."""
-    paths = {name: program.origins[name].module for name in program.listed(program.nodes)}
+    computing = [name for name in names if not program.nodes[name].only_moves]
+    counted = (name for name in program.listed(program.nodes) if not (computing and program.nodes[name].only_moves))
+    names, paths = computing or names, {name: program.origins[name].module for name in counted}
 
     def enclosing(path: str) -> list[str]:
         return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []

@@ -161,7 +161,7 @@ def _narrow_export(subject: Subject, case: Case, settings: Settings) -> Exported
     """The model exported in the lowered side's precision, where there is a way to get that."""
     if isinstance(subject.given, ExportedProgram):
         return subject.given
-    if settings.precision and subject.module:
+    if settings.precision and subject.module and not settings.route:
         dtype = DTYPES[settings.precision]
         arguments = floats_as(dtype, case.arguments(case.calls[0]))
         with suppress(Exception):  # the verdict will show why, if the model itself cannot be cast
@@ -232,7 +232,7 @@ def _save(
                 torch.export.save(with_weights(exported, {**exported.state_dict, **exported.constants}), file)
         return replace(saved, module=None, program=subject.path or folder / "program.pt2")
 
-    if form is None:
+    if form is None or (cast and settings.route == "compile" and not given):  # dynamo has written dtypes into its graph
         return SavedModel()
     ways = [as_module, as_program] if form == "module" or cast else [as_program, as_module]
     errors = []

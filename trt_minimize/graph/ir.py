@@ -66,6 +66,11 @@ class Node:
         return self.op.startswith(_CONTRACTIONS)
 
     @property
+    def only_moves(self) -> bool:
+        """Whether it passes its operand's values on as they are, and so cannot round."""
+        return self.kind in ("dropout", "clone") or (self.is_aliasing and self.kind != "to" and self.kind[-1:] != "_")
+
+    @property
     def is_quantization(self) -> bool:
         """Whether this quantizes, dequantizes or does both, as ops of ModelOpt, of torchao and of torch itself do."""
         return "quantize_" in self.kind

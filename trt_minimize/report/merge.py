@@ -55,7 +55,9 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
     notes = [
         f"{graph}: {each.message}" for graph, each in named if each.verdict == "inconclusive" and each is not leading
     ]
-    notes += [f"{graph}: {note}" for graph, each in named for note in (*each.notes, each.regression) if note]
+    common = [note for note in leading.notes if all(note in each.notes for each in reports)]
+    own = ((graph, note) for graph, each in named for note in (*each.notes, each.regression))
+    notes += [*common, *(f"{graph}: {note}" for graph, note in own if note and note not in common)]
     fixes = [(graph, each.fix) for graph, each in named if each.fix]
     notes += [
         f"{graph}: {'a verified fix is to' if fix.verified else 'no fix:'} {fix.description}" for graph, fix in fixes

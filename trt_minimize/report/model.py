@@ -85,8 +85,7 @@ class Culprit:
     def fault(self) -> tuple[object, ...]:
         """Equal for repeats of one fault, such as the same op in every layer."""
         ops = tuple(node.op for node in self.nodes)
-        own = self.nodes[0].aten_name if self.kind == "quantization" and self.nodes else None  # each has its own cause
-        return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage, own
+        return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
 
 
 @dataclass

@@ -86,7 +86,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
     worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
-    modules = [re.sub(r"\.\w+_quantizer$", "", node.module) for node in nodes]
+    modules = list(map(_module, nodes))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
     cells = (
         names,
@@ -97,9 +97,17 @@ def _row(group: list[Culprit], report: Report) -> Row:
     )
     module = places[0].replace("\n", ", ")
     headline = f"{_span(first.nodes)}{f' in {module}' if module else ''} {_does(first)}."
+    if first.kind == "quantization":
+        headline = (
+            f"{plural(len(group), 'layer')} must stay unquantized. The table has the error of the worst one alone."
+        )
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
     code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
     return Row(group, cells, headline, code, _details(group, report))
+
+
+def _module(node: Node) -> str:
+    return re.sub(r"\.\w+_quantizer$", "", node.module)
 
 
 def _does(culprit: Culprit) -> str:
@@ -155,6 +163,8 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
 def _details(group: list[Culprit], report: Report) -> list[str]:
     first = group[0]
     lines = [first.message] if first.message else []
+    if first.kind == "quantization":
+        lines = [f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group]
     if first.kind == "drift" and not first.message:
         lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
     if first.stage:
@@ -224,8 +234,8 @@ def summary(report: Report) -> list[str]:
     if report.verdict == "fail":
         if report.complete:
             held = "left unquantized" if report.quantization == "loss" else "run in PyTorch"
-            them = "it is" if len(report.culprits) == 1 else "they are"
-            lines.append(f"The list of {count} is verified complete: the model matches when {them} {held}.")
+            these = "this culprit is" if len(report.culprits) == 1 else f"these {count} are"
+            lines.append(f"The list is verified complete: the model matches when {these} {held}.")
         elif report.settings.get("verdict_only"):
             lines.append("No culprit was looked for, because of --verdict-only.")
         else:

@@ -116,12 +116,12 @@ def _measure(context: Context, node: Node) -> tuple[float, str]:
     if not (signal and noise):
         return math.inf, ""
     ratio, spread = 20 * math.log10(signal / noise), peak * math.sqrt(count) / signal
-    text = f"Quantizing its {'weight' if is_weight else 'input'} leaves a signal-to-noise ratio of {ratio:.1f} dB."
+    text = f"Its quantized {'weight' if is_weight else 'input'} has a signal-to-noise ratio of {ratio:.0f} dB."
     if clipping**2 > noise**2 / 2:
         return (
             ratio,
             f"{text} The cause is clipping: {clipped / count:.2%} of the values are beyond its range.",
         )
     if spread > _OUTLIER:
-        return ratio, f"{text} Outliers make the steps coarse: the largest value is {spread:.0f} times the typical one."
+        return ratio, f"{text} Outliers of {spread:.0f} times the typical value make the steps coarse."
     return ratio, f"{text} Few values are clipped and there are no outliers, so the model is sensitive to this layer."
