@@ -15,6 +15,7 @@ CASES = {  # the compile options of each
     "resnet50": {},
     "bert_wide_multiply": {"attn_bias_is_causal": False},
     "resnet50_drift": {},
+    "uneven_pool": {},
     "llama_1b_fp16": {},
     "llama_3b_fp16": {},
     "llama_8b_fp16": {},
@@ -57,12 +58,8 @@ def ours(folder, case, *flags, memory=False):
 
 
 def against_floor(folder, case):
-    """For a large model the two run side by side, which halves the wait and leaves each enough cores."""
     large = case.startswith("llama")
-    with ThreadPoolExecutor(1 + large) as threads:
-        floor = threads.submit(peer, folder, "floor", case, large)
-        run = threads.submit(ours, folder, case, *FLAGS.get(case, ()), memory=large).result()
-        floor = floor.result()
+    floor, run = peer(folder, "floor", case, large), ours(folder, case, *FLAGS.get(case, ()), memory=large)
     facts = [f"{run.seconds:.1f} s, {run.seconds / floor.seconds:.2f} times the floor's {floor.seconds:.1f} s"]
     facts += [f"floor: {floor.out.strip() or floor.screen[-300:]}", run.out]
     if run.first_suspect:
@@ -71,6 +68,14 @@ def against_floor(folder, case):
         peaks = [getattr(each, f"{place}_bytes") / 2**30 for each in (run, floor)]
         facts.append(f"{place} peak {peaks[0]:.1f} GiB, against {peaks[1]:.1f} GiB")
     print(f"{case}: {'; '.join(facts)}", flush=True)
+
+
+def diagnosis(folder):
+    """What the three steps add to the hunt of a small model."""
+    alone, full = (
+        ours(folder, "uneven_pool", *flags) for flags in ([], ["--explain", "--fix", "--repro", folder / "repro"])
+    )
+    print(f"uneven_pool: {alone.seconds:.1f} s, and {full.seconds:.1f} s with --explain --fix --repro", flush=True)
 
 
 def fx_minimizer(folder, method):
@@ -128,7 +133,7 @@ def main():
             run = ours(folder, "nan_node", "--backend", "benchmarks.nan_node:backend")
             print(f"nan_node, trt-minimize: {run.seconds:.1f} s; {run.out}", flush=True)
         for case in arguments.cases:
-            against_floor(folder, case)
+            diagnosis(folder) if case == "uneven_pool" else against_floor(folder, case)
         for job in jobs:
             job.result()
 

@@ -32,7 +32,7 @@ from trt_minimize.frontend.sources import code_files, own_sources
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status, signature
 from trt_minimize.report.files import new_folder
-from trt_minimize.report.model import Report, Repro
+from trt_minimize.report.model import Report, Repro, worst_of
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import PRELOADED
@@ -90,7 +90,7 @@ def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
     """`report` has all that the other steps found."""
     facts: Facts = {}
     for each in written:
-        folder, culprit = Path(each.repro.folder), report.culprits[each.fault.indices[0]]
+        folder, culprit = Path(each.repro.folder), worst_of([report.culprits[at] for at in each.fault.indices])
         (folder / "REPORT.md").write_text(
             bug_report(report, culprit, each.repro, each.said, each.ops, each.cures), encoding="utf-8"
         )

@@ -25,6 +25,12 @@ class Memory:
     def at_most(self, limit: "Memory") -> "Memory":
         return Memory(min(self.host, limit.host), min(self.gpu, limit.gpu))
 
+    def or_else(self, default: "Memory") -> "Memory":
+        """With `default` in each place that has no limit."""
+        return Memory(
+            default.host if self.host == math.inf else self.host, default.gpu if self.gpu == math.inf else self.gpu
+        )
+
     def __str__(self) -> str:
         places = (("host", self.host), ("GPU", self.gpu))
         return " and ".join(f"{size / GIB:.1f} GiB on the {place}" for place, size in places if 0 < size < math.inf)

@@ -257,3 +257,8 @@ def faults(culprits: list[Culprit]) -> list[list[Culprit]]:
     for culprit in culprits:
         groups.setdefault((culprit.fault, culprit.status, culprit.worse, culprit.added_copy), []).append(culprit)
     return list(groups.values())
+
+
+def worst_of(repeats: list[Culprit]) -> Culprit:
+    """The one whose error stands for the fault."""
+    return max(repeats, key=lambda culprit: (culprit.error and culprit.error.value) or 0)

@@ -5,7 +5,8 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 
-from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults
+from trt_minimize.outcome import signature
+from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults, worst_of
 
 HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
 _MOST_OPS, _MOST_LINES = 6, 3
@@ -84,7 +85,6 @@ def _row(group: list[Culprit], report: Report) -> Row:
     most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
     names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
-    worst = max(group, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
     modules = list(map(_module, nodes))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
@@ -93,7 +93,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
         "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
         "\n".join(filter(None, places)),
         "\n".join(filter(None, [first.kind, *marks])),
-        describe_error(worst.error, "\n"),
+        describe_error(worst_of(group).error, "\n"),
     )
     module = places[0].replace("\n", ", ")
     headline = f"{_span(first.nodes)}{f' in {module}' if module else ''} {_does(first)}."
@@ -247,7 +247,7 @@ def summary(report: Report) -> list[str]:
             lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")
         if report.ranking and not report.complete:
             lines.append(f"The rounding of these nodes matters most: {', '.join(report.ranking[:8])}.")
-        if report.message and all(report.message != culprit.message for culprit in report.culprits):
+        if report.message and not any(_same_message(report.message, each.message) for each in report.culprits):
             lines.append(f"The whole model fails with: {report.message}" if report.error is None else report.message)
     if report.fixed is not None:
         new, worse = sum(c.status == "new" for c in report.culprits), sum(c.worse for c in report.culprits)
@@ -256,7 +256,7 @@ def summary(report: Report) -> list[str]:
             f"Against the baseline: {new} new, {known}, {len(report.fixed)} fixed. {report.regression}".strip()
         )
     lines += (f"Changed: {change}" for change in report.changed)
-    if (coverage := report.coverage).nodes:
+    if (coverage := report.coverage).nodes and (coverage.lowered or report.verdict != "fail"):
         ops = Counter(re.sub(r"(_\d+)?( \(as lowered\))?$", "", name) for name in coverage.in_pytorch)
         left = ", ".join(op + f" ({count} nodes)" * (count > 1) for op, count in ops.most_common(5))
         left += ", ..." * (len(ops) > 5)
@@ -273,6 +273,10 @@ def summary(report: Report) -> list[str]:
     if rules := [_RULES.get(rule, rule) for rule in report.tolerance_rules]:
         lines.append(f"The comparison took into account {' and '.join(rules)}.")
     return lines + [f"Note: {note}" for note in report.notes]
+
+
+def _same_message(first: str, second: str) -> bool:
+    return signature("build_error", first) == signature("build_error", second)
 
 
 def effort(report: Report) -> str:
@@ -297,7 +301,8 @@ def next_step(report: Report) -> str:
         return "Next: run it again without --verdict-only, to find the nodes at fault." * bool(
             asked.get("verdict_only")
         )
-    if is_loss and not asked.get("metrics") and not asked.get("fix"):
+    is_tie = any(culprit.kind == "drift" and culprit.message for culprit in report.culprits)
+    if is_loss and not (is_tie or asked.get("metrics") or asked.get("fix")):
         return "Next: say how much error your task can bear, as with --metric top1=0.99, and add --fix to meet that."
     if not asked.get("fix"):
         return "Next: add --fix to find the smallest change that makes the outputs match."

@@ -15,7 +15,7 @@ from trt_minimize.settings import Settings
 _PROCESS = Memory(0.5 * GIB, 0.6 * GIB)  # torch, the backend and a CUDA context
 _TENSORRT_COPIES = Memory(3.0, 2.0)  # of each weight that is being built
 _VALUE_COPIES = 8  # of a cut's inputs: they and as many outputs, in both dtypes, on both sides
-_GROWTH = 1.4  # a hunt may use this many times what the user's own build does
+_GROWTH = 1.4  # without a cap, a hunt may use this many times what the user's own build does
 _LEAST = Memory(12 * GIB, 12 * GIB)  # or this much, so that small models keep every worker busy
 _LARGE = GIB // 4
 
@@ -48,7 +48,7 @@ def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     free = Memory(psutil.virtual_memory().available, gpu)
     wanted = Memory(max(least.host * _GROWTH, _LEAST.host), max(least.gpu * _GROWTH, _LEAST.gpu))
-    budget = wanted.at_most(free + process).at_most(pool.cap)
+    budget = pool.cap.or_else(wanted).at_most(free + process)
     # Beside the user's build, half of what is spare goes to the other processes, and half to their trials.
     spare = budget + least * -1
     workers = max(1, _how_many(process, spare * 0.5, pool.size))
