@@ -59,7 +59,13 @@ def ours(folder, case, *flags, memory=False):
 
 def against_floor(folder, case):
     large = case.startswith("llama")
-    floor, run = peer(folder, "floor", case, large), ours(folder, case, *FLAGS.get(case, ()), memory=large)
+    floor = peer(folder, "floor", case, large)
+    if large:  # the hunt takes minutes more
+        print(
+            f"{case}, floor: {floor.seconds:.1f} s, {floor.host_bytes} bytes on the host, {floor.gpu_bytes} on the GPU",
+            flush=True,
+        )
+    run = ours(folder, case, *FLAGS.get(case, ()), memory=large)
     facts = [f"{run.seconds:.1f} s, {run.seconds / floor.seconds:.2f} times the floor's {floor.seconds:.1f} s"]
     facts += [f"floor: {floor.out.strip() or floor.screen[-300:]}", run.out]
     if run.first_suspect:

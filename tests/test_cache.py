@@ -108,9 +108,8 @@ def test_killed_hunt_goes_on():
         *FLAGS,
     ]
     with subprocess.Popen([*COMMAND, *arguments], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as hunt:
-        while hunt.poll() is None and not any(Path("cache").rglob("*.trial")):
+        while hunt.poll() is None and len(list(Path("cache").rglob("*.trial"))) < 4:
             time.sleep(0.01)
-        time.sleep(0.05)
         hunt.kill()
     assert run(*arguments, "--jobs", 0).found(["tanh_1", "tanh_4"]).report["stats"]["cached"] > 0
 

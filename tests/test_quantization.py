@@ -97,6 +97,7 @@ def test_layer_that_quantization_hurts_is_named_and_left_out(mtq):
     assert report(int8, x).verdict == "pass"
 
 
+@pytest.mark.slow
 def test_clipping_is_named_and_the_fix_is_saved(mtq):
     model, x = mlp(3), torch.randn(64, 64)
     int8 = quantized(mtq, model, x)

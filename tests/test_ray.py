@@ -15,7 +15,7 @@ import pytest
 
 import support
 from fixtures import models
-from support import COMMAND, TESTS, chain, cli, process, read, save
+from support import COMMAND, TESTS, chain, process, read, save
 
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # every part of Ray then stays on loopback
 pytest.importorskip("ray")
@@ -115,7 +115,7 @@ def test_report_is_a_local_runs_although_a_node_dies(cluster):
     assert Path("nightly/fixed.pt2").exists() and Path("nightly/repros/01-tanh/REPORT.md").exists()
 
     shutil.rmtree("nightly/repros")
-    assert comparable(remote).splitlines() == comparable(cli(*arguments).report).splitlines()
+    assert comparable(remote).splitlines() == comparable(process(*arguments, env=ENVIRONMENT).report).splitlines()
     assert [hunt["report"] and hunt["report"]["verdict"] for hunt in remote["hunts"]] == ["pass", "fail", None, "fail"]
 
 
@@ -144,6 +144,7 @@ def test_local_cluster():
     assert done.returncode == 0 and "PASS" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_unreachable_cluster():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

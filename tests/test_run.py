@@ -94,6 +94,7 @@ def test_saved_capture_of_the_first_version_replays():
     cli("suite", "newer.toml").refused("version 3")
 
 
+@pytest.mark.slow
 def test_flags_override_the_script_and_a_script_that_raises_never_passes():
     code = """
         import torch
@@ -122,6 +123,7 @@ def test_interrupted_script_is_still_hunted():
     assert culprit_ops(result.report)["Net graph 3"] == [["tanh"]]
 
 
+@pytest.mark.slow
 def test_recompiles_are_one_row_and_no_full_hunts():
     def loop():
         fast = faulty(nn.Sequential(*(nn.Linear(8, 8) for _ in range(60)), nn.Tanh()), "tanh", dynamic=False)
@@ -304,6 +306,7 @@ def test_model_that_cannot_be_exported():
     trt_minimize.assert_matches(Net(lambda x: x.sin() if x.sum() > 0 else x.cos()), torch.ones(4), backend="aot_eager")
 
 
+@pytest.mark.slow
 def test_generation_with_a_pretrained_model():
     transformers = pytest.importorskip("transformers")
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()

@@ -61,6 +61,7 @@ def test_hang():
     hunt(chain, *planted({"at": "tanh", "how": "hang"}), "--jobs", 2, "--timeout", 2).found("tanh", kind="timeout")
 
 
+@pytest.mark.slow
 def test_crashing_reproducer_exits_1():
     flags = planted({"at": "tanh", "how": "segfault"})
     result = hunt(chain, *flags, "--jobs", 2, "--repro", "out").found("tanh", kind="crash")

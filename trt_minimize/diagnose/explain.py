@@ -131,10 +131,6 @@ def _descend(oracle: FunctionalOracle, fault: Fault) -> Descent:
         return Descent(level, "decomposed_form_is_right", detail=detail)
     guilty = fine.program.listed(name for suspect in found.culprits for name in fine.names(suspect.nodes))
     if ops := list(dict.fromkeys(fine.program.nodes[name].op for name in guilty)):
-        return Descent(
-            level,
-            "primitive",
-            ops,
-            f"The op is made of smaller ones, and the fault is in {', '.join(map(short_op, ops))}.",
-        )
+        where = f"is in {short_op(ops[0])}" if len(ops) == 1 else f"shows in {', '.join(map(short_op, ops))} together"
+        return Descent(level, "primitive", ops, f"The op is made of smaller ones, and the fault {where}.")
     return Descent(level, "unknown", detail=f"The op was decomposed to {grain}, and no piece of it could be blamed.")

@@ -32,7 +32,8 @@ from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import OriginalOracle
 from trt_minimize.trial.specs import Trial
 
-_PLANS = (0, 0.1, 0.25, 0.5, 0.75, 1)  # from the culprit's own nodes to all of them, on a log scale
+_NOT_FOR_ROUNDING = {"attn_bias_is_causal", "decompose_attention"}
+_PLANS = (0, 0.2, 0.5, 1)  # from the culprit's own nodes to all of them, on a log scale
 _MOST_OF_LIMIT = 0.8  # a plan should leave room for samples that the hunt has not seen
 _SMALL_MODULE = 32  # nodes
 Curve = list[list[float]]  # the share of the nodes in fp32 and the model's error, for each build that was tried
@@ -52,8 +53,10 @@ def find_fix(inquiry: Inquiry) -> Fix:
             changes = Changes(original_nodes=changes.original_nodes + oracle.program.listed(oracle.names(oracle.given)))
         elif changes.pytorch_nodes:
             changes.pytorch_nodes += oracle.program.listed(oracle.names(nodes_of(first.findings.obstacles)))
-        recipe = start_recipe(inquiry, changes)
-        result = oracle.submit(Assess(changes)).result()
+        answer = oracle.submit(Assess(changes))
+        if answer.done() and not isinstance(answer.result(), Assessment):
+            continue
+        recipe, result = start_recipe(inquiry, changes), answer.result()
         changes = replace(changes, following_casts=sorted(oracle.program.follows))
         if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
             before = unfixed.result() if unfixed else None
@@ -94,6 +97,10 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
         patterns = {f"{re.escape(path)}$" for path in modules_of(program, names)}
         candidates.insert(0, Changes(options={option: sorted(patterns)}))
     if first.drift:
+        # Only the whole model shows drift. If it is the only fault, the next remedies are built beside the plans.
+        candidates = [each for each in candidates if not each.options.keys() & _NOT_FOR_ROUNDING]
+        for each in (*candidates, Changes(pytorch_nodes=names)) if len(inquiry.suspects) == 1 else ():
+            oracle.submit(Assess(each))
         if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault, curve)):
             yield fewest
         yield from candidates

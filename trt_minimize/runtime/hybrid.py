@@ -9,6 +9,7 @@ from torch import Tensor
 from trt_minimize.graph import cuts
 from trt_minimize.graph.ir import GETITEM, Node, Ref, execute, preferring
 from trt_minimize.graph.program import Program, Reader, boxed
+from trt_minimize.graph.record import exactly
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Variant
@@ -56,8 +57,9 @@ class Hybrid:
             for output, name in engine.cut.overwrites.items() if engine else ():
                 values[name].copy_(got.pop(output))
             values |= got
-            computed = execute(nodes, program.unboxed(read))
-            values |= {name: boxed(value) for name, value in computed if name in self._held or name not in values}
+            with exactly():  # as in the search: TF32 would undo what holding a node is for
+                computed = execute(nodes, program.unboxed(read))
+                values |= {name: boxed(x) for name, x in computed if name in self._held or name not in values}
             self._constants |= {name: values[name] for name in program.constants & values.keys()}
         results = [program.unboxed(read)(leaf.name) if isinstance(leaf, Ref) else leaf for leaf in program.results]
         written = {target: read(output).clone() for target, output in program.mutations.items()}

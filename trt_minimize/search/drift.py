@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trt_minimize.outcome import Outcome
+from trt_minimize.outcome import Gap, Outcome
 from trt_minimize.search.evidence import Asker, Suspect
-from trt_minimize.search.problem import NodeSet
+from trt_minimize.search.problem import NodeSet, Ranking
 from trt_minimize.search.shrink import First, shortest_prefix, smallest_of_ranked
 
 _EXPLAINED_SHARE = 0.3  # of the observed error, which the simulated one must reach
+_GOALS = (2.0, 1.4, 1.0, 0.7, 0.45)  # times the limit, since the simulation is rough
 _KEPT = 3  # ranges that are followed at each width: those that leave the least error
 
 
@@ -26,11 +27,23 @@ def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, as
     ranked = [node for node in ranking.order if node in errors]
     order = ranked if ranking.exhaustive else list(dict.fromkeys([*ranked, *nodes]))
     asker.evidence.ranking = order
-    fewest = smallest_of_ranked(order, _matching(held, asker)) if order else frozenset()
+    likely = _likely_lengths(ranking, order, failure.gap)
+    fewest = smallest_of_ranked(order, _matching(held, asker), likely) if order else frozenset()
     if not (fewest and asker.ask("verify", held).status.failed):
         asker.evidence.ranking = ()
         return None
     return Suspect(fewest, replace(failure, message=ranking.near_tie), "drift")
+
+
+def _likely_lengths(ranking: Ranking, order: Sequence[int], gap: Gap | None) -> list[int]:
+    """The prefixes of `order` that the simulation expects to bring the error to about its limit."""
+    if gap is None or not 1 < (excess := gap.severity[1]) < math.inf:
+        return []
+    excess = math.sqrt(excess) if gap.metric in ("cosine", "kl") else excess  # these go with the error's square
+    place = {node: at for at, node in enumerate(order, 1)}
+    curve = [(place[node], left) for node, left in zip(ranking.order, ranking.left, strict=False) if node in place]
+    found = (next((length for length, left in curve if left * excess <= goal), None) for goal in _GOALS)
+    return sorted({length for length in found if length})
 
 
 def _matching(held: NodeSet, asker: Asker) -> First:

@@ -101,8 +101,9 @@ class Search:
         if visible and not any(each.outcome.status.broke for each in visible):
             self._asker.start("verify", nodes_of(visible))
             start_necessity(visible, self._asker, nodes_of(visible))
-        for group in like_groups(visible, self._asker):
-            self._asker.start("probe", group[0].witness)
+        for each in visible:
+            self._asker.start("probe", each.witness)
+        start_in_context(in_doubt(visible, self._asker), self._asker)
 
     def _read_verdict(self) -> None:
         self.evidence.left = self._asker.oracle.left(self._asker.ask("whole"))

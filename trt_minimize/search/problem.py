@@ -35,6 +35,7 @@ class Topology:
 class Ranking:
     order: Sequence[int]  # the nodes whose rounding matters, the most first
     error: float  # at the outputs, when that rounding is simulated
+    left: Sequence[float] = ()  # the share of that error which remains without the first 1, 2, ... of `order`
     near_tie: str = ""
     exhaustive: bool = False  # no other node's rounding can matter
 

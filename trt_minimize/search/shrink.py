@@ -46,18 +46,22 @@ def shortest_prefix(nodes: Sequence[int], first: First, given: NodeSet = frozens
     return has
 
 
-def smallest_of_ranked(ranked: Sequence[int], first: First) -> NodeSet:
+def smallest_of_ranked(ranked: Sequence[int], first: First, likely: Sequence[int] = ()) -> NodeSet:
     """A short prefix of `ranked` that has the property, or nothing if not even all of it has.
 
-    Each trial may be a whole build, so there are two batches of them. Only a very short result is then made minimal.
+    Each trial may be a whole build, so they go in batches, of which the first has the `likely` lengths. It ends when
+    a long prefix is within twice one that lacks the property. Only a very short one is made minimal.
     """
-    lengths = sorted({math.ceil(len(ranked) ** (step / _STEPS)) for step in range(_STEPS + 1)})
-    if (at := first([frozenset(ranked[:length]) for length in lengths])) is None:
-        return frozenset()
-    lacks, has = lengths[at - 1] if at else 0, lengths[at]
-    between = sorted({lacks + (has - lacks) * step // _STEPS for step in range(1, _STEPS)} - {lacks})
-    if (at := first([frozenset(ranked[:length]) for length in between])) is not None:
-        has = between[at]
+    spread = sorted({math.ceil(len(ranked) ** (step / _STEPS)) for step in range(_STEPS + 1)})
+    lacks, has = 0, 0
+    for lengths in (likely, spread):
+        if not has and (lengths := [length for length in lengths if length > lacks]):
+            at = first([frozenset(ranked[:length]) for length in lengths])
+            lacks, has = max([lacks, *lengths[:at]]), 0 if at is None else lengths[at]
+    if has <= _STEPS or has > 2 * lacks:
+        between = sorted({lacks + (has - lacks) * step // _STEPS for step in range(1, _STEPS)} - {lacks}) if has else []
+        if (at := first([frozenset(ranked[:length]) for length in between])) is not None:
+            has = between[at]
     return drop_each(frozenset(ranked[:has]), first) if has <= _STEPS else frozenset(ranked[:has])
 
 

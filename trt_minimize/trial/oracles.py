@@ -1,5 +1,7 @@
 """The search's questions about node ids, as trials on one of the two graphs. Node `i` is the program's unit `i`."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -130,8 +132,11 @@ class FunctionalOracle(GraphOracle):
         unit_of = program.unit_of
         values = sorted(found.shares, key=lambda name: -found.shares[name])
         names = values if found.exact_tie else (each for name in values for each in (name, *program.users[name]))
-        order = (unit_of[name] for name in names if name in unit_of)
-        return Ranking(list(dict.fromkeys(order)), found.error, found.near_tie, found.exact_tie)
+        order = list(dict.fromkeys(unit_of[name] for name in names if name in unit_of))
+        powers = [sum(found.shares.get(name, 0.0) ** 2 for name in program.units[unit]) for unit in order]
+        total = sum(powers) or 1.0
+        left = [math.sqrt(max(1 - removed / total, 0)) for removed in itertools.accumulate(powers)]
+        return Ranking(order, found.error, [] if found.near_tie else left, found.near_tie, found.exact_tie)
 
 
 class OriginalOracle(GraphOracle):
