@@ -310,6 +310,11 @@ def test_terminal_leads_with_the_verdict_and_the_line_of_source():
     assert lines[-1].startswith("Next: ") and torch.__version__ not in "".join(lines)
 
 
+def test_folded_modules_name_no_innocent_one():
+    model = nn.Sequential(nn.Sequential(nn.Tanh(), nn.Tanh()), nn.Sequential(nn.Sigmoid(), nn.Tanh()))
+    assert "in 0.{0,1}, 1.1 gives" in hunt(model, *planted("tanh")).out
+
+
 def test_html_is_one_page_with_a_plot_and_neighbours():
     hunt(chain, *planted("tanh"), "--explain", "--fix", "--html", "page.html")
     page = Path("page.html").read_text()

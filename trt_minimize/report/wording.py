@@ -1,5 +1,6 @@
 """A report as plain words and rows, which every view lays out and escapes in its own way."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -135,15 +136,21 @@ def _numbers(parts: tuple[str, ...]) -> str:
     return f"{{{numbers[0]}..{numbers[-1]}}}" if is_run else f"{{{','.join(map(str, numbers))}}}"
 
 
+def _patterns(texts: list[list[str]]) -> list[str]:
+    """Each text is in parts. A pattern stands for every combination of its numbers, so it may have to be split."""
+    columns = list(zip(*texts, strict=True))
+    if math.prod(len(set(column)) for column in columns) == len(texts):
+        return ["".join(map(_numbers, columns))]
+    at = next(at for at, column in enumerate(columns) if len(set(column)) > 1)
+    return [each for part in dict.fromkeys(columns[at]) for each in _patterns([t for t in texts if t[at] == part])]
+
+
 def folded(texts: list[str], wildcards: bool = True, most: int | None = 3) -> str:
     """The distinct texts; those that differ only in a number become one, as `block.{6,7}` does."""
     groups: dict[str, list[str]] = {}
     for text in dict.fromkeys(filter(None, texts)):
         groups.setdefault(re.sub(r"\d+", "0", text) if wildcards else text, []).append(text)
-    shown = [
-        "".join(_numbers(parts) for parts in zip(*(re.split(r"(\d+)", t) for t in group), strict=True))
-        for group in groups.values()
-    ]
+    shown = [text for group in groups.values() for text in _patterns([re.split(r"(\d+)", each) for each in group])]
     return "\n".join(shown if len(shown) <= (most or len(shown)) else [shown[0], "...", shown[-1]])
 
 
