@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import Net, process, run, save
+from support import Net, planted, process, run, save
 from trt_minimize import Inconclusive, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
 
 
@@ -111,9 +111,17 @@ def test_clipping_is_named_and_the_fix_is_saved(mtq):
 
 def test_fault_of_the_build_is_not_put_down_to_quantization(mtq):
     x = torch.randn(64, 64)
-    planted = {"backend": "planted:backend", "options": {"faults": [{"at": "tanh", "how": "shift", "by": 1}]}}
-    found = report(quantized(mtq, mlp(3), x), x, reference="float", **planted)
+    faulty = {"backend": "planted:backend", "options": {"faults": [{"at": "tanh", "how": "shift", "by": 1}]}}
+    found = report(quantized(mtq, mlp(3), x), x, reference="float", **faulty)
     assert (found.verdict, found.culprits) == ("fail", []) and "without --reference float" in found.notes[-1]
+
+
+def test_torchao_weights_are_unwrapped():
+    torchao = pytest.importorskip("torchao.quantization")
+    torchao.quantize_(model := mlp(3), torchao.Int8DynamicActivationInt8WeightConfig())
+    files = save(model, torch.randn(16, 64))
+    assert run(*files, *planted("tanh_1")).found("tanh_1").report["quantization"] == "engine"
+    run(*files, "--reference", "float").refused("tensor subclasses")
 
 
 def test_fp4_is_refused_where_it_cannot_run(mtq):

@@ -3,11 +3,10 @@
 import logging
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -22,6 +21,7 @@ from trt_minimize.graph.ir import resolve
 from trt_minimize.store.mapped import Archive
 from trt_minimize.torch_private import loading_devices_as, loading_weights_from
 
+_MOST_GPUS = 128
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')
 _CONTAINER = re.compile(r'\\"type\\": \\"([\w.]+)\.(\w+)\\"')  # in a pytree spec, which is JSON inside JSON
 
@@ -91,9 +91,10 @@ def _gpu_mapped_to(device: torch.device) -> Iterator[None]:
         yield
 
 
-def gpu_to(device: torch.device) -> Callable[[Any, str], Any]:
-    """A `map_location` that leaves CPU tensors where they are and puts all others on `device`."""
-    return lambda storage, location: storage if "cpu" in (location, device.type) else storage.to(device=device)
+def gpu_to(device: torch.device) -> dict[str, str]:
+    """A `map_location` that leaves CPU tensors where they are. It is no function, which tensor subclasses refuse."""
+    places = ("", *(f":{index}" for index in range(_MOST_GPUS)))
+    return {kind + place: str(device) for kind in ("cuda", "mps", "xpu") for place in places}
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.frontend import widening
 from trt_minimize.frontend.binding import Binder, readings
 from trt_minimize.frontend.imports import function_source, import_module
@@ -74,6 +74,9 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
             "the model comes with no example inputs.\nSave some with torch.save, and pass that file as INPUTS."
         )
 
+    if any(hasattr(weight, "__tensor_flatten__") for weight in widening.weights_of(model)):
+        model, path = _unwrapped(model, samples, settings), None
+        notes.append("Its weights are tensor subclasses, such as torchao's. It was hunted with them unwrapped.")
     dtype = widening.main_dtype(widening.weights_of(model))
     if dtype not in widening.HALVES or not (settings.reference or settings.precision):
         return replace(_as_subject(model, samples, settings, device, notes, code, path), dtype=dtype)
@@ -117,6 +120,19 @@ def _as_subject(
         )
     graph = model.graph if isinstance(model, fx.GraphModule) else exported.graph
     return Subject(exported, graph, samples, notes, code, module)
+
+
+def _unwrapped(model: Model, samples: list[Sample], settings: Settings) -> ExportedProgram:
+    """With plain tensors and the ops that dequantize them, which is also the first step of Torch-TensorRT's build."""
+    if settings.reference:
+        raise InputError(
+            "--reference float needs weights that are plain floats, and this model's are tensor subclasses."
+        )
+    program = model if isinstance(model, ExportedProgram) else trace(model, samples, settings.profile, None)
+    try:
+        return program.run_decompositions({})
+    except Exception as error:
+        raise InputError(f"torch cannot unwrap the tensor subclasses among the weights: {summarize(error)}") from error
 
 
 def _placed(sample: Sample, reading: int, device: torch.device) -> Any:
