@@ -75,6 +75,17 @@ def test_quantizers_stay_with_their_layer_in_every_build(mtq):
     assert all(line.count("quantize_op") == line.count("linear") for line in builds)
 
 
+def test_steps_excuse_no_wrong_node(mtq):
+    files = save(quantized(mtq, mlp(width=256), x := torch.randn(256, 256)), x)
+    run(*files, *planted({"at": "tanh_7", "by": 1.01})).found("tanh_7")
+    run(*files, *planted({"at": "linear_7", "by": 1.015}), "--verdict-only").inconclusive("quantization steps")
+
+
+def test_quantizer_that_cannot_be_turned_off_is_no_pass():
+    model = Net(lambda x: torch.fake_quantize_per_tensor_affine(x, 2.0, 0, -128, 127).sin())
+    assert report(model, torch.randn(8, 8), reference="float").verdict == "inconclusive"
+
+
 def with_outliers():
     """Layer 4 reads one channel that is 300 times the others, and ignores it."""
     model = mlp(6)

@@ -78,6 +78,7 @@ class Hunt:
         try:
             with self._preparing() as (prepared, verdict):
                 self._hunt(prepared, verdict)
+                self._check_excuse(verdict)
         except (Inconclusive, Stopped) as reason:
             self._progress.stopped |= isinstance(reason, Stopped)
             undecided = isinstance(reason, Stopped) and self._report.verdict == "inconclusive"
@@ -224,6 +225,17 @@ class Hunt:
             inquiry = Inquiry(found, suspects, self._traits, report, self._path, paths, self._progress)
             for diagnosed in diagnose(inquiry):
                 self._report = diagnosed
+
+    def _check_excuse(self, verdict: Runner) -> None:
+        """A match that rests on quantization steps stands only if every node was also scanned alone."""
+        given, report = self._settings, self._report
+        narrowed = given.verdict_only or given.strategy != "auto" or given.start or given.end or given.skip
+        if narrowed and report.verdict == "pass" and (gap := verdict.submit(Whole()).result().gap) and gap.unexcused:
+            report.verdict, report.complete = "inconclusive", False
+            raise Inconclusive(
+                "The outputs differ by as much as quantization steps can explain, and so could a wrong layer. "
+                "Only a hunt of every node with the default strategy can tell which it is."
+            )
 
     def _refined(self, oracle: FunctionalOracle, whole: Outcome) -> FunctionalOracle:
         self._progress.step(f"decomposing to {self._settings.level}")

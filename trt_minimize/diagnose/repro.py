@@ -80,6 +80,8 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
             with suppress(subprocess.TimeoutExpired):
                 said = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)[0]
             said = said[said.find("FAULT: ") :] if "FAULT: " in said else ""
+            if each.fault.first.outcome.status is Status.MISMATCH and not said.startswith("FAULT: wrong"):
+                said = ""  # it failed for another reason, such as a file that its plug-in misses
             written.append(
                 replace(each, said=said, repro=replace(each.repro, verified=process.returncode == 1 and bool(said)))
             )

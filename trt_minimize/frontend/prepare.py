@@ -103,6 +103,8 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
             raise
         except RuntimeError as error:
             problem = f"PyTorch cannot run the model's functional form: {error}"
+    if quantization == "loss" and problem:
+        raise Inconclusive(f"The model's quantizers could not be turned off: {problem}. Hunt its export instead.")
     strided = any(not x.is_contiguous() for x in inputs_of(case.calls[0]).values() if isinstance(x, Tensor))
     return Prepared(
         case=case,

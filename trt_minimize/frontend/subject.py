@@ -130,7 +130,7 @@ def _unwrapped(model: Model, samples: list[Sample], settings: Settings) -> Expor
         )
     program = model if isinstance(model, ExportedProgram) else trace(model, samples, settings.profile, None)
     try:
-        return program.run_decompositions({})
+        return program.run_decompositions({})  # type: ignore[no-any-return]
     except Exception as error:
         raise InputError(f"torch cannot unwrap the tensor subclasses among the weights: {summarize(error)}") from error
 

@@ -165,7 +165,7 @@ def op_name(target: Any) -> str:
 
 def quantization_is_simulated(op: str) -> bool:
     """Whether the op takes floats and gives floats, so that leaving it out gives the unquantized model."""
-    return op.startswith((QUANTIZE, BLOCK_QUANTIZE, "aten.fake_quantize_per_"))
+    return op.startswith((QUANTIZE, BLOCK_QUANTIZE, "aten.fake_quantize_per_")) and "cachemask" not in op
 
 
 def dtype_name(dtype: torch.dtype) -> str:

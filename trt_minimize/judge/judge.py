@@ -178,7 +178,7 @@ class Judge:
             return self.run(cut, read, run_node)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:
+        except (RuntimeError, AssertionError):  # ops that are written in Python assert
             return {}
 
     def _expected(self, cut: Cut, results: Reader, read: Reader, names: list[str]) -> Values:

@@ -48,13 +48,13 @@ class Evidence:
     def outcome(self, kind: Kind, nodes: NodeSet = NONE) -> Outcome | None:
         """What all the tries of a trial showed, if there were any.
 
-        Values on a quantization boundary excuse an error only if every quantized layer that was lowered is right.
+        Values on a quantization boundary excuse an error only if every node that was lowered is right.
         """
         seen = self._as_seen(kind, nodes)
         if seen is None or seen.status is not Status.MATCH or not (seen.gap and seen.gap.unexcused):
             return seen
-        lowered = self.topology.quantized & nodes if kind == "probe" else self.topology.quantized - nodes - self.left
-        if not any(map(self._is_wrong_layer, lowered)):
+        lowered = nodes if kind == "probe" else self.scanned.keys() - nodes - self.left
+        if not any(self._is_wrong(node, seen.gap.unexcused.allowed or 0) for node in lowered):
             return seen
         return replace(seen, status=Status.MISMATCH, gap=seen.gap.unexcused, effect=Effect())
 
@@ -62,10 +62,12 @@ class Evidence:
         tries = self.answers.get((kind, nodes))
         return merge_tries([tries[attempt] for attempt in sorted(tries)]) if tries else None
 
-    def _is_wrong_layer(self, node: int) -> bool:
+    def _is_wrong(self, node: int, limit: float) -> bool:
         """Whether it is wrong alone, and has never been right among its neighbours without that excuse."""
         alone = self._as_seen("probe", frozenset([node])) or self.scanned.get(node)
         if alone is None or alone.status is not Status.MISMATCH:
+            return False
+        if node not in self.topology.quantized and alone.effect.size <= limit:  # it hardly moves the outputs
             return False
         among = (self._as_seen(kind, nodes) for kind, nodes in self.answers if kind == "probe" and node in nodes)
         return not any(each and each.status.right and not (each.gap and each.gap.unexcused) for each in among)

@@ -35,15 +35,13 @@ def try_in_context(suspects: Sequence[Suspect], asker: Asker) -> None:
 
 
 def in_doubt(suspects: Sequence[Suspect], asker: Asker) -> list[Suspect]:
-    """Those for which no model-sized build speaks: it has like suspects or a held neighbour, or is quantized."""
+    """Those for which no model-sized build speaks: it has like suspects or a held neighbour, or steps hide it."""
     topology, held = asker.topology, nodes_of(suspects)
     settings = Counter(topology.setting(each.nodes) for each in suspects)
     return [
         each
         for each in suspects
-        if settings[topology.setting(each.nodes)] > 1
-        or topology.neighbours(each.nodes) & held
-        or each.nodes & topology.quantized
+        if settings[topology.setting(each.nodes)] > 1 or topology.neighbours(each.nodes) & held or topology.quantized
     ]
 
 

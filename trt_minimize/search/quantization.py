@@ -55,7 +55,7 @@ def find_lossy_layers(simulator: Simulator, asker: Asker, progress: Progress) ->
     while not asker.ask("verify", frozenset[int]().union(*kept, *rest[:more])).status.right and more < len(rest):
         more = 2 * more or 1  # an engine rounds in its own way, which may tip a close result
     if not asker.ask("verify", frozenset[int]().union(*kept, *rest[:more])).status.right:
-        more = 0
+        return []  # it misses with every quantizer off
     return [
         Suspect(
             layer, replace(alone[layer], status=Status.MISMATCH, message=simulator.describe_loss(layer)), "quantization"
