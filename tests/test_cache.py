@@ -111,7 +111,7 @@ def test_killed_hunt_goes_on():
         while hunt.poll() is None and len(list(Path("cache").rglob("*.trial"))) < 4:
             time.sleep(0.01)
         hunt.kill()
-    assert run(*arguments, "--jobs", 0).found(["tanh_1", "tanh_4"]).report["stats"]["cached"] > 0
+    assert process(*arguments, "--jobs", 0).found(["tanh_1", "tanh_4"]).report["stats"]["cached"] > 0
 
 
 def test_memory_cap():
