@@ -1,4 +1,4 @@
-"""How much memory each trial needs, and how much a hunt may use. docs/benchmarks.md has what was measured."""
+"""How much memory each trial needs, and how much a hunt may use. The factors are estimates."""
 
 import gc
 from collections.abc import Collection
