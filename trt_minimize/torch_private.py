@@ -4,6 +4,7 @@ import copy
 import importlib
 import re
 import sys
+import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -172,4 +173,18 @@ def loading_weights_from(flat: Callable[[str, torch.dtype], Tensor | None]) -> I
         return found | dict(read_all(archive, type(config)(rest), folder))
 
     with patch(f"{package}._build_file_map", read):
+        yield
+
+
+@contextmanager
+def resolving_annotations_once() -> Iterator[None]:
+    """`torch.export.load` resolves the annotations of a class anew for each object, which takes most of its time."""
+    resolve, known = typing.get_type_hints, dict[Any, Any]()
+
+    def once(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(kind, "__module__", None) != "torch._export.serde.schema":
+            return resolve(kind, *args, **kwargs)
+        return known.get(kind) or known.setdefault(kind, resolve(kind, *args, **kwargs))
+
+    with patch.object(typing, "get_type_hints", once):
         yield

@@ -19,7 +19,7 @@ from trt_minimize.frontend.formats import already_compiled
 from trt_minimize.frontend.imports import import_module
 from trt_minimize.graph.ir import resolve
 from trt_minimize.store.mapped import Archive
-from trt_minimize.torch_private import loading_devices_as, loading_weights_from
+from trt_minimize.torch_private import loading_devices_as, loading_weights_from, resolving_annotations_once
 
 _MOST_GPUS = 128
 _OP = re.compile(r'"torch\.ops\.(\w+\.\w+\.\w+)"')
@@ -37,6 +37,7 @@ def load_pt2(path: Path, device: torch.device) -> ExportedProgram:
         with (
             _gpu_mapped_to(device),
             loading_weights_from(Archive(path).flat),
+            resolving_annotations_once(),
             path.open("rb") as file,
             _logged_errors() as causes,
         ):
