@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.classify import Findings, classify, context, standing
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
-from trt_minimize.search.interactions import find_cause
+from trt_minimize.search.interactions import find_cause, start_finding_cause
 from trt_minimize.search.necessity import (
     check_necessity,
     in_doubt,
@@ -18,6 +18,7 @@ from trt_minimize.search.necessity import (
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Progress, Topology
 from trt_minimize.search.quantization import Simulator, find_lossy_layers
 from trt_minimize.search.scan import scan
+from trt_minimize.search.speculation import speculating
 
 
 class Search:
@@ -67,6 +68,10 @@ class Search:
                     continue
                 self._speculate()
         self._speculate()
+        if len(nodes) == len(self._scope) and not (self.evidence.suspects or self.evidence.topology.leads):
+            self._progress.step("compiling the whole model")
+            with speculating(self._asker, self._whole) as asker:
+                start_finding_cause(self._scope, asker)
         self._get_verdict()
         self._confirm()
 
@@ -160,7 +165,7 @@ class Search:
             self._progress.step("looking for nodes that fail together")
             self._asker.start("verify", NONE)
             suspect = find_cause(self._scope, NONE, whole, self._asker)
-            if self._asker.ask("verify", NONE).status.failed:
+            if self._asker.oracle.faithful or self._asker.ask("verify", NONE).status.failed:
                 self._add(suspect)
 
     def _verify(self, found: Findings) -> bool:

@@ -6,7 +6,7 @@ from trt_minimize.outcome import TRIES, Outcome, Status
 from trt_minimize.search.classify import standing
 from trt_minimize.search.drift import find_drift, find_drift_by_rank
 from trt_minimize.search.evidence import Asker, Suspect, nodes_of
-from trt_minimize.search.problem import NodeSet
+from trt_minimize.search.problem import NONE, NodeSet
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 
 _MOST_THAT_HANG = 8  # nodes; a larger graph that times out may only be slow
@@ -32,14 +32,31 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
             return _drift(nodes, held, failure, asker)
 
     region = region[: shortest_prefix(region, first)]
+    if (witness := _shrunk(region, held, failure, first, asker)) is None:
+        return _drift(nodes, held, failure, asker)
+    outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
+    return _flaky(region, outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+
+
+def start_finding_cause(nodes: Sequence[int], asker: Asker) -> None:
+    """Make the small builds that `find_cause` will ask for if the model turns out to give wrong values."""
+    first = _failing(failure := Outcome(Status.MISMATCH), asker, tries=1)
+    if len(region := narrow(nodes, first)) < len(nodes):
+        if not asker.oracle.faithful:
+            asker.start("verify", NONE)
+        if witness := _shrunk(region[: shortest_prefix(region, first)], NONE, failure, first, asker):
+            asker.start("probe", witness, TRIES)
+
+
+def _shrunk(region: Sequence[int], held: NodeSet, failure: Outcome, first: First, asker: Asker) -> NodeSet | None:
+    """The nodes that the last of `region` needs in order to fail, or None if it only magnifies their rounding."""
     producers = frozenset(region[:-1])
     if failure.status is Status.MISMATCH and producers and asker.oracle.only_rounds(producers, region[-1]):
-        return _drift(nodes, held, failure, asker)
+        return None
     witness = shrink(region, first, asker.topology)
     if failure.status is Status.MISMATCH:
         asker.start("verify", held | witness)  # the likely next question
-    outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
-    return _flaky(region, outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+    return witness
 
 
 def _witness(region: Sequence[int], first: First, asker: Asker) -> NodeSet:

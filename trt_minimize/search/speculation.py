@@ -1,0 +1,42 @@
+"""Running a pass while the user's build is still being made, so that workers do not stand idle until the verdict."""
+
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager, suppress
+
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.evidence import Asker, Evidence, Kind
+from trt_minimize.search.problem import NONE, NodeSet
+
+
+class _Overtaken(Exception):
+    """The verdict has come."""
+
+
+@contextmanager
+def speculating(asker: Asker, whole: Future[Outcome]) -> Iterator[Asker]:
+    """An asker whose evidence is thrown away, so that timing changes no answer. Its builds are there for the real pass.
+
+    The block ends when the verdict comes, unless that is a mismatch and the pass has already seen some nodes fail.
+    """
+    with suppress(_Overtaken):
+        yield _Speculator(asker, whole)
+
+
+class _Speculator(Asker):
+    def __init__(self, asker: Asker, whole: Future[Outcome]) -> None:
+        super().__init__(asker.oracle, Evidence(asker.topology))
+        self._whole = whole
+
+    def start(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> list[Future[Outcome]]:
+        self._check()
+        return super().start(kind, nodes, tries)
+
+    def ask(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> Outcome:
+        for answer in self.start(kind, nodes, tries):
+            wait([answer, self._whole], return_when=FIRST_COMPLETED)
+        return super().ask(kind, nodes, tries)
+
+    def _check(self) -> None:
+        if not (self._whole.running() or (self.evidence.region and self._whole.result().status is Status.MISMATCH)):
+            raise _Overtaken
