@@ -41,7 +41,7 @@ class Formula:
     def left(self, whole):
         return frozenset()
 
-    def verify(self, held, attempt=0):
+    def verify(self, held, attempt=0, in_parts=True):
         return self.probe(self.everything - held, attempt)
 
     def scan(self, pack):

@@ -41,6 +41,7 @@ from trt_minimize.store.log import TrialLog
 from trt_minimize.trial import budget
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
+from trt_minimize.trial.large import LargeOracle, is_large
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle
 from trt_minimize.trial.quantization import QuantizationOracle
 from trt_minimize.trial.runner import Runner
@@ -195,10 +196,10 @@ class Hunt:
             else verdict.with_context(verdict.context.with_program(program))
         )
         faithful = not (prepared.rewritten or prepared.has_effects or prepared.case.saved.cast)
-        kind = QuantizationOracle if prepared.quantization == "loss" else FunctionalOracle
-        oracle = kind(runner, verdict, faithful)
-        oracle.in_parts = self._traits.partitions
-        return oracle
+        if prepared.quantization == "loss":
+            return QuantizationOracle(runner, verdict, faithful)
+        kind = LargeOracle if is_large(runner.context) else FunctionalOracle
+        return kind(runner, verdict, faithful, self._traits.partitions)
 
     def _hunt(self, prepared: Prepared, verdict: Runner) -> None:
         settings, report = self._settings, self._report

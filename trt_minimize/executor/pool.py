@@ -80,7 +80,7 @@ def cores() -> int:
     return count
 
 
-class _Lazy(Future[T]):
+class Lazy(Future[T]):
     """Runs when its result is asked for, so that speculation which loses costs nothing."""
 
     def __init__(self, compute: Callable[[], T]) -> None:
@@ -109,7 +109,7 @@ class InlinePool(Pool):
         super().__init__(0)
 
     def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
-        return _Lazy(lambda: self._run(task))
+        return Lazy(lambda: self._run(task))
 
     def _run(self, task: Callable[[], Any]) -> Any:
         for _ in range(2):  # as a task in a worker, it gets a second try after running out of memory

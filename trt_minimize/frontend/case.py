@@ -95,6 +95,10 @@ class Case:
         """Those outputs of the call at `index` that PyTorch itself overwrites in later calls."""
         return TensorStore(self.folder / f"later-{index}", self.device)
 
+    def built(self, index: int) -> TensorStore:
+        """What the user's own build gave in the call at `index`."""
+        return TensorStore(self.folder / f"built-{index}", self.device)
+
     def example(self, cast: bool = True) -> Arguments:
         """What the model is built for."""
         leaves, layout = pytree.tree_flatten(self.arguments(self.calls[0], cast))

@@ -43,6 +43,7 @@ class Evidence:
     region: NodeSet = NONE  # the least set of nodes that an unfinished pass has seen fail
     ranking: Sequence[int] = ()  # the nodes whose rounding matters, the most first
     explained: frozenset[str] = frozenset()  # the signatures of culprits that another search has found
+    near_limit: bool = False  # the search is for drift, where builds of parts would each time leave doubt
     finished: bool = False
 
     def outcome(self, kind: Kind, nodes: NodeSet = NONE) -> Outcome | None:
@@ -86,7 +87,9 @@ class Asker:
         """Have the trial built, ahead of the time when its answer is needed."""
         if kind == "whole":
             return [self.oracle.whole(attempt) for attempt in range(tries)]
-        return [getattr(self.oracle, kind)(nodes, attempt) for attempt in range(tries)]
+        if kind == "probe":
+            return [self.oracle.probe(nodes, attempt) for attempt in range(tries)]
+        return [self.oracle.verify(nodes, attempt, not self.evidence.near_limit) for attempt in range(tries)]
 
     def ask(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> Outcome:
         for attempt, answer in enumerate(self.start(kind, nodes, tries)):

@@ -44,7 +44,6 @@ class Oracle(Protocol):
     """Answers come as futures, so that many can be asked at once. A new `attempt` is a new build of the same trial."""
 
     faithful: bool  # the graph that is searched is known to behave as the user's own build does
-    in_parts: bool  # a verification may be split where the backend would split the model
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
         """Build the model as the user would. This alone gives the verdict."""
@@ -61,8 +60,8 @@ class Oracle(Protocol):
     def probe_carrying(self, nodes: NodeSet) -> Future[Outcome]:
         """As `probe`, but on the outputs of the earlier such probes."""
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        """Run the model with `held` in PyTorch and everything else lowered."""
+    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
+        """Run the model with `held` in PyTorch and everything else lowered. With `in_parts`, in smaller builds."""
 
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         """What it does to the outputs that the lowered nodes have these errors by themselves. It costs no build."""

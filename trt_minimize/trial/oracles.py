@@ -25,7 +25,7 @@ _BYTES_PER_COST = 2**22
 class GraphOracle(ABC):
     """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
 
-    faithful = in_parts = False
+    faithful = False
 
     def __init__(self, runner: Runner, verdict: Runner) -> None:
         self.runner, self.context, self.program = runner, runner.context, runner.context.program
@@ -74,7 +74,7 @@ class GraphOracle(ABC):
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]: ...
 
     @abstractmethod
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]: ...
+    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]: ...
 
     def probe_carrying(self, nodes: NodeSet) -> Future[Outcome]:
         return self.submit(Probe(self.names(nodes), carry=True))
@@ -87,10 +87,10 @@ class GraphOracle(ABC):
 
 
 class FunctionalOracle(GraphOracle):
-    def __init__(self, runner: Runner, verdict: Runner | None, faithful: bool) -> None:
-        """With no `verdict`, the functional graph stands for the user's build."""
+    def __init__(self, runner: Runner, verdict: Runner | None, faithful: bool, partitions: bool = False) -> None:
+        """With no `verdict`, the functional graph stands for the user's build. `partitions` is the backend's trait."""
         super().__init__(runner, verdict or runner)
-        self._stands_alone = verdict is None
+        self._stands_alone, self._partitions = verdict is None, partitions
         self._is_verdict = verdict is runner and runner.context.builds_our_graph
         self.faithful = faithful or self._is_verdict or self._stands_alone
 
@@ -108,12 +108,12 @@ class FunctionalOracle(GraphOracle):
             return self.verify(NONE, attempt)
         return self.submit(Probe(self.names(nodes), variant, attempt=attempt))
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
         if self._is_verdict and not held:
             return self.whole(attempt)
         names = self.names(held)
         in_one_build = partial(self.submit, Verify(names, attempt=attempt))
-        parts = split(self.program, names) if self.in_parts and held else []
+        parts = split(self.program, names) if in_parts and self._partitions and held else []
         if len(parts) < 2:
             return in_one_build()
         everything = self.names(self.everything)
@@ -166,5 +166,5 @@ class OriginalOracle(GraphOracle):
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
         return self.submit(InPlace(self.names(nodes - self.given), variant, attempt=attempt))
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
         return self.probe(self.everything - held, attempt)

@@ -43,7 +43,7 @@ class QuantizationOracle(FunctionalOracle):
     def quantizers(self, nodes: NodeSet) -> frozenset[str]:
         return frozenset(name for name in self.names(nodes) if self.program.nodes[name].quantizes)
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
         return self.submit(Unquantized(self.quantizers(held), attempt=attempt))
 
     def simulate(self, quantized: NodeSet) -> Future[Outcome]:

@@ -50,7 +50,8 @@ class Whole(Trial):
     variant: Variant = PLAIN
 
     def run(self, context: Context) -> Outcome:
-        return direct.run_model(context, partial(direct.users_build, context, self.variant))[0]
+        keep_in = context.case.built if self == Whole() else None
+        return direct.run_model(context, partial(direct.users_build, context, self.variant), keep_in=keep_in)[0]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,85 @@
+"""Verifying a large model without a second build of all of it, which would double the time or the memory.
+
+Two facts stand in for that build. With only the culprits lowered, the model gives the outputs of the user's own
+build, so nothing else is wrong there that shows. And each overlapping segment of the rest is right, so the culprits
+hide no other fault. If either is in doubt, the model is verified as any other is.
+"""
+
+import itertools
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from trt_minimize.executor.memory import GIB
+from trt_minimize.executor.pool import Lazy
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.problem import NodeSet
+from trt_minimize.settings import PLAIN
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.direct import partly_lowered, run_model
+from trt_minimize.trial.oracles import FunctionalOracle
+from trt_minimize.trial.specs import Names, Trial
+
+LARGE = 2 * GIB  # of weights
+_SEGMENTS = 16
+_OVERLAP, _LEAST_OVERLAP = 0.25, 4  # the share of the next segment's nodes that a segment has too, and their number
+
+
+def is_large(context: Context) -> bool:
+    """And judged by the usual rule: a metric or a quantization step says nothing of how alike two wrong results are."""
+    program, hooks = context.program, context.hooks
+    own_rule = context.settings.metrics or hooks.compare or hooks.reference or program.quantized
+    return program.nbytes(program.graph.constants) > LARGE and not own_rule
+
+
+@dataclass(frozen=True)
+class Reproduce(Trial):
+    """The model with only `nodes` lowered, compared with the outputs of the user's own build."""
+
+    nodes: Names
+
+    def run(self, context: Context) -> Outcome:
+        held = context.program.nodes.keys() - self.nodes - context.program.helpers
+        return run_model(context, partial(partly_lowered, context, held, PLAIN), reference=context.case.built)[0]
+
+
+class LargeOracle(FunctionalOracle):
+    _reproduced = False  # this graph has given the same wrong outputs as the user's build
+
+    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
+        in_full = partial(super().verify, held, attempt, in_parts)
+        if attempt or not in_parts:
+            return in_full()
+        if not held:
+            return Lazy(lambda: (self.whole() if self._reproduced else in_full()).result())
+        rest = [self.probe(segment - held) for segment in self._segments if segment - held]
+        return Lazy(lambda: self._reproduce(held, rest) or in_full().result())
+
+    def _reproduce(self, held: NodeSet, rest: list[Future[Outcome]]) -> Outcome | None:
+        """A match, or None if there is any doubt."""
+        whole = self.whole().result()
+        only_values = whole.status is Status.MISMATCH and not (whole.message or whole.rate)
+        if not (only_values and whole.gap and whole.gap.relative_l2):  # NaN looks alike whatever caused it
+            return None
+        outcome: Outcome = self.submit(Reproduce(self.names(held))).result()
+        if outcome.status is not Status.MATCH or not all(_is_harmless(each.result()) for each in rest):
+            return None
+        self._reproduced = True
+        return outcome
+
+    @cached_property
+    def _segments(self) -> list[NodeSet]:
+        """Runs of nodes that read about equal shares of the weights."""
+        program = self.program
+        operands = ({operand for name in unit for operand in program.nodes[name].operands} for unit in program.units)
+        before = list(itertools.accumulate((program.nbytes(each & program.constants) for each in operands), initial=0))
+        by_share = itertools.groupby(range(len(program.units)), key=lambda at: before[at] * _SEGMENTS // before[-1])
+        runs = [list(run) for _, run in by_share]
+        return [
+            frozenset(run + following[: max(_LEAST_OVERLAP, int(_OVERLAP * len(following)))])
+            for run, following in zip(runs, [*runs[1:], []], strict=True)
+        ]
+
+
+def _is_harmless(outcome: Outcome) -> bool:
+    return not (outcome.status is Status.UNKNOWN or outcome.visible or outcome.static)
