@@ -144,6 +144,17 @@ def test_mask_of_the_dtypes_own_minimum_follows_the_cast(precision):
     hunt(masked, "--precision", precision, *planted("sin")).found("sin")
 
 
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_row_that_is_wholly_masked_is_the_same_after_the_cast(as_tensor):
+    def attend(x, hidden):
+        least = torch.finfo(x.dtype).min
+        return (x + hidden * (torch.tensor(least) if as_tensor else least)).softmax(-1).sin()
+
+    inputs = torch.randn(4, 8), torch.ones(4, 8).triu()
+    hunt(attend, "--precision", "fp16", inputs=inputs).passed()
+    hunt(attend, "--precision", "fp16", *planted("sin"), inputs=inputs).found("sin")
+
+
 def test_fix_for_a_model_that_has_changed_is_refused():
     model, inputs = models.build("fp16_overflow")
     found = report(model, inputs, precision="fp16", fix=True)

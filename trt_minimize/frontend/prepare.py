@@ -28,6 +28,7 @@ from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
+from trt_minimize.graph.precision import narrow_extreme
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import record, store_weights
 from trt_minimize.graph.shapes import Symbols
@@ -96,9 +97,12 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     if model:
         model = store_weights(model, folder, device)
         try:
-            functional = record(model, inputs_of, read, symbols, case.calls, settings, folder)
+            for form_of_model in _with_narrow_masks(model, settings):
+                functional = record(form_of_model, inputs_of, read, symbols, case.calls, settings, folder)
+                if not (problem := _difference(functional, case)):
+                    break
+            assert functional
             functional = replace(functional, follows=_following(own, narrow, subject, settings))
-            problem = _difference(functional, case)
         except Inconclusive:
             raise
         except RuntimeError as error:
@@ -157,6 +161,14 @@ def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, s
         raise
     except Exception as error:
         return None, f"torch cannot bring the model to functional form: {summarize(error, 200)}"
+
+
+def _with_narrow_masks(model: Capture, settings: Settings) -> list[Capture]:
+    """No cut can pass through a mask of fp32's extreme. So the model is tried first with that of the narrow dtype."""
+    if not settings.precision:
+        return [model]
+    nodes = tuple(node.mapped(partial(narrow_extreme, DTYPES[settings.precision])) for node in model.graph.nodes)
+    return [replace(model, graph=replace(model.graph, nodes=nodes))] * (nodes != model.graph.nodes) + [model]
 
 
 def _narrow_export(subject: Subject, case: Case, settings: Settings) -> ExportedProgram | None:

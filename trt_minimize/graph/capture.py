@@ -1,11 +1,9 @@
 """An exported program -> our graph, its weights, and a map from each node back to the user's."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import PurePath
 from typing import Any
 
@@ -97,9 +95,6 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings,
     if settings.precision:
         nodes = [_without_implied_dtype(node, examples) for node in nodes]
     tensors = {path: stored[path].detach() for path in weights.values()}
-    if settings.precision and functional:
-        narrowed = partial(_narrow_extreme, DTYPES[settings.precision])
-        nodes, tensors = [node.mapped(narrowed) for node in nodes], {k: narrowed(x) for k, x in tensors.items()}
     returned = [literals.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf for leaf in returned]
     placeholders = {spec.target: spec.arg.name for spec in signature.input_specs if spec.target}
     results, mutations = [], {}
@@ -167,15 +162,6 @@ def _without_implied_dtype(node: Node, examples: Mapping[str, Any]) -> Node:
     if node.op in _MOVES and "layout" in node.kwargs and node.kwargs.get("dtype") == examples[node.operands[0]].dtype:
         return replace(node, kwargs={key: value for key, value in node.kwargs.items() if key != "dtype"})
     return node
-
-
-def _narrow_extreme(dtype: torch.dtype, value: Any) -> Any:
-    """An export in fp32 has that type's extreme where the model says `torch.finfo(x.dtype).min`, as most masks do."""
-    is_scalar = isinstance(value, Tensor) and value.dtype is torch.float32 and value.numel() == 1
-    if not (is_scalar or type(value) is float) or abs(float(value)) != torch.finfo(torch.float32).max:
-        return value
-    extreme = math.copysign(torch.finfo(dtype).max, float(value))
-    return torch.full_like(value, extreme) if is_scalar else extreme
 
 
 def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[str, Origin]:

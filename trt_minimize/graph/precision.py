@@ -4,10 +4,14 @@
 The plan is made once for the whole model, so that a node has the same dtypes in every cut.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from trt_minimize.compare import Rule, lowest
 from trt_minimize.graph.cuts import Cut
@@ -16,6 +20,7 @@ from trt_minimize.graph.program import Program
 from trt_minimize.settings import PLAIN, Settings, Variant
 
 _CAST = "aten._to_copy.default"
+_FP32_MAX = torch.finfo(torch.float32).max
 _COPY = "aten.clone.default"
 _CASTS = (_CAST, "aten.to.", "aten.type_as.")
 
@@ -106,6 +111,8 @@ class Plan:
             follows = _names_dtype(node) and self._follows(node.name) and node.name not in self._widen
             if follows:
                 node = node.mapped(lambda leaf: self._program.precision if leaf is torch.float32 else leaf)
+            if node.name not in self._widen and (dtype := self._dtype.get(node.name)):
+                node = node.mapped(partial(narrow_extreme, dtype))
             in_place = node.name in self._program.writes or node.name in self._program.aliases
             compute = torch.float32 if node.name in self._widen else self._compute.get(node.name)
             computes[node.name] = computes[node.operands[0]] if node.op == GETITEM else compute if floats else None
@@ -146,6 +153,15 @@ class Plan:
             self._compute[node.name] = dtype
         if node.name in self._recorded:
             self._dtype[node.name] = dtype
+
+
+def narrow_extreme(dtype: torch.dtype, value: Any) -> Any:
+    """An export in fp32 has that type's extreme where the model says `torch.finfo(x.dtype).min`, as most masks do."""
+    is_scalar = isinstance(value, Tensor) and value.dtype is torch.float32 and value.numel() == 1
+    if dtype.itemsize != 2 or not (is_scalar or type(value) is float) or abs(float(value)) != _FP32_MAX:
+        return value
+    extreme = math.copysign(torch.finfo(dtype).max, float(value))
+    return torch.full_like(value, extreme) if is_scalar else extreme
 
 
 def _names_dtype(node: Node) -> bool:

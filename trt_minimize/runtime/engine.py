@@ -15,7 +15,7 @@ from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import to_module
 from trt_minimize.graph.layout import copied
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Plan, narrow_extreme
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.settings import PLAIN, Variant
@@ -149,7 +149,9 @@ class Engine:
         return tensor
 
     def _cast(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.to(self._typed.edges.get(name, tensor.dtype))
+        dtype = self._typed.edges.get(name, tensor.dtype)
+        narrowed: Tensor = narrow_extreme(dtype, tensor)
+        return narrowed.to(dtype)
 
     def _signature(self, inputs: dict[str, Tensor]) -> Hashable:
         def fixed(name: str) -> Hashable:
