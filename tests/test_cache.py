@@ -74,6 +74,29 @@ def test_a_change_to_the_options_the_inputs_or_the_code_is_a_miss():
         process(*files, "--backend", "plug.py:backend", "--device", "cpu", "--jobs", 0, *FLAGS).found(name)
 
 
+PLUG_IN = """import json, os, pathlib, planted
+def backend(gm, inputs):
+    return planted.backend(gm, inputs, {"faults": [json.loads(%s)]})
+"""
+
+
+def test_a_change_to_a_data_file_of_the_plug_in_is_a_miss():
+    """Both faults make the same error at the outputs, so the verdict cannot tell them apart."""
+    Path("reads_file.py").write_text(PLUG_IN % "pathlib.Path('fault.json').read_text()")
+    files = save(chain)
+    for name in ("exp", "neg"):
+        Path("fault.json").write_text(json.dumps({"at": name}))
+        run(*files, "--backend", "reads_file.py:backend", *FLAGS).found(name)
+
+
+def test_a_change_that_only_the_verdict_shows_is_a_miss(monkeypatch):
+    Path("reads_variable.py").write_text(PLUG_IN % "os.environ['FAULT']")
+    arguments = (*save(chain), "--backend", "reads_variable.py:backend", *FLAGS)
+    for name, recalls in (("sin", False), ("exp", False), ("exp", True), ("sin", False)):
+        monkeypatch.setenv("FAULT", json.dumps({"at": name}))
+        assert bool(run(*arguments).found(name).report["stats"]["cached"]) == recalls
+
+
 def test_torn_and_foreign_entries_are_misses_and_the_size_is_bounded(monkeypatch):
     arguments = (*save(chain), *planted("tanh"), *FLAGS)
     first, entries = run(*arguments), sorted(Path("cache").rglob("*.trial"))
@@ -85,7 +108,7 @@ def test_torn_and_foreign_entries_are_misses_and_the_size_is_bounded(monkeypatch
 
     monkeypatch.setattr(cache, "MAX_BYTES", 2 * 4096)
     Path("cache/mine.txt").write_text("kept")
-    run(*arguments, "--verdict-only")
+    cache.TrialCache(Path("cache"))
     assert len(list(Path("cache").rglob("*.trial"))) == 2 and Path("cache/mine.txt").exists()
 
 
@@ -116,8 +139,9 @@ def test_killed_hunt_goes_on():
 
 def test_memory_cap():
     files = save(nn.Sequential(nn.Linear(8, 2**20), nn.Tanh()))
-    run(*files, "--max-memory", "24").refused("such as 24G")
-    run(*files, "--max-memory", "host=520 MiB").inconclusive("needs about 0.5 GiB on the host")
+    for cap in ("24", "0G"):
+        run(*files, "--max-memory", cap).refused("such as 24G")
+    run(*files, "--max-memory", "host=520 MiB").inconclusive("needs about 0.535 GiB on the host")
     flags = (*planted("tanh", log="builds.log"), "--jobs", 2, "--max-memory", "1.2GB")
     run(*files, *flags).found("tanh")
     assert len({line.split()[0] for line in Path("builds.log").read_text().splitlines()}) == 1

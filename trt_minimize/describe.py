@@ -95,13 +95,6 @@ def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> l
     return []
 
 
-def unless_slow(whole: Outcome) -> Outcome:
-    """Without a search, a build that timed out cannot be told from one that is only slow."""
-    if whole.status is not Status.TIMEOUT:
-        return whole
-    return Outcome(Status.UNKNOWN, message=f"it gave {whole.message}. It hangs, or --timeout is too short.")
-
-
 def give_verdict(report: model.Report, program: Program | None, whole: Outcome) -> None:
     report.error, report.message = error(whole.gap), whole.message
     alike = whole.agreement
@@ -110,7 +103,7 @@ def give_verdict(report: model.Report, program: Program | None, whole: Outcome) 
     if whole.status is Status.NOT_LOWERED:
         report.message = NOTHING_LOWERED
     elif whole.status is Status.UNKNOWN:
-        report.message = f"The whole model could not be tried: {whole.message}"
+        report.message = f"The whole model's build gave no verdict: {whole.message}"
     else:
         report.verdict = "fail" if whole.status.failed else "pass"
         report.failure = whole.status.value if whole.status.failed else None  # type: ignore[assignment]

@@ -33,12 +33,14 @@ from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Report, Stats
 from trt_minimize.scope import between, find_scope
 from trt_minimize.search.classic import traverse
+from trt_minimize.search.classify import without_search
 from trt_minimize.search.driver import Search
 from trt_minimize.search.evidence import Suspect, nodes_of
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
 from trt_minimize.store.log import TrialLog
 from trt_minimize.trial import budget
+from trt_minimize.trial.cached import with_cache
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.large import LargeOracle, is_large
@@ -79,7 +81,6 @@ class Hunt:
         try:
             with self._preparing() as (prepared, verdict):
                 self._hunt(prepared, verdict)
-                self._check_excuse(verdict)
         except (Inconclusive, Stopped) as reason:
             self._progress.stopped |= isinstance(reason, Stopped)
             undecided = isinstance(reason, Stopped) and self._report.verdict == "inconclusive"
@@ -138,6 +139,8 @@ class Hunt:
             self._progress.step("checking the backend")
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
+            if start_whole and self._log.cache and verdict.context.searched:
+                verdict = with_cache(verdict, self._log.cache, self._traits.data_files)
             yield prepared, verdict
 
     def _load(self, device: torch.device, folder: Path) -> Prepared:
@@ -206,7 +209,7 @@ class Hunt:
         oracle, whole = self._functional_oracle(prepared, verdict), verdict.submit(Whole())
         if settings.verdict_only or settings.level != "aten" or oracle is None:
             self._progress.step("compiling the whole model")
-            describe.give_verdict(report, prepared.functional, describe.unless_slow(whole.result()))
+            describe.give_verdict(report, prepared.functional, without_search(whole.result()))
             report.complete = report.verdict == "pass"
         if oracle is None:
             report.notes.append(f"The search of the functional graph could not run: {prepared.problem}.")
@@ -226,17 +229,6 @@ class Hunt:
             inquiry = Inquiry(found, suspects, self._traits, report, self._path, paths, self._progress)
             for diagnosed in diagnose(inquiry):
                 self._report = diagnosed
-
-    def _check_excuse(self, verdict: Runner) -> None:
-        """A match that rests on quantization steps stands only if every node was also scanned alone."""
-        given, report = self._settings, self._report
-        narrowed = given.verdict_only or given.strategy != "auto" or given.start or given.end or given.skip
-        if narrowed and report.verdict == "pass" and (gap := verdict.submit(Whole()).result().gap) and gap.unexcused:
-            report.verdict, report.complete = "inconclusive", False
-            raise Inconclusive(
-                "The outputs differ by as much as quantization steps can explain, and so could a wrong layer. "
-                "Only a hunt of every node with the default strategy can tell which it is."
-            )
 
     def _refined(self, oracle: FunctionalOracle, whole: Outcome) -> FunctionalOracle:
         self._progress.step(f"decomposing to {self._settings.level}")

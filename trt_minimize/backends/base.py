@@ -91,9 +91,12 @@ class Traits:
     rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
     partitions: bool = False  # nodes on either side of one that PyTorch runs go into different engines
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
+    rounding_remedies: tuple[str, ...] = ()  # those of them that make it round less
+    for_fp32: tuple[str, ...] = ()  # and those without which it computes fp32 no better than fp16
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     fp32_option: str | None = None  # the option that lists patterns of modules which its autocast leaves alone
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
+    data_files: tuple[Path, ...] = ()  # what a plug-in or an --import module read in order to build a graph
 
 
 class Backend(ABC):

@@ -33,14 +33,14 @@ class Memory:
 
     def __str__(self) -> str:
         places = (("host", self.host), ("GPU", self.gpu))
-        return " and ".join(f"{size / GIB:.1f} GiB on the {place}" for place, size in places if 0 < size < math.inf)
+        return " and ".join(f"{size / GIB:.3g} GiB on the {place}" for place, size in places if 0 < size < math.inf)
 
     @classmethod
     def parse(cls, text: str) -> "Memory":
         """`24G` limits both, and `host=32G,gpu=16G` each. The units are binary. Raises `ValueError`."""
         sizes = {"host": math.inf, "gpu": math.inf}
         for part in text.lower().replace(" ", "").split(","):
-            if not (match := re.fullmatch(r"(?:(host|gpu)=)?(\d+\.?\d*)([mgt])(?:i?b)?", part)):
+            if not (match := re.fullmatch(r"(?:(host|gpu)=)?(\d+\.?\d*)([mgt])(?:i?b)?", part)) or not float(match[2]):
                 raise ValueError(part)
             sizes |= dict.fromkeys([match[1]] if match[1] else sizes, float(match[2]) * _UNITS[match[3]])
         return cls(**sizes)

@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from trt_minimize.frontend.imports import function_source
+from trt_minimize.settings import Settings
+
 _CODE = (".py", ".so", ".pyd")
 
 
@@ -20,6 +23,11 @@ def own_sources(specs: Iterable[str]) -> list[Path]:
             found[source] = None
             pending += (_locate(name, source.parent) for file in code_files(source) for name in _imported(file))
     return sorted(found)
+
+
+def backend_sources(settings: Settings) -> list[Path]:
+    """The user's own code that a build runs: the plug-in and the --import modules."""
+    return own_sources([*settings.imports, *filter(None, [function_source(settings.backend)])])
 
 
 def code_files(source: Path) -> list[Path]:

@@ -12,7 +12,11 @@ from trt_minimize.search.evidence import Evidence, Suspect, nodes_of
 from trt_minimize.search.problem import NONE, NodeSet
 
 _SAME_EFFECT = 1e-3  # two errors that differ by less than this share are one error
-_TOO_SLOW = "The build timed out, but no small part of the model hangs. --timeout is too short for this model."
+_TOO_SLOW = "it timed out, but no small part of the model hangs. --timeout is too short for this model."
+_ONLY_STEPS = (
+    "the outputs differ by as much as quantization steps can explain, and so could a wrong layer. "
+    "Only a hunt of every node, with the default strategy and level, can tell which it is."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ def classify(evidence: Evidence) -> Findings:
     hangs = any(each.outcome.status is Status.TIMEOUT for each in suspects)
     if whole and whole.status is Status.TIMEOUT and not hangs:
         whole = Outcome(Status.UNKNOWN, message=f"{_TOO_SLOW} It gave {whole.message}.") if evidence.finished else None
+    if whole and whole.status is Status.MATCH and len(evidence.scanned) < len(evidence.topology.costs):
+        whole = without_search(whole)
     if whole is None or not (whole.status.failed or whole.status is Status.MATCH):
         return Findings(whole, unscanned=untried, undecided=suspects)
 
@@ -80,6 +86,15 @@ def classify(evidence: Evidence) -> Findings:
         complete=not whole.status.failed or (proven and bool(culprits or evidence.explained)),
         notes=notes,
     )
+
+
+def without_search(whole: Outcome) -> Outcome:
+    """What the user's build shows by itself. A hang may be a slow build, and a quantization step may be a fault."""
+    if whole.status is Status.TIMEOUT:
+        return Outcome(Status.UNKNOWN, message=f"it gave {whole.message}. It hangs, or --timeout is too short.")
+    if whole.status is Status.MATCH and whole.gap and whole.gap.unexcused:
+        return Outcome(Status.UNKNOWN, message=_ONLY_STEPS)
+    return whole
 
 
 def standing(evidence: Evidence) -> list[Suspect]:

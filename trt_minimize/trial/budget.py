@@ -44,7 +44,6 @@ def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
     if not (least := whole + process).fits(pool.cap):
         raise Inconclusive(f"One build of this model needs about {least}, and --max-memory allows {pool.cap}.")
     release(whole)
-    torch.cuda.empty_cache()
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     free = Memory(psutil.virtual_memory().available, gpu)
     wanted = Memory(max(least.host * _GROWTH, _LEAST.host), max(least.gpu * _GROWTH, _LEAST.gpu))

@@ -3,6 +3,7 @@
 import gc
 import itertools
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,6 +16,8 @@ from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool
 from trt_minimize.executor.reply import failure, tally
 from trt_minimize.frontend.imports import import_module
+from trt_minimize.frontend.reads import noting_reads
+from trt_minimize.frontend.sources import backend_sources
 from trt_minimize.graph.ir import Graph, Node, Ref, to_module
 from trt_minimize.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
@@ -31,7 +34,7 @@ class Canary:
 
     def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
         warm_up(settings, pool, hooks)
-        self._ask = lambda op: pool.submit(partial(_try_op, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
+        self._ask = lambda op: pool.submit(partial(_traits, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
         self._first = self._ask(_OPS[0])
 
     def traits(self) -> Traits:
@@ -66,7 +69,7 @@ def backend_for(settings: Settings, hooks: Hooks) -> Backend:
 
 def _open(settings: Settings, hooks: Hooks) -> None:
     """Pay for a worker's imports and its CUDA context while the parent loads the model."""
-    with suppress(InputError, Inconclusive):  # the canary reports these
+    with suppress(InputError, Inconclusive), noting_reads(backend_sources(settings)):  # the canary reports errors
         backend_for(settings, hooks)
         if settings.device and settings.device.startswith("cuda"):
             torch.cuda.set_device(settings.device)
@@ -74,9 +77,14 @@ def _open(settings: Settings, hooks: Hooks) -> None:
     gc.freeze()  # Torch-TensorRT collects several times in each build, and each time would scan every module
 
 
-def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
+def _traits(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
-    backend = backend_for(settings, hooks)
+    with noting_reads(backend_sources(settings)) as files:
+        backend = backend_for(settings, hooks)
+        return _try_op(backend, settings, op) or replace(backend.traits, data_files=tuple(sorted(files)))
+
+
+def _try_op(backend: Backend, settings: Settings, op: str) -> Outcome | None:
     graph = Graph(("x",), (), (Node("canary", op, (Ref("x"),)),), ("canary",))
     x = torch.linspace(-1, 1, 32, device=settings.device).reshape(4, 8)
     source = Source(to_module(graph, {}, unwrap=backend.unwraps), [x.clone()], partial=True)
@@ -93,4 +101,4 @@ def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     got = got.float() if isinstance(got, torch.Tensor) and got.dtype is backend.traits.rounding else got
     if not (gap := compare(to_module(graph, {})(x)[0], got, Rule(torch.bfloat16))).ok:
         return Outcome(Status.MISMATCH, message=f"the result was wrong. {gap.detail}".strip())
-    return backend.traits
+    return None

@@ -26,20 +26,20 @@ _VARIABLES = ("TORCH", "PYTORCH", "TRT", "TENSORRT", "NVIDIA_TF32", "CUBLAS", "C
 
 
 class Keys:
-    def __init__(self, context: Context) -> None:
-        self._context, self._program = context, context.program
+    def __init__(self, context: Context, generation: str = "") -> None:
+        self._context, self._program, self._generation = context, context.program, generation
         self._value = cache(self._value_uncached)
 
     def in_model(self, trial: Any) -> str:
         """For an outcome that may depend on any part of the model."""
-        return digest([self._model, type(trial).__name__, trial])
+        return digest([self._generation, self._model, type(trial).__name__, trial])
 
     def alone(self, names: Collection[str], how: Any) -> str:
         """For a cut that is right. That depends on its own nodes and values, and not on the rest of the model."""
         graph, program = self._context.cut(names).graph, self._program
         values = [self._value(name, each) for name in (*graph.inputs, *graph.constants) for each in self._calls]
         exposed = [name for name in graph.outputs if name in program.graph.outputs]
-        return digest([self._set_up, self._describe(graph), values, exposed, program.calls, how])
+        return digest([self._generation, self.set_up, self._describe(graph), values, exposed, program.calls, how])
 
     @cached_property
     def _calls(self) -> list[Call]:
@@ -55,7 +55,7 @@ class Keys:
         arguments = [_arguments(pytree.tree_leaves(case.arguments(each))) for each in self._calls]
         expected = [_contents(case.expected(each).mapped(x)) for each in self._calls for x in case.labels[each.values]]
         facts = program.calls, program.original, program.mutations, self._context.builds_our_graph
-        return digest([self._set_up, self._describe(program.graph), weights, inputs, arguments, expected, facts])
+        return digest([self.set_up, self._describe(program.graph), weights, inputs, arguments, expected, facts])
 
     def _describe(self, graph: Graph) -> Any:
         program, plan = self._program, self._plan
@@ -78,18 +78,18 @@ class Keys:
         return _contents(store.mapped(key))
 
     @cached_property
-    def _set_up(self) -> str:
+    def set_up(self) -> str:
         settings, device = self._context.settings, self._program.device
         functions = (function_source(each) for each in (settings.backend, *settings.metrics))
         specs = [*settings.imports, *filter(None, functions)]
         named = [Path(import_module(spec).__file__ or "").resolve() for spec in specs]  # a patched library counts too
         sources = dict.fromkeys([*own_sources(specs), *filter(is_installed, named)])
-        code = [_file(file) for source in sources for file in code_files(source)]
+        code = [file_digest(file) for source in sources for file in code_files(source)]
         machine = (
             torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
         )
         chosen = pytree.tree_map_only(
-            str, lambda x: _file(Path(x)) if x.endswith(".pickle") else x, plain(settings.for_trials())
+            str, lambda x: file_digest(Path(x)) if x.endswith(".pickle") else x, plain(settings.for_trials())
         )
         return digest([_software(), code, machine, chosen])
 
@@ -98,11 +98,11 @@ class Keys:
 def _software() -> str:
     versions = [(each.name, each.version) for each in metadata.distributions()]
     variables = [pair for pair in os.environ.items() if pair[0].startswith(_VARIABLES) and not pair[0].endswith("_DIR")]
-    ours = map(_file, code_files(Path(__file__).parents[1]))
+    ours = map(file_digest, code_files(Path(__file__).parents[1]))
     return digest([platform.python_version(), set(versions), sorted(variables), list(ours)])
 
 
-def _file(path: Path) -> str:
+def file_digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
 
 
