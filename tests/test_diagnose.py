@@ -225,3 +225,20 @@ def test_fix_and_repro_hold_for_dynamic_shapes_and_many_samples():
     assert result.field("repro")[0]["verified"] and result.field("descent")[0]["result"] == "primitive"
     x = torch.randn(13, 8)
     torch.testing.assert_close(pasted(result)(x), chain(x))
+
+
+def test_reproducer_gets_the_file_that_its_plug_in_reads():
+    Path("faults.json").write_text('{"faults": [{"at": "tanh"}]}')
+    Path("unread.json").write_text("{}")
+    Path("reader.py").write_text(
+        "import json, planted\nOPTIONS = json.load(open('faults.json'))\n"
+        "def backend(gm, inputs):\n    return planted.backend(gm, inputs, OPTIONS)"
+    )
+    (repro,) = hunt(chain, "--backend", "reader.py:backend", "--repro", "out").field("repro")
+    assert repro["verified"] and sorted(repro["copied"]) == ["faults.json", "planted.py", "reader.py"]
+
+
+def test_reproducer_takes_8_bit_floats():
+    x = torch.randn(4, 8).to(torch.float8_e4m3fn)
+    result = hunt(lambda x: x.t().float(), *planted({"at": "t", "how": "raise"}), "--repro", "out", inputs=[x])
+    assert [(repro["verified"], repro["real_data"]) for repro in result.field("repro")] == [(True, [])]

@@ -7,6 +7,11 @@ from trt_minimize.report import wording
 from trt_minimize.report.markdown import escape, fenced
 from trt_minimize.report.model import Culprit, Report, Repro
 
+_PRIVATE_STAGES = {  # their own explanations name the model's tensors
+    "state": "The fault is in how a write to a buffer is kept from one call to the next.",
+    "input": "The fault is in how the build handles an input that is written to or is not contiguous.",
+}
+
 
 def bug_report(report: Report, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str]) -> str:
     """`said` is what the reproducer printed, `ops` is its code, and `cures` are the arguments that matter."""
@@ -19,19 +24,18 @@ def bug_report(report: Report, culprit: Culprit, repro: Repro, said: str, ops: s
     lines += ["## What goes wrong", "", fenced(f"$ python repro.py\n{said}" if said else culprit.message), ""]
     if not repro.verified:
         lines += ["**The script did not show the fault when it was run by itself.**", ""]
-    private = culprit.stage in ("state", "input")  # their explanations name the model's own tensors
     facts = [
         "The script exits 1 while the fault is there, and 0 once it is gone.",
         culprit.error
         and f"In the model where it was found, the result was: {wording.describe_error(culprit.error)}. "
         "The script's own figure may differ, since its tensors are as small as can be and mostly random.",
-        culprit.stage and f"The fault enters at the stage '{culprit.stage}'. {'' if private else culprit.explanation}",
+        culprit.stage and _PRIVATE_STAGES.get(culprit.stage, culprit.explanation),
         culprit.descent and culprit.descent.detail,
         "precision" in report.settings and f"The compiled side is cast to {report.settings['precision']}.",
         f"data.pt holds real data from the model ({', '.join(repro.real_data)}), since random values hid the fault."
         if repro.real_data
         else "Every input and weight is a seeded random value.",
-        repro.copied and f"The script imports {', '.join(repro.copied)} from its own folder.",
+        repro.copied and f"The script needs {', '.join(repro.copied)} from its own folder.",
     ]
     lines += [f"- {escape(fact)}" for fact in facts if isinstance(fact, str) and fact]
     lines += ["", "## Versions", ""]

@@ -125,7 +125,7 @@ def _descend(oracle: FunctionalOracle, fault: Fault) -> Descent:
     found = search.findings()
     if found.whole and found.whole.status is Status.MATCH:
         detail = (
-            f"Workaround: the result is correct when this op is decomposed to {grain}, so the fault is in how the "
+            f"Workaround: this op works when it is decomposed to {grain}, so the fault is in how the "
             "backend converts the whole op."
         )
         return Descent(level, "decomposed_form_is_right", detail=detail)

@@ -32,7 +32,6 @@ from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import OriginalOracle
 from trt_minimize.trial.specs import Trial
 
-_NOT_FOR_ROUNDING = {"attn_bias_is_causal", "decompose_attention"}
 _PLANS = (0, 0.2, 0.5, 1)  # from the culprit's own nodes to all of them, on a log scale
 _MOST_OF_LIMIT = 0.8  # a plan should leave room for samples that the hunt has not seen
 _SMALL_MODULE = 32  # nodes
@@ -92,13 +91,15 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
     plan = Plan(program)
     touched = (each for name in names for each in (name, *program.nodes[name].operands))
     is_narrow = any(plan.dtype(each) in (torch.float16, torch.bfloat16) for each in touched)
-    candidates = [Changes(options={name: value}) for name, value in inquiry.traits.remedies]
+    remedies = (
+        each for each in inquiry.traits.remedies if not first.drift or each[0] in inquiry.traits.rounding_remedies
+    )
+    candidates = [Changes(options={name: value}) for name, value in remedies]
     if option := inquiry.traits.fp32_option:
         patterns = {f"{re.escape(path)}$" for path in modules_of(program, names)}
         candidates.insert(0, Changes(options={option: sorted(patterns)}))
     if first.drift:
         # Only the whole model shows drift. If it is the only fault, the next remedies are built beside the plans.
-        candidates = [each for each in candidates if not each.options.keys() & _NOT_FOR_ROUNDING]
         for each in (*candidates, Changes(pytorch_nodes=names)) if len(inquiry.suspects) == 1 else ():
             oracle.submit(Assess(each))
         if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault, curve)):
@@ -135,8 +136,7 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> Changes | N
     )
     growth = len(ranked) / len(fault.nodes)
     lengths = sorted({round(len(fault.nodes) * growth**share) for share in _PLANS})
-    # TF32 has the mantissa of fp16, so it would undo the plan.
-    options = {name: value for name, value in inquiry.traits.remedies if name == "disable_tf32"}
+    options = {name: value for name, value in inquiry.traits.remedies if name in inquiry.traits.for_fp32}
     chosen = (_whole_modules(program, oracle.names(frozenset(ranked[:length]))) for length in lengths)
     plans = [Changes(options, fp32_nodes=program.listed(others | names)) for names in dict.fromkeys(chosen)]
     answers, matching = [oracle.submit(Assess(plan)) for plan in plans], []

@@ -27,8 +27,7 @@ from trt_minimize.diagnose.faults import Facts, Fault, Inquiry
 from trt_minimize.diagnose.script import Script, describe_ops
 from trt_minimize.diagnose.specimen import Specimen, take_specimen
 from trt_minimize.executor.reply import failure, tally
-from trt_minimize.frontend.imports import function_source
-from trt_minimize.frontend.sources import code_files, own_sources
+from trt_minimize.frontend.sources import backend_sources, code_files
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status, signature
 from trt_minimize.report.files import new_folder
@@ -68,7 +67,7 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
             ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in fault.entry.nodes)
             try:
                 folder = new_folder(inquiry.settings.repro, f"{number:02}-{'-'.join(list(ops)[:2])}")
-                copied = _copy_code(inquiry.settings, folder)
+                copied = _copy_plug_in(inquiry, folder)
                 print(json.dumps(str(script.write(specimen, folder))), file=process.stdin, flush=True)
             except OSError as error:
                 notes.append(f"A reproducer could not be written: {error}")
@@ -76,15 +75,18 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
                 repro = Repro(str(folder), False, list(specimen.real), copied=copied)
                 running.append((Written(fault, repro, "", describe_ops(specimen), cures), process))
         for each, process in running:
-            said = ""
+            out, err = "", "It did not end in time."
             with suppress(subprocess.TimeoutExpired):
-                said = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)[0]
-            said = said[said.find("FAULT: ") :] if "FAULT: " in said else ""
-            if each.fault.first.outcome.status is Status.MISMATCH and not said.startswith("FAULT: wrong"):
-                said = ""  # it failed for another reason, such as a file that its plug-in misses
-            written.append(
-                replace(each, said=said, repro=replace(each.repro, verified=process.returncode == 1 and bool(said)))
+                out, err = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)
+            said = out[out.find("FAULT: ") :] if "FAULT: " in out else ""
+            is_wrong_value = each.fault.first.outcome.status is Status.MISMATCH
+            verified = (
+                process.returncode == 1 and bool(said) and (said.startswith("FAULT: wrong") or not is_wrong_value)
             )
+            written.append(replace(each, said=said * verified, repro=replace(each.repro, verified=verified)))
+            if not verified:
+                last = (out or err).strip().rpartition("\n")[2]
+                notes.append(f"The reproducer in {each.repro.folder} ended with: {last}")
     return written, notes
 
 
@@ -101,23 +103,28 @@ def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
     return facts
 
 
-def _copy_code(settings: Settings, folder: Path) -> list[str]:
-    """Put the plug-in and the --import modules beside the script, with the user's modules that they import."""
-    sources = own_sources([*settings.imports, *filter(None, [function_source(settings.backend)])])
-    for source in sources:
-        for file in code_files(source):
-            (target := folder / file.relative_to(source.parent)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
-    return [source.name for source in sources]
+def _copy_plug_in(inquiry: Inquiry, folder: Path) -> list[str]:
+    """Put the plug-in and the --import modules beside the script, with the user's modules and files that they need."""
+    sources, data = backend_sources(inquiry.settings), dict[Path, Path]()
+    for file in filter(Path.is_file, inquiry.traits.data_files):
+        places = [file.relative_to(source.parent) for source in sources if file.is_relative_to(source.parent)]
+        data |= {place: file for place in places or [file] if not place.is_absolute() and ".." not in place.parts}
+    code = {file.relative_to(source.parent): file for source in sources for file in code_files(source)}
+    for place, file in (code | data).items():
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / place)
+    return [*(source.name for source in sources), *map(str, data)]
 
 
 def _new_process(settings: Settings) -> "subprocess.Popen[str]":
     """It imports the libraries while the script shrinks, and then runs the script whose path it is sent."""
     libraries = ", ".join(PRELOADED) + ", torch_tensorrt" * (settings.backend == "tensorrt")
     code = f"""import json, os, runpy, sys, {libraries}
-sys.path[0] = os.path.dirname(path := json.loads(input()))
+sys.path[:] = map(os.path.abspath, sys.path)
+sys.path[0] = os.path.dirname(path := os.path.abspath(json.loads(input())))
+os.chdir(sys.path[0])
 runpy.run_path(path, run_name="__main__")"""
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen([sys.executable, "-B", "-c", code], errors="replace", **pipes)
 
 

@@ -115,12 +115,11 @@ def _draw(tensor: Tensor) -> str:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         low, high = (int(tensor.min()), int(tensor.max())) if tensor.numel() else (0, 0)
         return f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape}, dtype={tensor.dtype})"
-    size = float(tensor.abs().double().nan_to_num(0, 0, 0).mean().nan_to_num())
+    wide = tensor if tensor.is_complex() else tensor.double()  # there is next to no arithmetic in 8-bit floats
+    size = float(wide.abs().double().nan_to_num(0, 0, 0).mean().nan_to_num())
     if tensor.is_complex():
         return f"torch.randn({shape}, dtype={tensor.dtype}) * {size:.1g}"
-    code = (
-        f"torch.rand({shape}) * {2 * size:.1g}" if bool((tensor >= 0).all()) else f"torch.randn({shape}) * {size:.1g}"
-    )
+    code = f"torch.rand({shape}) * {2 * size:.1g}" if bool((wide >= 0).all()) else f"torch.randn({shape}) * {size:.1g}"
     return code if tensor.dtype is torch.float32 else f"({code}).to({tensor.dtype})"
 
 

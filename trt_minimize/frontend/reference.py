@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,7 +98,7 @@ class _Run:
         given = self._case.arguments(first := self._first[sample.name])
         before = {label: self._case.expected(first)[label] for label in self.labels[first.values]}
         for vary in _VARIATIONS:
-            arguments = copied(given, vary)
+            arguments = copied(given, partial(_varied, vary))
             if all(map(identical, pytree.tree_leaves(given), pytree.tree_leaves(arguments))):
                 continue
             if isinstance(results := self._try(arguments, risky=True), Exception):
@@ -156,6 +157,11 @@ class _Run:
     def _random_state(self) -> list[Tensor]:
         device = self._case.device
         return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+
+def _varied(vary: Callable[[Tensor], Tensor], flat: Tensor) -> Tensor:
+    """There is next to no arithmetic in 8-bit floats."""
+    return vary(flat.float() if flat.is_floating_point() and flat.itemsize == 1 else flat).to(flat.dtype)
 
 
 def _scaled(flat: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Run the functional graph in PyTorch, one call at a time, and keep every value for the trials to start from."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,21 +22,22 @@ from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 
 Inputs = Mapping[str, Any]
+_FLAGS = threading.RLock()  # TF32 is switched for the whole process
 
 
 @contextmanager
 def exactly() -> Iterator[None]:
     """Run PyTorch without autograd and without TF32, which cuDNN uses by default."""
     controls: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    before = [control.fp32_precision for control in controls]
-    try:
-        for control in controls:
-            control.fp32_precision = "ieee"
-        with torch.no_grad():
+    with _FLAGS, torch.no_grad():
+        before = [control.fp32_precision for control in controls]
+        try:
+            for control in controls:
+                control.fp32_precision = "ieee"
             yield
-    finally:
-        for control, precision in zip(controls, before, strict=True):
-            control.fp32_precision = precision
+        finally:
+            for control, precision in zip(controls, before, strict=True):
+                control.fp32_precision = precision
 
 
 def store_weights(model: Capture, folder: Path, device: torch.device) -> Capture:

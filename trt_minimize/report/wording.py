@@ -198,7 +198,7 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
             "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
         )
         held = [f"real data ({', '.join(repro.real_data)})"] * bool(repro.real_data)
-        held += [f"copies of your code ({', '.join(repro.copied)})"] * bool(repro.copied)
+        held += [f"copies of your files ({', '.join(repro.copied)})"] * bool(repro.copied)
         lines.append(f"The reproducer in {repro.folder} {shows}. It holds {' and '.join(held) or 'none of your data'}.")
     return lines
 

@@ -52,10 +52,10 @@ def find_lossy_layers(simulator: Simulator, asker: Asker, progress: Progress) ->
 
     progress.step("verifying")
     rest, more = [layer for layer in ranked if layer not in kept], 0
-    while not asker.ask("verify", frozenset[int]().union(*kept, *rest[:more])).status.right and more < len(rest):
+    while not asker.ask("verify", frozenset[int]().union(*kept, *rest[:more])).status.right:
+        if more >= len(rest):
+            return []  # it misses with every quantizer off
         more = 2 * more or 1  # an engine rounds in its own way, which may tip a close result
-    if not asker.ask("verify", frozenset[int]().union(*kept, *rest[:more])).status.right:
-        return []  # it misses with every quantizer off
     return [
         Suspect(
             layer, replace(alone[layer], status=Status.MISMATCH, message=simulator.describe_loss(layer)), "quantization"

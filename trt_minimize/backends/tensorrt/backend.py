@@ -74,6 +74,8 @@ class TensorRT(Backend):
             ),
             partitions=True,
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
+            rounding_remedies=("disable_tf32", "use_fp32_acc"),
+            for_fp32=("disable_tf32",),
             exclusion_option="torch_executed_ops",
             fp32_option=_FP32_OPTION if effective.get("enable_autocast") and settings.route != "compile" else None,
             other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
