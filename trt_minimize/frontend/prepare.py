@@ -87,7 +87,7 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     narrow = _narrow_export(subject, case, settings)
     case = replace(case, dynamic=dynamic, saved=_save(subject, saved, form, settings, folder, notes, narrow))
     if settings.precision and not case.saved.cast:
-        notes.append("The exported graph was cast node by node. Casting the module itself may give another result.")
+        notes.append("The model's graph was cast node by node. Casting the module itself may give another result.")
 
     def inputs_of(call: Call) -> dict[str, Any]:
         return {name: x for name, x in case.named(case.arguments(call)).items() if name in own.graph.inputs}

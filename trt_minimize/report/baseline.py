@@ -124,7 +124,7 @@ def _grew(old: Error | None, new: Error | None) -> bool:
 
 def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:
     if not matcher.unchanged:
-        sizes = f"its graph had {len(old.graph)} nodes and has {len(new.graph)}"
+        sizes = f"its graph had {len(old.graph)} nodes and now has {len(new.graph)}"
         yield f"the model: {sizes}" + (
             "" if matcher.same_model else ", with so little in common that it may be another"
         )

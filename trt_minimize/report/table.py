@@ -2,10 +2,12 @@
 
 import io
 import os
+import re
 from typing import IO
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -95,8 +97,22 @@ def _table(rows: list[wording.Row]) -> Table:
     for at in used:
         table.add_column(wording.HEADINGS[at], overflow="fold", no_wrap=wording.HEADINGS[at] == "Kind")
     for row in rows:
-        table.add_row(*(_text(row.cells[at]) for at in used))
+        table.add_row(*(_Cell(row.cells[at]) for at in used))
     return table
+
+
+class _Cell:
+    """Text in which a name that is too long for its column breaks after a dot or an underscore."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement.get(console, options, _text(self._text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = max(options.max_width, 2)
+        yield _text(re.sub(rf"(?=\S{{{width + 1}}})(\S{{1,{width - 1}}}[._])", "\\1\n", self._text))
 
 
 def _text(text: str, style: str = "") -> Text:

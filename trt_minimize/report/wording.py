@@ -24,6 +24,11 @@ _BROKEN = {
     "timeout": "FAIL: the model hangs when it is built or run.",
     None: "FAIL: the model cannot be built or run.",
 }
+_STATUSES = {
+    "new": " It is new since the baseline.",
+    "known": " The baseline has it too.",
+    "worse": " It is worse than in the baseline.",
+}
 _RULES = {
     "ties": "the order of equal values",
     "cancellation": "sums whose terms cancel",
@@ -87,7 +92,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
     ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
-    modules = list(map(_module, nodes))
+    modules = list(filter(None, map(_module, nodes)))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
     cells = (
         names,
@@ -96,11 +101,14 @@ def _row(group: list[Culprit], report: Report) -> Row:
         "\n".join(filter(None, [first.kind, *marks])),
         describe_error(worst_of(group).error, "\n"),
     )
-    module = places[0].replace("\n", ", ")
-    headline = f"{_span(first.nodes)}{f' in {module}' if module else ''} {_does(first)}."
+    where = f" in {places[0]}".replace("\n", ", ") if places[0] else ""
+    if "\n...\n" in places[0]:
+        where = f" from {modules[0]} to {modules[-1]}"
+    headline = f"{_span(first.nodes)}{where} {_does(first)}.{_STATUSES.get(marks[-1], '')}"
     if first.kind == "quantization":
         headline = (
-            f"{plural(len(group), 'layer')} must stay unquantized. The table has the error of the worst one alone."
+            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric. "
+            "The table gives the error when only the worst of them is quantized."
         )
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
     code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
@@ -216,6 +224,11 @@ def backend_name(report: Report) -> str:
 
 
 def verdict(report: Report) -> str:
+    tolerated = report.verdict == "fail" and report.exit_code == 0
+    return _verdict(report) + " Nothing is new since the baseline, so the exit code is 0." * tolerated
+
+
+def _verdict(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"INCONCLUSIVE: {report.message}"
     top1 = f"top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
