@@ -21,6 +21,7 @@ CASES = {  # the compile options of each
     "llama_8b_fp16": {},
 }
 FLAGS = {"resnet50_drift": ["--precision", "fp16", "--explain", "--fix"]}
+CAPPED, JUST_ABOVE = {"llama_3b_fp16"}, 1.05  # also hunted with this many times the floor's memory
 PEERS = ("sequential", "binary", "block", "polygraphy")
 PYTHON = (sys.executable, "-m")
 
@@ -60,20 +61,22 @@ def ours(folder, case, *flags, memory=False):
 def against_floor(folder, case):
     large = case.startswith("llama")
     floor = peer(folder, "floor", case, large)
-    if large:  # the hunt takes minutes more
-        print(
-            f"{case}, floor: {floor.seconds:.1f} s, {floor.host_bytes} bytes on the host, {floor.gpu_bytes} on the GPU",
-            flush=True,
-        )
-    run = ours(folder, case, *FLAGS.get(case, ()), memory=large)
-    facts = [f"{run.seconds:.1f} s, {run.seconds / floor.seconds:.2f} times the floor's {floor.seconds:.1f} s"]
-    facts += [f"floor: {floor.out.strip() or floor.screen[-300:]}", run.out]
-    if run.first_suspect:
-        facts.append(f"first suspect at {run.first_suspect:.1f} s")
-    for place in ("host", "gpu") if large else ():
-        peaks = [getattr(each, f"{place}_bytes") / 2**30 for each in (run, floor)]
-        facts.append(f"{place} peak {peaks[0]:.1f} GiB, against {peaks[1]:.1f} GiB")
-    print(f"{case}: {'; '.join(facts)}", flush=True)
+    print(f"{case}, floor: {floor.out.strip() or floor.screen[-300:]}; {figures(floor, floor)}", flush=True)
+    runs = {case: FLAGS.get(case, ())}
+    if case in CAPPED:
+        host, gpu = (int(peak * JUST_ABOVE / 2**20) for peak in (floor.host_bytes, floor.gpu_bytes))
+        runs[f"{case}, capped"] = ["--max-memory", f"host={host}M,gpu={gpu}M"]
+    for name, flags in runs.items():
+        run = ours(folder, case, *flags, memory=large)
+        print(f"{name}: {run.out}; {figures(run, floor)}", flush=True)
+
+
+def figures(run, floor):
+    facts = [f"{run.seconds:.1f} s ({run.seconds / floor.seconds:.2f})"]
+    for place in ("host", "gpu"):
+        if peak := getattr(run, f"{place}_bytes"):
+            facts.append(f"{place} {peak / 2**30:.1f} GiB ({peak / getattr(floor, f'{place}_bytes'):.2f})")
+    return ", ".join(facts + [f"first suspect at {run.first_suspect or 0:.1f} s"] * bool(run.first_suspect))
 
 
 def diagnosis(folder):
