@@ -6,8 +6,8 @@ from enum import Enum
 from pathlib import Path
 
 from trt_minimize.errors import InputError
-from trt_minimize.executor.memory import GIB
 
+GIB = 2**30
 MAX_INPUT_BYTES = 32 * GIB
 MAX_MODEL_BYTES = 1024 * GIB
 MAX_EXPANSION = 100  # how many times its own size an archive may unpack to, once it passes 1 GiB
