@@ -141,7 +141,7 @@ def test_memory_cap():
     files = save(nn.Sequential(nn.Linear(8, 2**20), nn.Tanh()))
     for cap in ("24", "0G"):
         run(*files, "--max-memory", cap).refused("such as 24G")
-    run(*files, "--max-memory", "host=520 MiB").inconclusive("needs about 0.535 GiB on the host")
+    assert not run(*files, "--max-memory", "host=520 MiB").inconclusive("needs about 0.535 GiB").report["calls"]
     flags = (*planted("tanh", log="builds.log"), "--jobs", 2, "--max-memory", "1.2GB")
     run(*files, *flags).found("tanh")
     assert len({line.split()[0] for line in Path("builds.log").read_text().splitlines()}) == 1

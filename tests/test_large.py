@@ -38,7 +38,7 @@ def hunt_layers(*faults):
 def test_culprit_that_reproduces_the_build_needs_no_second_one(fault, names):
     result, kinds = hunt_layers(fault)
     result.found(names)
-    assert "Reproduce" in kinds and "Verify" not in kinds
+    assert "Reproduce" in kinds and "Verify" not in kinds and "not built a second time" in result.out
 
 
 def test_pair_that_no_segment_holds_is_found():

@@ -56,7 +56,7 @@ def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) ->
     names = ([each[-1].module or each[-1].name] if in_layers else [node.name for node in each] for each in ranked)
     report.ranking = list(dict.fromkeys(name for each in names for name in each))
     report.complete = last.findings.complete and not first.findings.obstacles
-    report.notes += dict.fromkeys(note for each in searches for note in each.findings.notes)
+    report.notes += dict.fromkeys(note for each in searches for note in (*each.findings.notes, *each.oracle.notes))
     report.graph = _graph(first.oracle.program, first.evidence)
     gaps = (outcome.gap for outcome in first.evidence.scanned.values() if outcome.gap)
     report.tolerance_rules = sorted({*report.tolerance_rules, *(rule for gap in gaps for rule in gap.rules)})

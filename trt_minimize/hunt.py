@@ -24,6 +24,7 @@ from trt_minimize.errors import Inconclusive, Stopped, no_room
 from trt_minimize.executor.pool import Pool
 from trt_minimize.frontend.prepare import Prepared, lowered_precision, prepare, prepare_unexported
 from trt_minimize.frontend.subject import NotExportable, choose_device, input_paths, load_subject
+from trt_minimize.frontend.widening import weights_of
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.precision import Plan
@@ -158,6 +159,7 @@ class Hunt:
             report.samples = [sample.name for sample in refusal.samples]
             prepared = prepare_unexported(refusal, settings, repeat, folder)
         else:
+            budget.check_weights(self._pool, weights_of(subject.exported), settings)
             self._user_names = list(calls_of(subject.graph))
             between(self._user_names, settings.start, settings.end, settings.skip)
             report.samples = [sample.name for sample in subject.samples]

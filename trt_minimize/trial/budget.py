@@ -1,14 +1,16 @@
 """How much memory each trial needs, and how much a hunt may use. The factors are estimates."""
 
 import gc
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import psutil
 import torch
+from torch import Tensor
 
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.memory import GIB, Memory
 from trt_minimize.executor.pool import Pool
+from trt_minimize.graph.layout import storage_of
 from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
 
@@ -27,10 +29,25 @@ def need(program: Program | None, names: Collection[str] | None, settings: Setti
     inside = program.nodes.keys() if names is None else set(names)
     read = {operand for name in inside for operand in program.nodes[name].operands} - inside
     weights, values = program.nbytes(read & program.constants), _VALUE_COPIES * program.nbytes(read - program.constants)
-    if program.device.type != "cuda":
+    return _need(weights, values, settings)
+
+
+def _need(weights: int, values: int, settings: Settings) -> Memory:
+    if torch.device(settings.device or "cpu").type != "cuda":
         return Memory(weights + values)
     copies = _TENSORRT_COPIES if settings.backend == "tensorrt" else Memory(1.0, 1.0)
     return copies * weights + Memory(0, values)
+
+
+def check_weights(pool: Pool, weights: Iterable[Tensor], settings: Settings) -> None:
+    """Before the model is run: raises `Inconclusive` if the user's cap is too small for the weights alone."""
+    size = sum({storage_of(each): each.nbytes for each in weights if each.layout is torch.strided}.values())
+    _check(pool, _need(size, 0, settings) + _process(torch.device(settings.device or "cpu")))
+
+
+def _check(pool: Pool, least: Memory) -> None:
+    if not least.fits(pool.cap):
+        raise Inconclusive(f"One build of this model needs about {least}, and --max-memory allows {pool.cap}.")
 
 
 def limit_workers(pool: Pool, device: torch.device) -> None:
@@ -41,8 +58,7 @@ def limit_workers(pool: Pool, device: torch.device) -> None:
 def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
     """Tell the pool what it may use. Raises `Inconclusive` if the user's cap is less than their own build needs."""
     process = _process(device)
-    if not (least := whole + process).fits(pool.cap):
-        raise Inconclusive(f"One build of this model needs about {least}, and --max-memory allows {pool.cap}.")
+    _check(pool, least := whole + process)
     release(whole)
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     free = Memory(psutil.virtual_memory().available, gpu)

@@ -23,6 +23,10 @@ from trt_minimize.trial.specs import Names, Trial
 LARGE = 2 * GIB  # of weights
 _SEGMENTS = 16
 _OVERLAP, _LEAST_OVERLAP = 0.25, 4  # the share of the next segment's nodes that a segment has too, and their number
+_NOTE = (
+    "The model is large, so it was not built a second time to verify the list. The culprits alone give the same wrong "
+    "outputs as your build, and each segment of the rest is right."
+)
 
 
 def is_large(context: Context) -> bool:
@@ -64,7 +68,7 @@ class LargeOracle(FunctionalOracle):
         outcome: Outcome = self.submit(Reproduce(self.names(held))).result()
         if outcome.status is not Status.MATCH or not all(_is_harmless(each.result()) for each in rest):
             return None
-        self._reproduced = True
+        self._reproduced, self.notes = True, (_NOTE,)
         return outcome
 
     @cached_property

@@ -26,6 +26,7 @@ class GraphOracle(ABC):
     """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
 
     faithful = False
+    notes: tuple[str, ...] = ()  # for the report, on how it came by its answers
 
     def __init__(self, runner: Runner, verdict: Runner) -> None:
         self.runner, self.context, self.program = runner, runner.context, runner.context.program
