@@ -27,6 +27,12 @@ def with_elements(program: Program, names: Collection[str]) -> frozenset[str]:
     return frozenset(names).union(elements)
 
 
+def _read_only_among(program: Program, nodes: list[Node]) -> set[str]:
+    """The values of `nodes` that need not outlast them. In the original graph, a later cut may take a view of any."""
+    inside = set() if program.original else {node.name for node in nodes} - program.helpers
+    return {name for name in inside.difference(program.graph.outputs) if inside.issuperset(program.users[name])}
+
+
 class Hybrid:
     """It keeps the model's state, and writes to the inputs that the model writes to."""
 
@@ -46,6 +52,7 @@ class Hybrid:
             self._steps.append((None, cuts.returned_sizes(program)))
         else:
             self._steps.append((Engine(lowering, cuts.whole(program), variant, self._constant), []))
+        self._temporary = {name for _, nodes in self._steps for name in _read_only_among(program, nodes)}
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         """The model's results, flat."""
@@ -58,7 +65,7 @@ class Hybrid:
                 values[name].copy_(got.pop(output))
             values |= got
             with exactly():  # as in the search: TF32 would undo what holding a node is for
-                computed = execute(nodes, program.unboxed(read))
+                computed = (each for each in execute(nodes, program.unboxed(read)) if each[0] not in self._temporary)
                 values |= {name: boxed(x) for name, x in computed if name in self._held or name not in values}
             self._constants |= {name: values[name] for name in program.constants & values.keys()}
         results = [program.unboxed(read)(leaf.name) if isinstance(leaf, Ref) else leaf for leaf in program.results]
