@@ -95,6 +95,43 @@ def test_finds_exactly_the_planted_faults(case):
     assert found.complete and not found.latent and not found.unscanned
 
 
+class SlowVerdict(Formula):
+    """The user's build is still running until `lead` builds have been asked for, or until it is waited for."""
+
+    def __init__(self, size, bug, lead):
+        super().__init__(size, bug)
+        self.lead, self.verdict, self.before_verdict = lead, Future(), None
+        self.verdict.set_running_or_notify_cancel()
+        self.verdict.result = lambda: self.finish() or bug(self.everything)
+
+    def finish(self):
+        if not self.verdict.done():
+            self.before_verdict = len(self.builds)
+            self.verdict.set_result(None)
+
+    def answer(self, build, value):
+        if len(self.builds) >= self.lead:
+            self.finish()
+        return super().answer(build, value)
+
+    def whole(self, attempt=0):
+        return super().whole(attempt) if attempt else self.verdict
+
+
+@quick
+@given(graphs_with_faults(), st.integers(0, 60))
+def test_when_the_verdict_comes_changes_no_answer(case, lead):
+    size, producers, faults = case
+    slow = SlowVerdict(size, any_of(faults), lead)
+    assert search(size, None, producers, oracle=slow)[0] == search(size, any_of(faults), producers)[0]
+
+
+def test_pair_is_narrowed_down_before_the_verdict():
+    slow = SlowVerdict(300, any_of({frozenset([150, 151]): WRONG}), lead=1000)
+    found, builds = search(300, None, oracle=slow)
+    assert [each.nodes for each in found.culprits] == [{150, 151}] and builds - slow.before_verdict <= 1
+
+
 @quick
 @given(st.integers(1, 12), st.randoms(use_true_random=False))
 def test_shrink_leaves_no_node_to_drop_whatever_the_predicate(size, random):
