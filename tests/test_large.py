@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from support import hunt, planted
+from support import Net, hunt, planted
 from trt_minimize.trial import large
+
+FAR_PAIR = {"at": "tanh_30", "with": ["tanh_1"]}
 
 
 @pytest.fixture(autouse=True)
@@ -25,10 +27,10 @@ class Residual(nn.Module):
         return x + self.linear(x).tanh().neg() * 0.5
 
 
-def hunt_layers(*faults):
+def hunt_layers(*faults, head=lambda x: x):
     """Returns the result, and the kinds of trial that were built."""
     torch.manual_seed(0)
-    result = hunt(nn.Sequential(*(Residual() for _ in range(32))), *planted(*faults), "--log", "log")
+    result = hunt(nn.Sequential(*(Residual() for _ in range(32)), Net(head)), *planted(*faults), "--log", "log")
     return result, {json.loads(line)["kind"] for line in Path("log").read_text().splitlines()}
 
 
@@ -41,8 +43,14 @@ def test_culprit_that_reproduces_the_build_needs_no_second_one(fault, names):
     assert "Reproduce" in kinds and "Verify" not in kinds and "not built a second time" in result.out
 
 
-def test_pair_that_no_segment_holds_is_found():
-    hunt_layers("tanh_9", {"at": "tanh_30", "with": ["tanh_1"]})[0].found(["tanh_1", "tanh_30"], "tanh_9")
+@pytest.mark.parametrize("by", [1.5, 100])
+def test_pair_that_no_segment_holds_is_found(by):
+    hunt_layers({"at": "add_9", "by": by}, FAR_PAIR)[0].found(["tanh_1", "tanh_30"], "add_9")
+
+
+def test_harmless_node_reproduces_nothing_where_ties_are_excused():
+    result, _ = hunt_layers("cos", FAR_PAIR, head=lambda x: (x + 1e-6 * x.cos(), x.topk(2)[1]))
+    assert result.found(["tanh_1", "tanh_30"]).names("latent") == [["cos"]]
 
 
 def test_pair_that_the_culprit_hides_is_found():
@@ -51,8 +59,7 @@ def test_pair_that_the_culprit_hides_is_found():
 
 
 def test_node_that_is_wrong_only_when_cut_out_is_not_blamed():
-    edge, pair = {"at": "tanh_9", "at_edge": True}, {"at": "tanh_30", "with": ["tanh_1"]}
-    hunt_layers(edge, pair)[0].found(["tanh_1", "tanh_30"])
+    hunt_layers({"at": "tanh_9", "at_edge": True}, FAR_PAIR)[0].found(["tanh_1", "tanh_30"])
 
 
 def test_nan_is_verified_in_full():

@@ -94,7 +94,7 @@ class Judge:
             for name in missed(near=False):
                 retry("ties", name, rules[name])
         if any(gaps[name].severity[1] <= MOST_GROWTH for name in missed()):
-            rules = self.allowing_for_sums(cut, read, {name: read(name) for name in got} if cut.whole else expected)
+            rules = self.allowing_for_sums(cut, read, expected)
             for name in (name for name in missed() if rules[name].summing):
                 retry("fp16_sums", name, rules[name])
         if missed():

@@ -21,11 +21,11 @@ from trt_minimize.judge.metrics import by_metrics, cosine_error, looks_like_scor
 from trt_minimize.outcome import Agreement, Gap, Outcome
 from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.settings import Variant
-from trt_minimize.store.tensors import TensorStore
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.score import Score, make_calls
 
-Results = Callable[[int], TensorStore]  # the results of the call at an index, by their labels
+Results = dict[str, Tensor]  # of one call, by their labels
+Judged = Callable[[int, Results, Results], Results]  # (a call's index, PyTorch's, the model's) -> what is to be judged
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,11 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
 
 
 def run_model(
-    context: Context, build: Callable[[], Model], reference: Results | None = None, keep_in: Results | None = None
+    context: Context, build: Callable[[], Model], judged: Judged | None = None
 ) -> tuple[Outcome, Model | None]:
-    """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built.
-
-    Its results are compared with `reference`, or else with PyTorch's, and are written to `keep_in`.
-    """
+    """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built."""
     _ = context.backend  # its errors are the user's set-up, and no failure of a build
-    run = _Run(context, build, reference or (lambda index: context.case.expected(context.case.calls[index])), keep_in)
+    run = _Run(context, build, judged)
     if broken := make_calls(context.case.calls, run.call):
         return broken, None
     run.look_back(0)
@@ -78,15 +75,12 @@ def run_model(
 
 
 class _Run:
-    def __init__(
-        self, context: Context, build: Callable[[], Model], reference: Results, keep_in: Results | None
-    ) -> None:
+    def __init__(self, context: Context, build: Callable[[], Model], judged: Judged | None) -> None:
         self.model: Model | None = None
         self.agreement = Agreement()
         self._measured: set[str] = set()
         self.score = Score(context.case.calls)
-        self._context, self._case, self._build = context, context.case, build
-        self._reference, self._keep_in = reference, keep_in
+        self._context, self._case, self._build, self._judged = context, context.case, build, judged
         self._recent: deque[tuple[int, dict[str, Tensor], dict[str, Tensor]]] = deque()
         self._failed_build: Exception | None = None
         settings, floor = context.settings, context.backend.traits.rounding
@@ -99,16 +93,14 @@ class _Run:
             model = self._model_for(call)
             arguments = case.arguments(call, model.cast)
             live = observe(model.call, arguments, case.names)
-            expected = {label: self._reference(index)[label] for label in case.labels[call.values]}
+            expected = {label: case.expected(call)[label] for label in case.labels[call.values]}
             if (count := len(outputs_among(live))) != (wanted := len(outputs_among(expected))):
                 raise RuntimeError(f"the lowered graph returned {count} outputs where {wanted} were expected")
         inputs = {f"input {name}": tensor for name, tensor in case.named(arguments).items()}
         for label in live.keys() - expected.keys():  # an input that only the lowered model writes to
             expected[label] = case.named(case.arguments(call))[label.removeprefix("input ")]
         got = {label: self._widened((inputs | live)[label], expected[label]) for label in expected}
-        if self._keep_in:
-            for label, tensor in got.items():
-                self._keep_in(index)[label] = tensor
+        got = self._judged(index, expected, got) if self._judged else got
         for label, gap in self._gaps(call, expected, got).items():
             said = f"After call {index + 1}, {label} is not what PyTorch leaves in it." if label in inputs else ""
             self.score.add(index, [gap], said)

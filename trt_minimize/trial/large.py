@@ -10,13 +10,16 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+import torch
+from torch import Tensor
+
 from trt_minimize.executor.memory import GIB
 from trt_minimize.executor.pool import Lazy
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import PLAIN
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.direct import partly_lowered, run_model
+from trt_minimize.trial.direct import Results, partly_lowered, run_model
 from trt_minimize.trial.oracles import FunctionalOracle
 from trt_minimize.trial.specs import Names, Trial
 
@@ -38,13 +41,25 @@ def is_large(context: Context) -> bool:
 
 @dataclass(frozen=True)
 class Reproduce(Trial):
-    """The model with only `nodes` lowered, compared with the outputs of the user's own build."""
+    """Judges the outputs of the user's own build, less the error that lowering only `nodes` makes."""
 
     nodes: Names
 
     def run(self, context: Context) -> Outcome:
+        def without_their_error(index: int, expected: Results, got: Results) -> Results:
+            built = context.case.built(index)
+            return {label: _corrected(built[label], got[label], expected[label]) for label in got}
+
         held = context.program.nodes.keys() - self.nodes - context.program.helpers
-        return run_model(context, partial(partly_lowered, context, held, PLAIN), reference=context.case.built)[0]
+        return run_model(context, partial(partly_lowered, context, held, PLAIN), without_their_error)[0]
+
+
+def _corrected(built: Tensor, reproduced: Tensor, expected: Tensor) -> Tensor:
+    """`expected`, moved by as much as the other two differ. Where that has no meaning, it is `built`."""
+    if not built.shape == reproduced.shape == expected.shape:
+        return built
+    wide, reproduced = torch.promote_types(expected.dtype, torch.float32), reproduced.to(built.device)
+    return torch.where(built == reproduced, expected, (built.to(wide) - reproduced.to(wide) + expected).to(built.dtype))
 
 
 class LargeOracle(FunctionalOracle):
@@ -77,7 +92,9 @@ class LargeOracle(FunctionalOracle):
         program = self.program
         operands = ({operand for name in unit for operand in program.nodes[name].operands} for unit in program.units)
         before = list(itertools.accumulate((program.nbytes(each & program.constants) for each in operands), initial=0))
-        by_share = itertools.groupby(range(len(program.units)), key=lambda at: before[at] * _SEGMENTS // before[-1])
+        by_share = itertools.groupby(
+            range(len(program.units)), key=lambda at: before[at] * _SEGMENTS // (before[-1] or 1)
+        )
         runs = [list(run) for _, run in by_share]
         return [
             frozenset(run + following[: max(_LEAST_OVERLAP, int(_OVERLAP * len(following)))])

@@ -50,8 +50,13 @@ class Whole(Trial):
     variant: Variant = PLAIN
 
     def run(self, context: Context) -> Outcome:
-        keep_in = context.case.built if self == Whole() else None
-        return direct.run_model(context, partial(direct.users_build, context, self.variant), keep_in=keep_in)[0]
+        def kept(index: int, _: direct.Results, got: direct.Results) -> direct.Results:
+            for label, tensor in got.items():
+                context.case.built(index)[label] = tensor
+            return got
+
+        build = partial(direct.users_build, context, self.variant)
+        return direct.run_model(context, build, kept if self == Whole() else None)[0]
 
 
 @dataclass(frozen=True)
