@@ -126,6 +126,16 @@ def test_when_the_verdict_comes_changes_no_answer(case, lead):
     assert search(size, None, producers, oracle=slow)[0] == search(size, any_of(faults), producers)[0]
 
 
+def test_pair_is_not_blamed_if_only_the_users_own_build_fails():
+    class OwnBuild(Formula):
+        def whole(self, attempt=0):
+            return self.answer("whole", WRONG)
+
+    oracle = OwnBuild(40, lambda nodes: WRONG if {20, 21} <= nodes and len(nodes) < 30 else RIGHT)
+    found, _ = search(40, None, oracle=oracle)
+    assert not found.culprits and not found.complete
+
+
 def test_pair_is_narrowed_down_before_the_verdict():
     slow = SlowVerdict(300, any_of({frozenset([150, 151]): WRONG}), lead=1000)
     found, builds = search(300, None, oracle=slow)

@@ -165,7 +165,7 @@ class Search:
             self._progress.step("looking for nodes that fail together")
             self._asker.start("verify", NONE)
             suspect = find_cause(self._scope, NONE, whole, self._asker)
-            if self._asker.oracle.faithful or self._asker.ask("verify", NONE).status.failed:
+            if self._asker.ask("verify", NONE).status.failed:
                 self._add(suspect)
 
     def _verify(self, found: Findings) -> bool:

@@ -40,11 +40,17 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
 
 def start_finding_cause(nodes: Sequence[int], asker: Asker) -> None:
     """Make the small builds that `find_cause` will ask for if the model turns out to give wrong values."""
-    first = _failing(failure := Outcome(Status.MISMATCH), asker, tries=1)
-    if len(region := narrow(nodes, first)) < len(nodes):
-        if not asker.oracle.faithful:
-            asker.start("verify", NONE)
-        if witness := _shrunk(region[: shortest_prefix(region, first)], NONE, failure, first, asker):
+    failing = _failing(failure := Outcome(Status.MISMATCH), asker, tries=1)
+
+    def first(sets: Sequence[NodeSet]) -> int | None:
+        if (at := failing(sets)) is not None:
+            asker.start("verify", NONE)  # the slowest of them
+        return at
+
+    region = narrow(nodes, first)
+    if len(region) < len(nodes):
+        witness = _shrunk(region[: shortest_prefix(region, first)], NONE, failure, first, asker)
+        if witness:
             asker.start("probe", witness, TRIES)
 
 
