@@ -148,7 +148,8 @@ def test_mask_of_the_dtypes_own_minimum_follows_the_cast(precision):
 def test_row_that_is_wholly_masked_is_the_same_after_the_cast(as_tensor):
     def attend(x, hidden):
         least = torch.finfo(x.dtype).min
-        return (x + hidden * (torch.tensor(least) if as_tensor else least)).softmax(-1).sin()
+        mask = hidden * (torch.tensor(least) if as_tensor else least)
+        return (x + mask).softmax(-1).sin(), x * (mask != least)
 
     inputs = torch.randn(4, 8), torch.ones(4, 8).triu()
     hunt(attend, "--precision", "fp16", inputs=inputs).passed()

@@ -168,7 +168,7 @@ def _with_narrow_masks(model: Capture, settings: Settings) -> list[Capture]:
     if not settings.precision:
         return [model]
     nodes = tuple(node.mapped(partial(narrow_extreme, DTYPES[settings.precision])) for node in model.graph.nodes)
-    return [replace(model, graph=replace(model.graph, nodes=nodes))] * (nodes != model.graph.nodes) + [model]
+    return [model] if nodes == model.graph.nodes else [replace(model, graph=replace(model.graph, nodes=nodes)), model]
 
 
 def _narrow_export(subject: Subject, case: Case, settings: Settings) -> ExportedProgram | None:

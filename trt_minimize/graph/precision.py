@@ -111,7 +111,7 @@ class Plan:
             follows = _names_dtype(node) and self._follows(node.name) and node.name not in self._widen
             if follows:
                 node = node.mapped(lambda leaf: self._program.precision if leaf is torch.float32 else leaf)
-            if node.name not in self._widen and (dtype := self._dtype.get(node.name)):
+            if node.name not in self._widen and (dtype := self._compute.get(node.name) or self._dtype.get(node.name)):
                 node = node.mapped(partial(narrow_extreme, dtype))
             in_place = node.name in self._program.writes or node.name in self._program.aliases
             compute = torch.float32 if node.name in self._widen else self._compute.get(node.name)
