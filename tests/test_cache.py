@@ -76,7 +76,8 @@ def test_a_change_to_the_options_the_inputs_or_the_code_is_a_miss():
 
 PLUG_IN = """import json, os, pathlib, planted
 def backend(gm, inputs):
-    return planted.backend(gm, inputs, {"faults": [json.loads(%s)]})
+    is_canary = any(node.name == "canary" for node in gm.graph.nodes)
+    return gm if is_canary else planted.backend(gm, inputs, {"faults": [json.loads(%s)]})
 """
 
 

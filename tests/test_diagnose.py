@@ -238,6 +238,17 @@ def test_reproducer_gets_the_file_that_its_plug_in_reads():
     assert repro["verified"] and sorted(repro["copied"]) == ["faults.json", "planted.py", "reader.py"]
 
 
+def test_reproducer_gets_no_weights_and_says_what_it_misses():
+    torch.save(torch.ones(2), "private.pt")
+    Path("loader.py").write_text(
+        "import torch, planted\ndef backend(gm, inputs):\n    torch.load('private.pt')\n"
+        "    return planted.backend(gm, inputs, {'faults': [{'at': 'tanh', 'how': 'raise'}]})"
+    )
+    result = hunt(chain, "--backend", "loader.py:backend", "--repro", "out")
+    assert not result.field("repro")[0]["verified"] and not list(Path("out").rglob("private.pt"))
+    assert "private.pt" in result.report["notes"][-1]
+
+
 def test_reproducer_takes_8_bit_floats():
     x = torch.randn(4, 8).to(torch.float8_e4m3fn)
     result = hunt(lambda x: x.t().float(), *planted({"at": "t", "how": "raise"}), "--repro", "out", inputs=[x])

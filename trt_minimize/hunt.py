@@ -141,7 +141,7 @@ class Hunt:
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
             if start_whole and self._log.cache and verdict.context.searched:
-                verdict = with_cache(verdict, self._log.cache, self._traits.data_files)
+                verdict = with_cache(verdict, self._log.cache)
             yield prepared, verdict
 
     def _load(self, device: torch.device, folder: Path) -> Prepared:

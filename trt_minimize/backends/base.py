@@ -96,7 +96,6 @@ class Traits:
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     fp32_option: str | None = None  # the option that lists patterns of modules which its autocast leaves alone
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
-    data_files: tuple[Path, ...] = ()  # what a plug-in or an --import module read in order to build a graph
 
 
 class Backend(ABC):

@@ -27,6 +27,7 @@ from trt_minimize.diagnose.faults import Facts, Fault, Inquiry
 from trt_minimize.diagnose.script import Script, describe_ops
 from trt_minimize.diagnose.specimen import Specimen, take_specimen
 from trt_minimize.executor.reply import failure, tally
+from trt_minimize.frontend.reads import files_read
 from trt_minimize.frontend.sources import backend_sources, code_files
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status, signature
@@ -41,6 +42,7 @@ from trt_minimize.trial.specs import Trial
 _SEEDS, _MOST_ARGUMENTS = 3, 6
 _MOST_ALONE = 16  # tensors that are tried one by one when they cannot all be random
 _CALLS, _FLAKY_CALLS = 4, 20
+_SETTINGS_FILES = (".cfg", ".ini", ".json", ".toml", ".txt", ".yaml", ".yml")  # others may hold private weights
 _START_SECONDS = 120  # for a new process to import its libraries
 
 
@@ -63,7 +65,7 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
                 return [], ["No reproducer was written, since the loss from quantization is no fault of the backend."]
             process = stack.enter_context(_new_process(inquiry.settings))
             stack.callback(process.kill)
-            script, specimen, cures = _smallest(inquiry, fault)
+            script, specimen, symptom, cures = _smallest(inquiry, fault)
             ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in fault.entry.nodes)
             try:
                 folder = new_folder(inquiry.settings.repro, f"{number:02}-{'-'.join(list(ops)[:2])}")
@@ -73,17 +75,14 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
                 notes.append(f"A reproducer could not be written: {error}")
             else:
                 repro = Repro(str(folder), False, list(specimen.real), copied=copied)
-                running.append((Written(fault, repro, "", describe_ops(specimen), cures), process))
-        for each, process in running:
+                running.append((Written(fault, repro, "", describe_ops(specimen), cures), symptom, process))
+        for each, symptom, process in running:
             out, err = "", "It did not end in time."
             with suppress(subprocess.TimeoutExpired):
                 out, err = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)
             said = out[out.find("FAULT: ") :] if "FAULT: " in out else ""
-            is_wrong_value = each.fault.first.outcome.status is Status.MISMATCH
-            verified = (
-                process.returncode == 1 and bool(said) and (said.startswith("FAULT: wrong") or not is_wrong_value)
-            )
-            written.append(replace(each, said=said * verified, repro=replace(each.repro, verified=verified)))
+            verified = process.returncode == 1 and bool(said) and _is_like(symptom, said.removeprefix("FAULT: "))
+            written.append(replace(each, said=said if verified else "", repro=replace(each.repro, verified=verified)))
             if not verified:
                 last = (out or err).strip().rpartition("\n")[2]
                 notes.append(f"The reproducer in {each.repro.folder} ended with: {last}")
@@ -104,9 +103,10 @@ def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
 
 
 def _copy_plug_in(inquiry: Inquiry, folder: Path) -> list[str]:
-    """Put the plug-in and the --import modules beside the script, with the user's modules and files that they need."""
+    """Put the plug-in and the --import modules beside the script, with the modules and settings that they need."""
     sources, data = backend_sources(inquiry.settings), dict[Path, Path]()
-    for file in filter(Path.is_file, inquiry.traits.data_files):
+    read = files_read(inquiry.searches[0].oracle.runner.pool.folder)
+    for file in (file for file in read if file.suffix in _SETTINGS_FILES and file.is_file()):
         places = [file.relative_to(source.parent) for source in sources if file.is_relative_to(source.parent)]
         data |= {place: file for place in places or [file] if not place.is_absolute() and ".." not in place.parts}
     code = {file.relative_to(source.parent): file for source in sources for file in code_files(source)}
@@ -128,7 +128,7 @@ runpy.run_path(path, run_name="__main__")"""
     return subprocess.Popen([sys.executable, "-B", "-c", code], errors="replace", **pipes)
 
 
-def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen, list[str]]:
+def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen, str | None, list[str]]:
     """Drift, and a fault in the original graph, may show only at the whole model's outputs."""
     may_need_all = fault.first.drift or fault.oracle.program.original
     for nodes in (fault.first.witness, None) if may_need_all else (fault.first.witness,):
@@ -138,8 +138,8 @@ def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen, list[st
         shrinker = _Shrinker(fault, script, specimen)
         if shrinker.symptom:
             cures = shrinker.start_cures(small := shrinker.small(specimen))
-            return script, shrinker.anonymous(small), list(cures)
-    return script, specimen, []
+            return script, shrinker.anonymous(small), shrinker.symptom, list(cures)
+    return script, specimen, None, []
 
 
 def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple[Script, Specimen]:
@@ -251,6 +251,16 @@ class RunScript(Trial):
             return None
         if said:
             failure(RuntimeError(said))  # notes a corrupted CUDA context
-        if not said or said.startswith("wrong"):
-            return (said or "").partition(":")[0]
-        return signature(Status.ERROR.value, said)
+        return _symptom(said or "")
+
+
+def _symptom(said: str) -> str:
+    return said.partition(":")[0] if not said or said.startswith("wrong") else signature(Status.ERROR.value, said)
+
+
+def _is_like(symptom: str | None, said: str) -> bool:
+    """Whether a new process has the same kind of failure, and not another, such as a file that its plug-in misses."""
+    if symptom is None or symptom in (Status.CRASH.value, Status.TIMEOUT.value):
+        return True
+    words = 1 if symptom.startswith("wrong") else 2  # of an error, up to the type of the exception
+    return _symptom(said).split()[:words] == symptom.split()[:words]

@@ -1,32 +1,33 @@
-"""The data files that a plug-in reads. A cached outcome depends on them, and a reproducer needs them."""
+"""The data files that a plug-in or an --import module reads, on which cached outcomes and reproducers depend."""
 
 import inspect
 import itertools
 import os
 import sys
 import traceback
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-_DEPTH = 5  # calls between the plug-in and `open`: enough for `torch.load`, and too few for a compiler's own files
-_found: dict[tuple[Path, ...], set[Path]] = defaultdict(set)  # it lasts, since a module is imported only once
-_watched: list[tuple[Path, ...]] = []
+_DEPTH = 5  # calls between the user's code and `open`: enough for `torch.load`, and too few for a compiler's own files
+_LIST = "files-read"
+_watched: dict[Path, Path] = {}  # a source -> the list that its reads go into
 
 
-@contextmanager
-def noting_reads(sources: Sequence[Path]) -> Iterator[set[Path]]:
-    """Gives the files that the code in `sources` has opened for reading in any such block, as it named them."""
+def watch_reads(sources: Sequence[Path], folder: Path) -> None:
+    """From now on, list in `folder` what the code in `sources` reads in this process."""
+    _watched.clear()
+    _watched.update(dict.fromkeys(sources, folder / _LIST))
     if sources:
         _install()
-    _watched.append(key := tuple(sources))
-    try:
-        yield _found[key]
-    finally:
-        _watched.pop()
+
+
+def files_read(folder: Path) -> list[Path]:
+    """By any process that lists them in `folder`, as the code named them."""
+    names = (folder / _LIST).read_bytes().split(b"\0")[:-1] if (folder / _LIST).exists() else []
+    return [Path(os.fsdecode(name)) for name in dict.fromkeys(names)]
 
 
 @cache
@@ -35,10 +36,16 @@ def _install() -> None:
 
 
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or not _watched or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+    if event != "open" or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_RDWR):
         return
-    path, sources = Path(os.fsdecode(arguments[0])), _watched[-1]
-    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 1, 1 + _DEPTH)
-    callers = (Path(frame.f_code.co_filename).resolve() for frame, _ in frames)
-    if path.suffix not in (".py", ".pyc") and any(file.is_relative_to(each) for file in callers for each in sources):
-        _found[sources].add(path)
+    name, frames = os.fsencode(arguments[0]), traceback.walk_stack(inspect.currentframe())
+    callers = [_resolved(frame.f_code.co_filename) for frame, _ in itertools.islice(frames, 1, 1 + _DEPTH)]
+    for source, listing in list(_watched.items()) if not name.endswith((b".py", b".pyc")) else ():
+        if any(file.is_relative_to(source) for file in callers):
+            with suppress(OSError), listing.open("ab") as file:  # the hunt may have ended
+                file.write(name + b"\0")
+
+
+@cache
+def _resolved(file: str) -> Path:
+    return Path(file).resolve()

@@ -1,17 +1,18 @@
 """A runner that takes outcomes from `--cache` where it can, and puts new ones there."""
 
 import math
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from trt_minimize.executor.task import FROM_OUTSIDE
+from trt_minimize.frontend.reads import files_read
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.store.cache import TrialCache
-from trt_minimize.store.log import digest
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.keys import Keys, file_digest
 from trt_minimize.trial.runner import Runner, on_result
@@ -20,19 +21,49 @@ from trt_minimize.trial.specs import Probe, Scan, Trial, Whole
 _SAME_ERROR = 0.1  # two builds of one model may differ by this share of their error
 
 
-def with_cache(verdict: Runner, cache: TrialCache, data_files: Iterable[Path]) -> Runner:
+@dataclass(frozen=True)
+class _Generation:
+    """A part of every key. It stands for what is not known before the trials run, and is replaced when that changes."""
+
+    name: str
+    files: dict[str, str] = field(default_factory=dict)  # the digest of each data file that its trials have read
+
+
+class _Cache:
+    """The entries of one generation of one set-up."""
+
+    def __init__(self, verdict: Runner, store: TrialCache) -> None:
+        self._store, self._folder, self._set_up = store, verdict.pool.folder, Keys(verdict.context).set_up
+        known = store.get(self._set_up, _Generation)
+        self.generation: _Generation = known or _Generation(uuid4().hex)
+        if any(file_digest(Path(file)) != had for file, had in self.generation.files.items()):
+            self.renew()
+        store.put(self._set_up, self.generation)  # now, so that a hunt which starts beside this one joins it
+        self.get, self._lock = store.get, threading.Lock()
+
+    def renew(self) -> None:
+        self.generation = _Generation(uuid4().hex, {file: file_digest(Path(file)) for file in self.generation.files})
+
+    def put(self, key: str, value: Any) -> None:
+        with self._lock:
+            files = self.generation.files
+            files |= {str(file): file_digest(file) for file in files_read(self._folder) if str(file) not in files}
+            self._store.put(self._set_up, self.generation)
+        self._store.put(key, value)
+
+
+def with_cache(verdict: Runner, store: TrialCache) -> Runner:
     """A runner of the same hunt, whose verdict has been started.
 
     No key covers everything: the driver may have changed, or a file inside the backend's package. So if the user's
-    build no longer does what it did when the model was last hunted, a new generation of keys begins.
+    build no longer does what it did when the model was last hunted, no earlier outcome is used.
     """
-    set_up = digest([Keys(verdict.context).set_up, [file_digest(file) for file in data_files]])
-    whole = verdict.submit(Whole())
-    runner = _CachingRunner(verdict, verdict.context, cache, cache.get(set_up, str) or set_up)
+    whole, cache = verdict.submit(Whole()), _Cache(verdict, store)
+    runner = _CachingRunner(verdict, verdict.context, cache)
     earlier = cache.get(runner.keys.in_model(Whole()), Outcome)
     if earlier and _is_lasting(whole.result()) and not _alike(earlier, whole.result()):
-        cache.put(set_up, generation := uuid4().hex)
-        runner = _CachingRunner(verdict, verdict.context, cache, generation)
+        cache.renew()
+        runner = _CachingRunner(verdict, verdict.context, cache)
     key = runner.keys.in_model(Whole())
     on_result(whole, lambda outcome: cache.put(key, outcome) if _is_lasting(outcome) else None)
     return runner
@@ -44,13 +75,13 @@ def _alike(first: Outcome, second: Outcome) -> bool:
 
 
 class _CachingRunner(Runner):
-    def __init__(self, like: Runner, context: Context, cache: TrialCache, generation: str) -> None:
+    def __init__(self, like: Runner, context: Context, cache: _Cache) -> None:
         super().__init__(context, like.pool, like.log)
         self.futures = like.futures if context is like.context else {}
-        self.keys, self._cache, self._generation = Keys(context, generation), cache, generation
+        self.keys, self._cache = Keys(context, cache.generation.name), cache
 
     def with_context(self, context: Context) -> Runner:
-        return _CachingRunner(self, context, self._cache, self._generation)
+        return _CachingRunner(self, context, self._cache)
 
     def start(self, key: str, trial: Trial) -> Future[Any]:
         """From the cache, as far as it goes. A cut that was right stays right when other layers change."""

@@ -3,8 +3,8 @@
 import gc
 import itertools
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -16,7 +16,7 @@ from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool
 from trt_minimize.executor.reply import failure, tally
 from trt_minimize.frontend.imports import import_module
-from trt_minimize.frontend.reads import noting_reads
+from trt_minimize.frontend.reads import watch_reads
 from trt_minimize.frontend.sources import backend_sources
 from trt_minimize.graph.ir import Graph, Node, Ref, to_module
 from trt_minimize.hooks import Hooks
@@ -34,7 +34,7 @@ class Canary:
 
     def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
         warm_up(settings, pool, hooks)
-        self._ask = lambda op: pool.submit(partial(_traits, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
+        self._ask = lambda op: pool.submit(partial(_try_op, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
         self._first = self._ask(_OPS[0])
 
     def traits(self) -> Traits:
@@ -54,7 +54,8 @@ def warm_up(settings: Settings, pool: Pool, hooks: Hooks | None = None) -> None:
     """Have every worker open the backend before its next trial."""
     plug_in = settings.backend if is_plug_in(settings.backend) else None
     isolation, seconds = (settings.imports, plug_in, settings.device), settings.timeout + _IMPORT_SECONDS[not plug_in]
-    pool.set_up(partial(_open, settings, hooks or Hooks()), seconds, isolation)
+    watch_reads(sources := backend_sources(settings), pool.folder)
+    pool.set_up(partial(_open, settings, hooks or Hooks(), sources, pool.folder), seconds, isolation)
 
 
 def backend_for(settings: Settings, hooks: Hooks) -> Backend:
@@ -67,9 +68,10 @@ def backend_for(settings: Settings, hooks: Hooks) -> Backend:
     return backend
 
 
-def _open(settings: Settings, hooks: Hooks) -> None:
+def _open(settings: Settings, hooks: Hooks, sources: list[Path], folder: Path) -> None:
     """Pay for a worker's imports and its CUDA context while the parent loads the model."""
-    with suppress(InputError, Inconclusive), noting_reads(backend_sources(settings)):  # the canary reports errors
+    watch_reads(sources, folder)
+    with suppress(InputError, Inconclusive):  # the canary reports these
         backend_for(settings, hooks)
         if settings.device and settings.device.startswith("cuda"):
             torch.cuda.set_device(settings.device)
@@ -77,14 +79,9 @@ def _open(settings: Settings, hooks: Hooks) -> None:
     gc.freeze()  # Torch-TensorRT collects several times in each build, and each time would scan every module
 
 
-def _traits(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
+def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
-    with noting_reads(backend_sources(settings)) as files:
-        backend = backend_for(settings, hooks)
-        return _try_op(backend, settings, op) or replace(backend.traits, data_files=tuple(sorted(files)))
-
-
-def _try_op(backend: Backend, settings: Settings, op: str) -> Outcome | None:
+    backend = backend_for(settings, hooks)
     graph = Graph(("x",), (), (Node("canary", op, (Ref("x"),)),), ("canary",))
     x = torch.linspace(-1, 1, 32, device=settings.device).reshape(4, 8)
     source = Source(to_module(graph, {}, unwrap=backend.unwraps), [x.clone()], partial=True)
@@ -101,4 +98,4 @@ def _try_op(backend: Backend, settings: Settings, op: str) -> Outcome | None:
     got = got.float() if isinstance(got, torch.Tensor) and got.dtype is backend.traits.rounding else got
     if not (gap := compare(to_module(graph, {})(x)[0], got, Rule(torch.bfloat16))).ok:
         return Outcome(Status.MISMATCH, message=f"the result was wrong. {gap.detail}".strip())
-    return None
+    return backend.traits
