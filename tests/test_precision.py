@@ -156,6 +156,33 @@ def test_row_that_is_wholly_masked_is_the_same_after_the_cast(as_tensor):
     hunt(attend, "--precision", "fp16", *planted("sin"), inputs=inputs).found("sin")
 
 
+class CastsOnlyWhenNarrow(nn.Module):
+    """As T5's norm does."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(64))
+
+    def forward(self, x):
+        x = x * x.float().pow(2).mean(-1, keepdim=True).rsqrt()
+        if self.weight.dtype is torch.float16:
+            x = x.to(self.weight.dtype)
+        return (self.weight * x * 10).exp().log1p()
+
+
+def test_cast_that_only_the_narrow_model_makes():
+    model, x = CastsOnlyWhenNarrow(), torch.randn(4, 64)
+    found = report(model, x, precision="fp16", fix=True)
+    assert found.complete and [node.name for node in found.culprits[0].nodes] == ["exp", "log1p"]
+    torch.testing.assert_close(apply_fix(model, x, found)(x), model(x), rtol=1e-2, atol=1e-2)
+
+
+def test_graph_in_bf16_is_judged_at_the_limit_of_the_precision_asked_for():
+    layer = nn.Sequential(nn.Linear(8, 8), Net(lambda x: x.float().tanh().to(torch.bfloat16).sin()))
+    found = report(torch.fx.symbolic_trace(layer).bfloat16(), torch.randn(4, 8).bfloat16(), precision="fp16")
+    assert (found.verdict, found.error.allowed) == ("pass", 8e-3)
+
+
 def test_fix_for_a_model_that_has_changed_is_refused():
     model, inputs = models.build("fp16_overflow")
     found = report(model, inputs, precision="fp16", fix=True)

@@ -185,7 +185,7 @@ def _narrow_export(subject: Subject, case: Case, settings: Settings) -> Exported
 
 def _following(wide: Capture, narrow: ExportedProgram | None, subject: Subject, settings: Settings) -> frozenset[str]:
     if narrow is None:
-        return frozenset()
+        return subject.widened
     graph = narrow.graph if subject.graph is subject.exported.graph else subject.graph
     return following_casts(wide, capture(narrow, graph, settings, functional=False))
 

@@ -46,6 +46,7 @@ class Subject:
     path: Path | None = None  # the archive that holds the model as it was given
     given: Model | None = None  # the model in its own half precision, if the rest of this is that model in fp32
     dtype: torch.dtype = torch.float32  # of the weights, as they were given
+    widened: frozenset[str] = frozenset()  # the nodes of a given graph that named its half precision
 
 
 def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.device) -> Subject:
@@ -87,8 +88,9 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         return Subject(exported, model.graph, wide, notes, code, path=path, given=model, dtype=dtype)
     given = moved_module(model, device, share_parameters=True)
     given = given.to(dtype) if settings.precision else given  # a cast also takes the buffers that were left in fp32
-    subject = _as_subject(moved_module(model, device, False).float(), wide, settings, device, notes, code, path)
-    return replace(subject, given=given, dtype=dtype)
+    widened = widening.widen_literals(in_fp32 := moved_module(model, device, False).float())
+    subject = _as_subject(in_fp32, wide, settings, device, notes, code, path)
+    return replace(subject, given=given, dtype=dtype, widened=widened)
 
 
 def _as_subject(

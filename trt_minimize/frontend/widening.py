@@ -38,11 +38,21 @@ def widened_sample(sample: Sample) -> Sample:
     return Sample(sample.name, lambda: copied(sample.read(), widened))
 
 
+def widen_literals(model: nn.Module) -> frozenset[str]:
+    """Write fp32 wherever a graph in `model` names a half precision. Returns the names of those nodes."""
+    changed = set()
+    for module in (each for each in model.modules() if isinstance(each, fx.GraphModule)):
+        for node in module.graph.nodes:
+            if any(leaf is not _wide_dtype(leaf) for leaf in pytree.tree_leaves((node.args, node.kwargs))):
+                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wide_dtype)
+                changed.add(node.name)
+        module.recompile()
+    return frozenset(changed)
+
+
 def widened_program(program: ExportedProgram) -> ExportedProgram:
     """`program` is a copy, and is changed. Its nodes' `meta` is out of date afterwards, so it must be traced again."""
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wide_dtype)
+    widen_literals(program.graph_module)
     weights = {**program.state_dict, **program.constants}
     wide = pytree.tree_map_only(Tensor, lambda tensor: widened(tensor.detach()), weights)
     parameters = {k: nn.Parameter(wide[k], x.requires_grad) for k, x in weights.items() if isinstance(x, nn.Parameter)}
@@ -64,7 +74,26 @@ def following_casts(wide: Capture, narrow: Capture) -> frozenset[str]:
 
     before, after = named_dtypes(wide), named_dtypes(narrow)
     changed = (before[key] for key in before.keys() & after.keys() if after[key][1] & HALVES.keys())
-    return frozenset(name for name, dtypes in changed if torch.float32 in dtypes)
+    return frozenset(name for name, dtypes in changed if torch.float32 in dtypes) | _cast_only_in(narrow, wide)
+
+
+def _cast_only_in(narrow: Capture, wide: Capture) -> set[str]:
+    """The nodes of `wide` whose result is cast down only in `narrow`, as by `if weight.dtype == torch.float16`."""
+
+    def places(model: Capture) -> dict[str, object]:
+        origins = ((node, model.origins[node.name]) for node in model.graph.nodes)
+        return {node.name: (at.module, at.source, node.op, at.occurrence) for node, at in origins}
+
+    in_narrow, in_wide = places(narrow), {place: wide.origins[name].name for name, place in places(wide).items()}
+    lines = {(origin.module, origin.source) for origin in wide.origins.values()}
+    readers = Counter(operand for node in narrow.graph.nodes for operand in node.operands)
+    found = set()
+    for node in narrow.graph.nodes:
+        origin, dtype = narrow.origins[node.name], getattr(narrow.examples.get(node.name), "dtype", None)
+        is_added = node.kind in ("to", "type_as") and dtype in HALVES and (origin.module, origin.source) not in lines
+        if is_added and readers[operand := node.operands[0]] == 1 and in_narrow.get(operand) in in_wide:
+            found.add(in_wide[in_narrow[operand]])
+    return found
 
 
 def _wide_dtype(leaf: Any) -> Any:

@@ -57,8 +57,9 @@ class Plan:
         if not kept:
             return []
         return [
-            f"{len(kept)} of the nodes, starting with {kept[0]}, still compute in a wider dtype, since the export "
-            "names that dtype. If the model says `.to(x.dtype)` there, hunt the module itself to have it cast."
+            f"{len(kept)} of the nodes, starting with {kept[0]}, still compute in a wider dtype, since the graph "
+            "names that dtype. If the model says `.to(x.dtype)` there, they were not tested as a cast model runs them. "
+            "To test that, cast the model before it is exported or compiled, and use --reference float."
         ]
 
     def rules(self, cut: Cut, settings: Settings, floor: torch.dtype | None) -> dict[str, Rule]:
@@ -152,7 +153,7 @@ class Plan:
         if floats:
             self._compute[node.name] = dtype
         if node.name in self._recorded:
-            self._dtype[node.name] = dtype
+            self._dtype[node.name] = low if self._follows(node.name) else dtype
 
 
 def narrow_extreme(dtype: torch.dtype, value: Any) -> Any:

@@ -65,7 +65,7 @@ class Program:
     folder: Path
     device: torch.device
     precision: torch.dtype | None
-    follows: frozenset[str] = frozenset()  # the user's nodes that name a dtype, but the model's own, whatever it is
+    follows: frozenset[str] = frozenset()  # the user's nodes that give the model's own dtype, whatever it is
     original: bool = False  # the user's own graph, with its in-place writes, and not the functional form
     bases: Mapping[str, str] = field(default_factory=dict)  # a value in written memory -> the first value in it
     writes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a node -> the bases that it overwrites
