@@ -76,6 +76,10 @@ _NOT_QUANTIZATION = (
     "Quantization loss does not explain this failure, so the build is at fault. "
     "Hunt again without --reference float to compare it with the quantized model."
 )
+_ONLY_OWN_BUILD = (
+    "Your own build fails, but the exported graph in which culprits are sought is right when it is built. "
+    "Export must have lost the difference. Export the model just as you build it, and hunt that file."
+)
 _AT_AN_EDGE = "it goes wrong only when the culprit beside it runs in PyTorch"
 
 
@@ -91,7 +95,7 @@ def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> l
     if notes or found.notes:
         return notes
     if found.matched and not report.culprits:
-        return ["Only your own build fails. Its nodes are right when they are exported as ATen ops and built again."]
+        return [_ONLY_OWN_BUILD]
     return []
 
 

@@ -11,6 +11,7 @@ import torch
 
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.executor.reply import tally
+from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Report
@@ -50,10 +51,18 @@ def save_fix(inquiry: Inquiry, path: Path) -> Report:
         if outcome.status is Status.MATCH:
             shutil.move(draft, path)
             notes = ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
+            notes += _how_to_call(oracle.context.case)
             if any(n.op == QUANTIZE and n.name not in fix.changes.unquantized_nodes for n in program.graph.nodes):
                 notes += [_NEEDS_MODELOPT] * (inquiry.settings.backend == "eager")
             return replace(report, fix=replace(fix, saved=str(path)), notes=report.notes + notes)
     return replace(report, notes=[*report.notes, f"{path} was not written: {why}."])
+
+
+def _how_to_call(case: Case) -> list[str]:
+    """An exported program takes each argument either by position or by name, where a module takes both."""
+    args, kwargs = pytree.tree_unflatten(case.names, pytree.tree_structure(case.arguments(case.calls[0])))
+    listed = ", ".join([*(str(each).replace("'", "") for each in args), *(f"{key}=..." for key in kwargs)])
+    return [f"Pass the saved model its arguments in exactly this form: model({listed})."] * (len(case.names) > 1)
 
 
 @dataclass(frozen=True)

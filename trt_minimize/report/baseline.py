@@ -12,6 +12,7 @@ from trt_minimize.report.model import Culprit, Error, Report, Suite, entries
 
 _GROWTH = 10.0
 _STRUCTURAL = ("type", "shape", "dtype", "non_finite")
+_DIAGNOSING = ("explain", "fix", "repro", "save_fix")  # they change no culprit
 _NARROWING = ("start", "end", "skip", "verdict_only")
 
 
@@ -130,7 +131,7 @@ def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:
         )
     for before, after in ((old.environment, new.environment), (old.settings, new.settings)):
         for key in dict.fromkeys([*before, *after]):
-            if before.get(key) != after.get(key):
+            if before.get(key) != after.get(key) and key not in _DIAGNOSING:
                 yield f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}"
 
 

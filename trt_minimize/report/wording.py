@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trt_minimize.outcome import signature
 from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults, worst_of
@@ -94,12 +94,15 @@ def _row(group: list[Culprit], report: Report) -> Row:
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
     modules = list(filter(None, map(_module, nodes)))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
+    error = worst_of(group).error
+    if error and first.kind == "quantization":  # the limit is for all the layers together
+        error = replace(error, allowed=None)
     cells = (
         names,
         "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
         "\n".join(filter(None, places)),
         "\n".join(filter(None, [first.kind, *marks])),
-        describe_error(worst_of(group).error, "\n"),
+        describe_error(error, "\n"),
     )
     where = f" in {places[0]}".replace("\n", ", ") if places[0] else ""
     if "\n...\n" in places[0]:
@@ -108,7 +111,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     if first.kind == "quantization":
         headline = (
             f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric. "
-            "The table gives the error when only the worst of them is quantized."
+            "The table shows what one layer costs when no other is quantized."
         )
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
     code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
@@ -167,9 +170,10 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
         return ""
     if error.detail:
         return error.detail
-    if error.metric in ("top1", "cosine") and error.value is not None and error.allowed is not None:
+    if error.metric in ("top1", "cosine") and error.value is not None:
         name = "top-1 agreement" if error.metric == "top1" else "cosine similarity"
-        return f"{name} {1 - error.value:.6g}{separator}needs {1 - error.allowed:.6g}"
+        needs = "" if error.allowed is None else f"{separator}needs {1 - error.allowed:.6g}"
+        return f"{name} {1 - error.value:.6g}{needs}"
     value = "unbounded" if error.value is None else f"{error.value:.2g}"
     limit = "" if error.allowed is None else f"{separator}limit {error.allowed:.2g}"
     return f"{_MEASURES.get(error.metric, error.metric)} {value}{limit}"
@@ -247,13 +251,14 @@ def _verdict(report: Report) -> str:
 def summary(report: Report) -> list[str]:
     """The lines that follow the faults."""
     lines = []
-    if report.cosine is not None:
+    if report.cosine is not None and not (report.error and report.error.metric == "non_finite"):
         against = f" to PyTorch's outputs in {report.reference}" if report.reference else ""
         lines.append(f"The cosine similarity{against} is {report.cosine:.6f}.")
     count = plural(len(report.culprits), "culprit")
     if report.verdict == "fail":
         if report.complete:
-            held = "left unquantized" if report.quantization == "loss" else "run in PyTorch"
+            held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
+            held = "left unquantized" if report.quantization == "loss" else held
             these = "this culprit is" if len(report.culprits) == 1 else f"these {count} are"
             lines.append(f"The list is verified complete: the model matches when {these} {held}.")
         elif report.settings.get("verdict_only"):
@@ -275,6 +280,8 @@ def summary(report: Report) -> list[str]:
         lines.append(
             f"Against the baseline: {new} new, {known}, {len(report.fixed)} fixed. {report.regression}".strip()
         )
+        if report.verdict == "fail" and report.exit_code == 3:
+            lines.append("The exit code is 3, because a list that is not complete may be hiding a new fault.")
     lines += (f"Changed: {change}" for change in report.changed)
     if (coverage := report.coverage).nodes and (coverage.lowered or report.verdict != "fail"):
         ops = Counter(re.sub(r"(_\d+)?( \(as lowered\))?$", "", name) for name in coverage.in_pytorch)
@@ -326,7 +333,7 @@ def next_step(report: Report) -> str:
         return "Next: say how much error your task can bear, as with --metric top1=0.99, and add --fix to meet that."
     if not asked.get("fix"):
         return "Next: add --fix to find the smallest change that makes the outputs match."
-    if not is_loss and not asked.get("repro"):
+    if not (is_loss or asked.get("repro") or asked.get("backend") == "eager"):
         return "Next: add --explain --repro DIR to write a bug report for the backend's maintainers."
     return ""
 
