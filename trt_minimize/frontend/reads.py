@@ -39,13 +39,13 @@ def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" or isinstance(arguments[0], int) or arguments[2] & (os.O_WRONLY | os.O_RDWR):
         return
     name, frames = os.fsencode(arguments[0]), traceback.walk_stack(inspect.currentframe())
-    callers = [_resolved(frame.f_code.co_filename) for frame, _ in itertools.islice(frames, 1, 1 + _DEPTH)]
+    callers = [frame.f_code.co_filename for frame, _ in itertools.islice(frames, 1, 1 + _DEPTH)]
     for source, listing in list(_watched.items()) if not name.endswith((b".py", b".pyc")) else ():
-        if any(file.is_relative_to(source) for file in callers):
+        if any(_is_in(source, file) for file in callers):
             with suppress(OSError), listing.open("ab") as file:  # the hunt may have ended
                 file.write(name + b"\0")
 
 
 @cache
-def _resolved(file: str) -> Path:
-    return Path(file).resolve()
+def _is_in(source: Path, file: str) -> bool:
+    return Path(file).resolve().is_relative_to(source)
