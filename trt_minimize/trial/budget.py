@@ -1,4 +1,4 @@
-"""How much memory each trial needs, and how much a hunt may use. The factors are estimates."""
+"""How much memory each trial needs, and how much a hunt may use. The factors fit a Llama built by TensorRT-RTX."""
 
 import gc
 from collections.abc import Collection, Iterable
