@@ -2,7 +2,7 @@
 
 Two facts stand in for that build. With only the culprits lowered, the model gives the outputs of the user's own
 build, so nothing else is wrong there that shows. And each overlapping segment of the rest is right, so the culprits
-hide no other fault. If either is in doubt, the model is verified as any other is.
+hide no fault that lies within one. If either is in doubt, the model is verified as any other is.
 """
 
 import itertools
@@ -33,7 +33,7 @@ _NOTE = (
 
 
 def is_large(context: Context) -> bool:
-    """And judged by the usual rule: a metric or a quantization step says nothing of how alike two wrong results are."""
+    """Whether the model is large, and is judged by a rule under which one error can be subtracted from another."""
     program, hooks = context.program, context.hooks
     own_rule = context.settings.metrics or hooks.compare or hooks.reference or program.quantized
     return program.nbytes(program.graph.constants) > LARGE and not own_rule
