@@ -44,12 +44,14 @@ class _Cache:
     def renew(self) -> None:
         self.generation = _Generation(uuid4().hex, {file: file_digest(Path(file)) for file in self.generation.files})
 
-    def put(self, key: str, value: Any) -> None:
+    def put(self, entries: dict[str, Any]) -> None:
+        """The entries of one trial, after the files that it may have read."""
         with self._lock:
             files = self.generation.files
             files |= {str(file): file_digest(file) for file in files_read(self._folder) if str(file) not in files}
             self._store.put(self._set_up, self.generation)
-        self._store.put(key, value)
+        for key, value in entries.items():
+            self._store.put(key, value)
 
 
 def with_cache(verdict: Runner, store: TrialCache) -> Runner:
@@ -65,7 +67,7 @@ def with_cache(verdict: Runner, store: TrialCache) -> Runner:
         cache.renew()
         runner = _CachingRunner(verdict, verdict.context, cache)
     key = runner.keys.in_model(Whole())
-    on_result(whole, lambda outcome: cache.put(key, outcome) if _is_lasting(outcome) else None)
+    on_result(whole, lambda outcome: cache.put({key: outcome}) if _is_lasting(outcome) else None)
     return runner
 
 
@@ -98,11 +100,11 @@ class _CachingRunner(Runner):
 
         def keep(result: Any) -> None:
             outcomes = result if isinstance(result, list) else [result]
+            by_cut = zip(cuts, outcomes, strict=True) if len(cuts) == len(outcomes) else ()
+            entries = {cut: outcome for cut, outcome in by_cut if outcome.status.right}
             if result is not None and all(_is_lasting(each) for each in outcomes if isinstance(each, Outcome)):
-                cache.put(in_model, result)
-            for cut, outcome in zip(cuts, outcomes, strict=True) if len(cuts) == len(outcomes) else ():
-                if outcome.status.right:
-                    cache.put(cut, outcome)
+                entries[in_model] = result
+            cache.put(entries)
 
         if not isinstance(trial, Scan):
             on_result(future := super().start(key, trial), keep)
