@@ -60,6 +60,7 @@ def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
     process = _process(device)
     _check(pool, least := whole + process)
     release(whole)
+    torch.cuda.empty_cache()  # the activations of a small model can be large too
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     free = Memory(psutil.virtual_memory().available, gpu)
     wanted = Memory(max(least.host * _GROWTH, _LEAST.host), max(least.gpu * _GROWTH, _LEAST.gpu))
