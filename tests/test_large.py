@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from support import Net, hunt, planted
-from trt_minimize.trial import large
+from trt_minimize.trial import context
 
 FAR_PAIR = {"at": "tanh_30", "with": ["tanh_1"]}
 
 
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr(large, "LARGE", 0)
+    monkeypatch.setattr(context, "LARGE", 0)
 
 
 class Residual(nn.Module):

@@ -44,7 +44,7 @@ from trt_minimize.trial import budget
 from trt_minimize.trial.cached import with_cache
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.large import LargeOracle, is_large
+from trt_minimize.trial.large import LargeOracle
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle
 from trt_minimize.trial.quantization import QuantizationOracle
 from trt_minimize.trial.runner import Runner
@@ -203,7 +203,7 @@ class Hunt:
         faithful = not (prepared.rewritten or prepared.has_effects or prepared.case.saved.cast)
         if prepared.quantization == "loss":
             return QuantizationOracle(runner, verdict, faithful)
-        kind = LargeOracle if is_large(runner.context) else FunctionalOracle
+        kind = LargeOracle if runner.context.is_large else FunctionalOracle
         return kind(runner, verdict, faithful, self._traits.partitions)
 
     def _hunt(self, prepared: Prepared, verdict: Runner) -> None:

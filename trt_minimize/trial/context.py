@@ -13,6 +13,7 @@ import torch
 
 from trt_minimize.backends.base import Backend, InvalidCut
 from trt_minimize.errors import InputError
+from trt_minimize.executor.memory import GIB
 from trt_minimize.executor.reply import failure
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph import cuts
@@ -27,6 +28,8 @@ from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Settings, Variant
 from trt_minimize.store.log import digest
 from trt_minimize.trial.canary import backend_for
+
+LARGE = 2 * GIB  # of weights
 
 
 class Failed(Exception):
@@ -72,6 +75,14 @@ class Context:
     def builds_our_graph(self) -> bool:
         """Whether the verdict comes from a graph of ours, as it does for a plug-in or for an export under a cast."""
         return self.case.saved.program is None and self.case.saved.module is None
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether the model is large, and is judged by a rule under which one error can be subtracted from another."""
+        program, hooks = self.functional, self.hooks
+        if program is None or self.settings.metrics or hooks.compare or hooks.reference or program.quantized:
+            return False
+        return program.nbytes(program.graph.constants) > LARGE
 
     @cached_property
     def backend(self) -> Backend:

@@ -60,6 +60,10 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
     )
 
 
+def only_lowered(context: Context, nodes: frozenset[str], variant: Variant) -> Model:
+    return partly_lowered(context, context.program.nodes.keys() - nodes - context.program.helpers, variant)
+
+
 def run_model(
     context: Context, build: Callable[[], Model], judged: Judged | None = None
 ) -> tuple[Outcome, Model | None]:

@@ -13,30 +13,21 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from trt_minimize.executor.memory import GIB
 from trt_minimize.executor.pool import Lazy
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import PLAIN
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.direct import Results, partly_lowered, run_model
+from trt_minimize.trial.direct import Results, only_lowered, run_model
 from trt_minimize.trial.oracles import FunctionalOracle
 from trt_minimize.trial.specs import Names, Trial
 
-LARGE = 2 * GIB  # of weights
 _SEGMENTS = 16
 _OVERLAP, _LEAST_OVERLAP = 0.25, 4  # the share of the next segment's nodes that a segment has too, and their number
 _NOTE = (
     "The model is large, so it was not built a second time to verify the list. The culprits alone give the same wrong "
     "outputs as your build, and each segment of the rest is right."
 )
-
-
-def is_large(context: Context) -> bool:
-    """Whether the model is large, and is judged by a rule under which one error can be subtracted from another."""
-    program, hooks = context.program, context.hooks
-    own_rule = context.settings.metrics or hooks.compare or hooks.reference or program.quantized
-    return program.nbytes(program.graph.constants) > LARGE and not own_rule
 
 
 @dataclass(frozen=True)
@@ -50,8 +41,7 @@ class Reproduce(Trial):
             built = context.case.built(index)
             return {label: _corrected(built[label], got[label], expected[label]) for label in got}
 
-        held = context.program.nodes.keys() - self.nodes - context.program.helpers
-        return run_model(context, partial(partly_lowered, context, held, PLAIN), without_their_error)[0]
+        return run_model(context, partial(only_lowered, context, self.nodes, PLAIN), without_their_error)[0]
 
 
 def _corrected(built: Tensor, reproduced: Tensor, expected: Tensor) -> Tensor:

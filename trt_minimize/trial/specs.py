@@ -51,7 +51,7 @@ class Whole(Trial):
 
     def run(self, context: Context) -> Outcome:
         def kept(index: int, _: direct.Results, got: direct.Results) -> direct.Results:
-            for label, tensor in got.items():
+            for label, tensor in got.items() if context.is_large else ():
                 context.case.built(index)[label] = tensor
             return got
 
@@ -151,6 +151,4 @@ class InPlace(Lasting):
     variant: Variant = PLAIN
 
     def run(self, context: Context) -> Outcome:
-        program = context.program
-        held = program.nodes.keys() - self.nodes - program.helpers
-        return direct.run_model(context, partial(direct.partly_lowered, context, held, self.variant))[0]
+        return direct.run_model(context, partial(direct.only_lowered, context, self.nodes, self.variant))[0]
