@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from trt_minimize.executor.pool import open_pool
-from trt_minimize.hunts import Hunter
+from trt_minimize.hunt.hunter import Hunter
 from trt_minimize.settings import Settings
 
 TEXT = "The harbour froze early that year, and the ferry stayed in port until the middle of March."

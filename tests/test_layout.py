@@ -7,16 +7,11 @@ from support import TESTS
 LAYERS = [
     "__main__",
     "cli",
-    "capturing",
-    "minimizer",
-    "hunts",
-    "suite_file",
-    "flags",
-    "script",
+    "api",
     "hunt",
-    "scope",
+    "observe",
+    "config",
     "diagnose",
-    "describe",
     "trial",
     "search",
     "runtime",
@@ -28,12 +23,10 @@ LAYERS = [
     "store",
     "report",
     "compare",
-    "hooks",
     "outcome",
     "settings",
     "torch_private",
     "errors",
-    "quiet",
 ]
 
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from trt_minimize.errors import Inconclusive, InputError
 
 if TYPE_CHECKING:
-    from trt_minimize.capturing import capture
-    from trt_minimize.minimizer import (
+    from trt_minimize.api.apply import apply_fix
+    from trt_minimize.api.capture import capture
+    from trt_minimize.api.minimizer import (
         TensorRTMinimizer,
         TensorRTMinimizerSetting,
         TensorRTMinizerSetting,
         assert_matches,
         lower_mod_default,
     )
-    from trt_minimize.runtime.apply import apply_fix
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,5 +36,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"apply_fix": ".runtime.apply", "capture": ".capturing"}.get(name, ".minimizer")
+    module = {"apply_fix": ".api.apply", "capture": ".api.capture"}.get(name, ".api.minimizer")
     return getattr(importlib.import_module(module, __name__), name)

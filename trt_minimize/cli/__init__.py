@@ -9,7 +9,7 @@ from contextlib import suppress
 import click
 
 from trt_minimize.cli.doctor import doctor
-from trt_minimize.cli.hunt import hunt, suite
+from trt_minimize.cli.models import hunt, suite
 from trt_minimize.cli.saved import diff, show
 from trt_minimize.cli.script import run_script
 from trt_minimize.errors import Inconclusive, InputError, no_room, summarize

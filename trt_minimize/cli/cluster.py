@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trt_minimize.cli.session import Session
+from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import Inconclusive, InputError, Stopped, summarize
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.report.files import new_folder
 from trt_minimize.report.model import Entry, Report
 from trt_minimize.store.log import TrialLog
-from trt_minimize.suite_file import Plan
 
 T = TypeVar("T")
 _RETRIES = 3
@@ -127,7 +127,7 @@ def _received(returned: _Returned, plan: Plan, log: TrialLog) -> Entry:
 
 def _hunt(plan: Plan, folder: Path, home: Path, flags: Mapping[str, Any]) -> _Returned:
     """On a node, in the shipped copy of `folder`. A file outside that must be where it is on the caller's machine."""
-    from trt_minimize.hunts import Hunter
+    from trt_minimize.hunt.hunter import Hunter
 
     moved: dict[str, str] = {}
 

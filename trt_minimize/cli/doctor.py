@@ -9,9 +9,9 @@ from importlib import metadata
 import click
 
 from trt_minimize import __version__
+from trt_minimize.config.flags import command
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
-from trt_minimize.flags import command
 from trt_minimize.report.wording import inert, printable
 from trt_minimize.settings import Settings
 
@@ -28,7 +28,7 @@ def doctor(backend: str) -> int:
         import torch
 
         from trt_minimize.frontend.subject import choose_device
-        from trt_minimize.hooks import Hooks
+        from trt_minimize.judge.hooks import Hooks
         from trt_minimize.trial.canary import Canary
 
         installed = {dist.name.replace("_", "-"): dist.version for dist in reversed(list(metadata.distributions()))}

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from trt_minimize.cli.outputs import Outputs
-from trt_minimize.flags import PATH, command
+from trt_minimize.config.flags import PATH, command
 from trt_minimize.report import baseline
 from trt_minimize.report.files import read_report
 

@@ -12,17 +12,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from trt_minimize.cli.hunt import baseline_of, finish, hunt_all
+from trt_minimize.cli.models import baseline_of, finish, hunt_all
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
+from trt_minimize.config.flags import GROUPS, PATH, check_has_culprits, command, settings_from
+from trt_minimize.config.suite_file import read_suite
 from trt_minimize.errors import InputError, Stopped
-from trt_minimize.flags import GROUPS, PATH, check_has_culprits, command, settings_from
 from trt_minimize.frontend.imports import absolute
+from trt_minimize.observe.recorder import Recorder
 from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Suite
-from trt_minimize.script.recorder import Recorder
 from trt_minimize.settings import MAX_CALLS, MAX_MIB, Settings
-from trt_minimize.suite_file import read_suite
 
 _GRACE_SECONDS = 1.0, 10.0  # for a script to end by itself, and then after it is signalled
 _NOTHING = (
@@ -107,7 +107,7 @@ def _run_child(
     """Returns how the script ended, if not well. After Ctrl-C, the hunt goes on with what was captured."""
     (handed := session.folder / "recorder.pickle").write_bytes(pickle.dumps(recorder))
     ours = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({ours!r}); __import__('trt_minimize.script.child').script.child.main()"
+    code = f"import sys; sys.path.append({ours!r}); __import__('trt_minimize.observe.child').observe.child.main()"
     with subprocess.Popen([sys.executable, "-c", code, handed, *script], stdout=output[0], stderr=output[1]) as child:
         for handle in output:
             os.close(handle)

@@ -39,7 +39,7 @@ class Session:
             with self._alarm.armed():
                 self.progress.step("starting")
                 (self._warming or _import_in_background()).join()
-                from trt_minimize.hunts import Hunter
+                from trt_minimize.hunt.hunter import Hunter
 
                 hunter = Hunter(self._pool, self.progress, self.log, hints=self._hints)
                 return hunter.hunt(model, list(inputs) if inputs else None, settings)
@@ -87,7 +87,7 @@ def _import_in_background(then: Callable[[], None] = lambda: None) -> Thread:
     """On a thread, where no signal handler runs: torch aborts if an exception interrupts its import."""
 
     def run() -> None:
-        importlib.import_module("trt_minimize.hunts")
+        importlib.import_module("trt_minimize.hunt.hunter")
         then()
 
     (thread := Thread(target=run, daemon=True)).start()

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trt_minimize.backends.base import Traits
-from trt_minimize.describe import Searched
 from trt_minimize.graph.program import Call
 from trt_minimize.report.model import Culprit, Report, faults
 from trt_minimize.search.evidence import Suspect, nodes_of
 from trt_minimize.search.problem import NodeSet, Progress
 from trt_minimize.settings import Settings
-from trt_minimize.trial.oracles import GraphOracle
+from trt_minimize.trial.oracles import GraphOracle, Searched
 
 Facts = dict[int, dict[str, Any]]  # the index of a culprit -> fields of `Culprit` that a step has found
 

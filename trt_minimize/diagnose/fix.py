@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from trt_minimize import describe
 from trt_minimize.diagnose.assess import Assess, Assessment, UnfixedLatency
 from trt_minimize.diagnose.faults import Fault, Inquiry
 from trt_minimize.diagnose.recipes import modules_of, start_recipe
@@ -23,7 +22,7 @@ from trt_minimize.graph.ir import GETITEM, op_name
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Status
-from trt_minimize.report.model import Changes, Fix
+from trt_minimize.report.model import Changes, Fix, error_of
 from trt_minimize.report.wording import folded, plural, short_op
 from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.evidence import nodes_of
@@ -67,7 +66,7 @@ def find_fix(inquiry: Inquiry) -> Fix:
                 recipe=recipe(),
                 graph=oracle.program.digest,
                 error_before=report.error,
-                error_after=describe.error(result.outcome.gap),
+                error_after=error_of(result.outcome.gap),
                 lowered_share=1 - len(result.in_pytorch) / len(oracle.program.listed(oracle.program.nodes)),
                 fp32_share=len(changes.fp32_nodes) / len(oracle.program.listed(oracle.program.nodes)),
                 tried_in_fp32=sorted(curve) if len(curve) > 1 else [],

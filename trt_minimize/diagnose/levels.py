@@ -16,7 +16,7 @@ from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import record, store_weights
 from trt_minimize.graph.shapes import Symbols
-from trt_minimize.hooks import Hooks
+from trt_minimize.judge.hooks import Hooks
 from trt_minimize.judge.judge import Judge
 from trt_minimize.outcome import Status
 from trt_minimize.runtime.engine import Engine, Lowering

@@ -17,9 +17,9 @@ from trt_minimize.graph.ir import Node, call, execute, preferring, refs
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Call, Program, Reader, boxed
 from trt_minimize.graph.record import exactly
-from trt_minimize.hooks import Hooks
 from trt_minimize.judge import noise, steps, ties
 from trt_minimize.judge.caller import ask_compare_fn, run_reference
+from trt_minimize.judge.hooks import Hooks
 from trt_minimize.judge.metrics import by_metrics, looks_like_scores
 from trt_minimize.judge.parts import labelling, part_labels
 from trt_minimize.judge.sums import HalfSums

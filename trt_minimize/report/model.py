@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from trt_minimize.outcome import Gap
+
 SCHEMA_VERSION = 1
 
 Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift", "quantization"]
@@ -262,3 +264,7 @@ def faults(culprits: list[Culprit]) -> list[list[Culprit]]:
 def worst_of(repeats: list[Culprit]) -> Culprit:
     """The one whose error stands for the fault."""
     return max(repeats, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
+
+
+def error_of(gap: Gap | None) -> Error | None:
+    return Error(gap.metric, gap.value, gap.allowed, gap.relative_l2, gap.max_abs, gap.detail) if gap else None

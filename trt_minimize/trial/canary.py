@@ -19,7 +19,7 @@ from trt_minimize.frontend.imports import import_module
 from trt_minimize.frontend.reads import watch_reads
 from trt_minimize.frontend.sources import backend_sources
 from trt_minimize.graph.ir import Graph, Node, Ref, to_module
-from trt_minimize.hooks import Hooks
+from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.settings import Settings
 

@@ -21,7 +21,7 @@ from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Graph, Node, resolve
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program, Reader
-from trt_minimize.hooks import Hooks
+from trt_minimize.judge.hooks import Hooks
 from trt_minimize.judge.judge import Judge, Values
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.runtime.engine import Engine, Lowering

@@ -5,12 +5,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from trt_minimize.graph.ir import REGIONS
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.classify import Findings
+from trt_minimize.search.evidence import Evidence
 from trt_minimize.search.problem import NONE, NodeSet, Ranking, Topology
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.parts import Combined, split
@@ -169,3 +171,12 @@ class OriginalOracle(GraphOracle):
 
     def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
         return self.probe(self.everything - held, attempt)
+
+
+@dataclass(frozen=True)
+class Searched:
+    """One graph's search. A later one holds an earlier one's culprits in PyTorch, and so has the last word."""
+
+    oracle: GraphOracle
+    evidence: Evidence
+    findings: Findings

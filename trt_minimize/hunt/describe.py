@@ -10,7 +10,7 @@ import torch
 from trt_minimize import __version__
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Call, Program
-from trt_minimize.outcome import Gap, Outcome, Status
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report import model
 from trt_minimize.report.merge import NOTHING_LOWERED
 from trt_minimize.search.classify import Findings
@@ -18,19 +18,10 @@ from trt_minimize.search.evidence import Evidence, Suspect
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
 from trt_minimize.store.log import plain
-from trt_minimize.trial.oracles import GraphOracle
+from trt_minimize.trial.oracles import Searched
 
 _MOST_RANKED = 32
 _NOT_STORED = ("timeout", "trust_inputs")  # they change no result
-
-
-@dataclasses.dataclass(frozen=True)
-class Searched:
-    """One graph's search. A later one holds an earlier one's culprits in PyTorch, and so has the last word."""
-
-    oracle: GraphOracle
-    evidence: Evidence
-    findings: Findings
 
 
 def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) -> None:
@@ -100,7 +91,7 @@ def _why_incomplete(report: model.Report, found: Findings, asked: Settings) -> l
 
 
 def give_verdict(report: model.Report, program: Program | None, whole: Outcome) -> None:
-    report.error, report.message = error(whole.gap), whole.message
+    report.error, report.message = model.error_of(whole.gap), whole.message
     alike = whole.agreement
     report.cosine, report.top1 = alike.cosine, model.Top1(alike.top1, alike.rows) if alike.rows else None
     report.tolerance_rules = list(whole.gap.rules if whole.gap else ())
@@ -134,7 +125,7 @@ def culprit(program: Program, suspect: Suspect) -> model.Culprit:
     return model.Culprit(
         kind=suspect.source if suspect.drift else outcome.status.value,  # type: ignore[arg-type]
         nodes=nodes(program, _rounding(program, suspect.nodes) if suspect.source == "drift" else suspect.nodes),
-        error=error(outcome.gap),
+        error=model.error_of(outcome.gap),
         message=outcome.message,
         samples=list(dict.fromkeys(call.sample for call in exposing)),
         first_call=_first_call(outcome),
@@ -168,12 +159,6 @@ def nodes(program: Program, units: NodeSet) -> list[model.Node]:
             node.shape, node.dtype = list(value.shape), dtype_name(value.dtype)
         found.append(node)
     return found
-
-
-def error(gap: Gap | None) -> model.Error | None:
-    if gap is None:
-        return None
-    return model.Error(gap.metric, gap.value, gap.allowed, gap.relative_l2, gap.max_abs, gap.detail)
 
 
 def _graph(program: Program, evidence: Evidence) -> list[model.GraphNode]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trt_minimize.api.quiet import hushed
 from trt_minimize.backends import open_backend
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Binder
@@ -22,7 +23,6 @@ from trt_minimize.graph.original import original_program
 from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import record
 from trt_minimize.graph.shapes import Symbols
-from trt_minimize.quiet import hushed
 from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Changes, Report
 from trt_minimize.runtime.engine import Lowering

@@ -4,18 +4,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from trt_minimize.api.minimizer import TensorRTMinimizerSetting, as_settings
+from trt_minimize.api.quiet import hushed
+from trt_minimize.config.suite_file import read_suite
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.imports import absolute
-from trt_minimize.hunts import Hunter
-from trt_minimize.minimizer import TensorRTMinimizerSetting, as_settings
-from trt_minimize.quiet import hushed
+from trt_minimize.hunt.hunter import Hunter
+from trt_minimize.observe.patching import capturing
+from trt_minimize.observe.recorder import Recorder
 from trt_minimize.report.merge import settle_unlowered
 from trt_minimize.report.model import Suite
-from trt_minimize.script.patching import capturing
-from trt_minimize.script.recorder import Recorder
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
-from trt_minimize.suite_file import read_suite
 
 
 def capture(*, max_calls: int = MAX_CALLS, max_mib: int = MAX_MIB, **settings: Any) -> "Captured":

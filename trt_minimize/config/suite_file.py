@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
+from trt_minimize.config.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.errors import InputError, summarize, unknown
-from trt_minimize.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.model import Entry, Report

@@ -13,9 +13,9 @@ from trt_minimize import torch_private
 from trt_minimize.frontend import saved_graph
 from trt_minimize.graph.layout import identical, storage_of
 from trt_minimize.graph.shapes import sizes
-from trt_minimize.script.patching import rebind
-from trt_minimize.script.recorder import Graph, Recorder
-from trt_minimize.script.values import op_imports, pickled, plain_options, size_of, snapshot
+from trt_minimize.observe.patching import rebind
+from trt_minimize.observe.recorder import Graph, Recorder
+from trt_minimize.observe.values import op_imports, pickled, plain_options, size_of, snapshot
 from trt_minimize.settings import MODE_OPTION
 
 _TENSORRT = ("tensorrt", "torch_tensorrt", "aot_torch_tensorrt_aten")

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from trt_minimize.script.recorder import Recorder
+from trt_minimize.observe.recorder import Recorder
 
 
 def capturing(recorder: Recorder) -> ExitStack:
@@ -18,12 +18,12 @@ def capturing(recorder: Recorder) -> ExitStack:
     stack.callback(recorder.write)
 
     def patch_torch() -> None:
-        from trt_minimize.script.compile_route import patch_compile
+        from trt_minimize.observe.compile_route import patch_compile
 
         patch_compile(recorder, stack)
 
     def patch_tensorrt() -> None:
-        from trt_minimize.script.export_route import patch_entries
+        from trt_minimize.observe.export_route import patch_entries
 
         patch_entries(recorder, stack)
 

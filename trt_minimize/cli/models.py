@@ -14,15 +14,15 @@ from trt_minimize import __version__
 from trt_minimize.cli import cluster
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
+from trt_minimize.config.flags import GROUPS, PATH, check_has_culprits, command, settings_from
+from trt_minimize.config.suite_file import Plan, read_suite
 from trt_minimize.errors import InputError
-from trt_minimize.flags import GROUPS, PATH, check_has_culprits, command, settings_from
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.report import baseline
 from trt_minimize.report.files import check_writable, read_report
 from trt_minimize.report.merge import settle_unlowered
 from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.settings import Settings
-from trt_minimize.suite_file import Plan, read_suite
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.

@@ -13,10 +13,8 @@ from typing import Any
 
 import torch
 
-from trt_minimize import describe
 from trt_minimize.backends import preferred_form
 from trt_minimize.backends.base import Traits
-from trt_minimize.describe import Searched
 from trt_minimize.diagnose import diagnose
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
@@ -29,10 +27,11 @@ from trt_minimize.graph.functional import calls_of
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Program
-from trt_minimize.hooks import Hooks
+from trt_minimize.hunt import describe
+from trt_minimize.hunt.scope import between, find_scope
+from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Report, Stats
-from trt_minimize.scope import between, find_scope
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.classify import without_search
 from trt_minimize.search.driver import Search
@@ -45,7 +44,7 @@ from trt_minimize.trial.cached import with_cache
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.large import LargeOracle
-from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle
+from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle, Searched
 from trt_minimize.trial.quantization import QuantizationOracle
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.specs import Probe, Whole

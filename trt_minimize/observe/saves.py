@@ -13,8 +13,8 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from trt_minimize.script.patching import rebind
-from trt_minimize.script.recorder import Recorder
+from trt_minimize.observe.patching import rebind
+from trt_minimize.observe.recorder import Recorder
 from trt_minimize.torch_private import pytree
 
 _MARK = "trt_minimize_stand_in"  # a key in `node.meta["custom"]`, which survives export

@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from trt_minimize.script.patching import capturing
+from trt_minimize.observe.patching import capturing
 
 
 def main() -> None:

@@ -8,21 +8,22 @@ from typing import Any
 
 import torch
 
-from trt_minimize import describe, torch_private
+from trt_minimize import torch_private
+from trt_minimize.config.suite_file import Plan, read_suite
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.executor.pool import Pool
 from trt_minimize.frontend.imports import absolute
 from trt_minimize.frontend.subject import NotExportable
-from trt_minimize.hooks import Hooks
-from trt_minimize.hunt import Hints, Hunt
+from trt_minimize.hunt import describe
+from trt_minimize.hunt.single import Hints, Hunt
+from trt_minimize.judge.hooks import Hooks
+from trt_minimize.observe.patching import capturing
+from trt_minimize.observe.recorder import Recorder
 from trt_minimize.report.merge import as_one, settle_unlowered
 from trt_minimize.report.model import Entry, Report, Suite
-from trt_minimize.script.patching import capturing
-from trt_minimize.script.recorder import Recorder
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
 from trt_minimize.store.log import TrialLog
-from trt_minimize.suite_file import Plan, read_suite
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from trt_minimize.frontend.moving import homes, moved_program
-from trt_minimize.script.patching import rebind
-from trt_minimize.script.recorder import Recorder
-from trt_minimize.script.saves import Saves, mark
-from trt_minimize.script.values import op_imports, plain_options, size_of, snapshot
+from trt_minimize.observe.patching import rebind
+from trt_minimize.observe.recorder import Recorder
+from trt_minimize.observe.saves import Saves, mark
+from trt_minimize.observe.values import op_imports, plain_options, size_of, snapshot
 from trt_minimize.torch_private import pytree, with_weights
 
 _NOT_OPTIONS = ("exported_program", "inputs", "arg_inputs", "kwarg_inputs", "device")

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.saved_graph import Pickler
 from trt_minimize.graph.layout import copied, storage_of
-from trt_minimize.script.recorder import Recorder
+from trt_minimize.observe.recorder import Recorder
 from trt_minimize.torch_private import OpOverload, OpOverloadPacket, pytree
 
 T = TypeVar("T")

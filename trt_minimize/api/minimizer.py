@@ -13,21 +13,20 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from trt_minimize import describe
+from trt_minimize.api.quiet import hushed
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
 from trt_minimize.errors import Inconclusive, InputError, unknown
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.functional import calls_of
-from trt_minimize.hooks import Hooks
-from trt_minimize.hunts import Hunter
+from trt_minimize.hunt.hunter import Hunter
+from trt_minimize.hunt.scope import between
+from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Status
-from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
 from trt_minimize.report.files import check_writable
-from trt_minimize.report.model import Report
-from trt_minimize.scope import between
+from trt_minimize.report.model import Report, error_of
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
 
@@ -180,7 +179,7 @@ class TensorRTMinimizer:
             outcome = hunt.run_range(self.settings.return_intermediate)
         if outcome.status in (Status.UNKNOWN, Status.NOT_LOWERED):
             raise Inconclusive(f"The nodes were not lowered. {outcome.message}".strip())
-        detail = wording.describe_error(describe.error(outcome.gap)) or outcome.message
+        detail = wording.describe_error(error_of(outcome.gap)) or outcome.message
         line = f"From {start or 'the first node'} to {end or 'the last'}: {outcome.status.value} ({detail})\n"
         self._printable.append(wording.printable(line))
         return outcome.status is Status.MATCH

@@ -1,0 +1,1 @@
+"""Running hunts: each from its model to its report."""
