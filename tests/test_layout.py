@@ -24,9 +24,10 @@ LAYERS = [
     "report",
     "compare",
     "outcome",
-    "settings",
     "torch_private",
+    "settings",
     "errors",
+    "quiet",
 ]
 
 

@@ -73,7 +73,7 @@ def faulty(model, *faults, **arguments):
 def test_script_with_a_graph_break_is_hunted_saved_and_replayed():
     result = run_script(BRANCHING, "--save", "cases", arguments=("script.py", "--jobs", "7"))
     assert result.code == 1, result.out + result.err
-    assert result.out.count("__main__ ['--jobs', '7'] True") == 2  # it gets PyTorch's results
+    assert "__main__ ['--jobs', '7'] True\n__main__ ['--jobs', '7'] False" in result.out  # it gets its real build
     expected = {"Net graph 1": [], "Net graph 2": [], "Net graph 3": [["tanh"]]}
     assert culprit_ops(result.report) == expected
     assert "script.py:13" in result.out and "goes wrong is call 2" in result.out
@@ -83,6 +83,9 @@ def test_script_with_a_graph_break_is_hunted_saved_and_replayed():
     Path("script.py").unlink()
     replay = cli("suite", "elsewhere/suite.toml", "--jobs", 0, "--json", "report.json")
     assert (replay.code, culprit_ops(replay.report)) == (1, expected)
+    whole = Path("elsewhere/suite.toml").read_text()
+    Path("elsewhere/suite.toml").write_text(whole[: whole.rindex("[[hunt]]")])
+    assert cli("suite", "elsewhere/suite.toml", "--jobs", 0).code == 3
     assert run_script(BRANCHING, "--baseline", "known.json", arguments=("-m", "script")).code == 0
 
 
@@ -90,8 +93,8 @@ def test_saved_capture_of_the_first_version_replays():
     suite = TESTS.parent / "fixtures" / "capture" / "suite.toml"
     result = cli("suite", suite, "--jobs", 0, "--json", "report.json")
     assert (result.code, list(culprit_ops(result.report).values())) == (1, [[], [], [["tanh"]]])
-    Path("newer.toml").write_text(suite.read_text().replace("version = 2", "version = 3"))
-    cli("suite", "newer.toml").refused("version 3")
+    Path("newer.toml").write_text(suite.read_text().replace("version = 2", "version = 4"))
+    cli("suite", "newer.toml").refused("version 4")
 
 
 @pytest.mark.slow
@@ -155,17 +158,259 @@ def test_dynamic_graph_is_built_dynamic():
     assert list(culprit_ops(captured(loop).to_dict()).values()) == [[], [["tanh"]]]
 
 
-def test_calls_past_the_limit_are_counted_and_not_kept():
-    def loop():
-        fast = faulty(lambda x: x.sin())
-        for _ in range(10_000):
-            fast(torch.randn(64))
+def test_every_call_is_judged_and_the_first_and_the_failing_ones_are_kept():
+    def loop(last):
+        fast = faulty(lambda x: x.abs(), {"at": "abs", "above": 50})
+        for scale in (*[1] * 40, last):
+            fast(torch.randn(64) * scale)
 
-    suite = captured(loop, max_calls=3)
-    assert (suite.exit_code, suite.hunts[0].report.samples) == (0, ["call-1.pt", "call-2.pt", "call-3.pt"])
-    assert "the first 3 of 10000 calls were kept" in suite.notes[0]
-    suite = captured(lambda: faulty(lambda x: x.cos())(torch.randn(2**19)), max_mib=1)
-    assert suite.exit_code == 3 and "the first 0 of 1 calls" in suite.notes[0]
+    report = captured(lambda: loop(1), max_calls=2).hunts[0].report
+    assert (report.verdict, report.calls_compared, report.stats.builds) == ("pass", 41, 0)
+    report = captured(lambda: loop(1000), max_calls=2).hunts[0].report
+    assert (report.samples, report.culprits[0].samples) == (["call-1.pt", "call-2.pt", "call-41.pt"], ["call-41.pt"])
+    assert captured(lambda: faulty(lambda x: x.cos(), "cos")(torch.randn(2**19)), max_mib=1).hunts[0].report.culprits
+
+
+def test_only_scan_searches_a_graph_that_matches():
+    def call():
+        faulty(lambda x: x.cos() + 0 * x.tanh(), "tanh")(torch.randn(8))
+
+    assert captured(call).hunts[0].report.latent == []
+    suite = captured(call, scan=True)
+    assert (suite.exit_code, suite.hunts[0].report.latent[0].nodes[0].name) == (0, "tanh")
+
+
+def steps(suite):
+    return [(each.stage, each.nodes) for hunt in suite.hunts for each in hunt.report.culprits]
+
+
+def test_missing_guard_shows_against_the_users_own_module():
+    def loop():
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        fast = torch.compile(model, backend="eager")
+        fast(torch.randn(8))
+        model[0].register_forward_hook(lambda module, args, result: -result)
+        fast(torch.randn(8))
+
+    suite = captured(loop)
+    assert (suite.exit_code, steps(suite)) == (1, [("guard", [])])
+    assert suite.hunts[0].report.culprits[0].source.startswith("test_run.py:")
+    Path("known.json").write_text(json.dumps(suite.to_dict()))
+    assert cli("diff", "known.json", "known.json", "--html", "a.html", "--junit", "a.xml").code == 0
+
+
+@pytest.mark.parametrize("effect", ["list", "attribute", "print", "buffer", "random"])
+def test_code_with_effects_is_not_called_twice(effect, capsys):
+    class Effects(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.seen, self.count = [], 0
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            if effect == "list":
+                self.seen.append(x)
+            elif effect == "attribute":
+                self.count += 1
+            elif effect == "print":
+                print("called")
+            elif effect == "buffer":
+                self.total += x
+            return x.sin() + (torch.rand(4) if effect == "random" else 0)
+
+    def outcome():
+        torch.manual_seed(0)
+        fast = torch.compile(model := Effects(), backend="aot_eager")
+        results = [fast(torch.ones(4)).tolist() for _ in range(2)]
+        return (
+            results,
+            len(model.seen),
+            model.count,
+            model.total.tolist(),
+            capsys.readouterr().out,
+            float(torch.rand(())),
+        )
+
+    alone, observed = outcome(), []
+    suite = captured(lambda: observed.append(outcome()))
+    assert (observed, suite.exit_code, suite.hunts[0].report.compared_with) == ([alone], 0, "graph")
+
+
+def test_compiled_optimizer_step_is_made_once():
+    def train():
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.ones(4))
+        weight.grad = torch.ones(4)
+        torch.compile(torch.optim.SGD([weight], 0.25, foreach=True).step, backend="eager")()
+        torch.compile(lambda: weight.data.mul_(2), backend="eager")()
+        assert weight.tolist() == [1.5] * 4
+
+    assert captured(train).exit_code == 0
+
+
+def test_training_stores_its_weights_once_and_its_backward_is_not_judged():
+    code = """
+        import torch
+        model = torch.nn.Linear(8, 8)
+        fast, optimizer = torch.compile(model, backend="aot_eager"), torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(5):
+            fast(torch.randn(4, 8)).sum().backward()
+            optimizer.step()
+    """
+    result = run_script(code, "--save", "cases")
+    assert (result.code, result.report["hunts"][0]["report"]["calls_compared"]) == (3, 5)
+    assert "backward pass" in result.out and len(list(Path("cases").glob("weight-*"))) == 2
+    assert cli("suite", "cases/suite.toml", "--jobs", 0).code == 3
+
+
+def test_weights_that_a_build_has_baked_in():
+    def bakes_weights(gm, examples):
+        """Planted."""
+        baked = {at: x.clone() for at, x in enumerate(examples) if isinstance(x, nn.Parameter)}
+        return lambda *inputs: gm(*(baked.get(at, x) for at, x in enumerate(inputs)))
+
+    def loop():
+        fast = torch.compile(model := nn.Linear(8, 8), backend=bakes_weights)
+        fast(torch.randn(8))
+        model.weight.data.neg_()
+        fast(torch.randn(8))
+
+    assert steps(captured(loop)) == [("weights", [])]
+
+
+@pytest.mark.parametrize("held", ["list", "view", "pair", "loop"])
+def test_overwritten_result_counts_if_the_script_still_holds_it(held):
+    def reuses_its_outputs(gm, examples):
+        """Planted."""
+        kept = torch.empty(4)
+        return lambda x: (kept.copy_(gm(x)[0]),)
+
+    def loop():
+        fast = torch.compile(lambda x: x.neg(), backend=reuses_its_outputs)
+        if held == "pair":
+            first, second = fast(torch.randn(4)), fast(torch.randn(4))
+            return float(first[0] - second[0])
+        results = []
+        for _ in range(3):
+            result = fast(torch.randn(4))
+            part = result[:2]
+            results.append({"list": result, "view": part.numpy()}.get(held, float(part[0])))
+        return None
+
+    assert steps(captured(loop)) == ([] if held == "loop" else [("overwritten_output", [])])
+
+
+@pytest.mark.parametrize("when", ["build", "call"])
+def test_script_goes_on_with_pytorch_where_the_build_raises(when):
+    def raising(gm, examples):
+        """Planted."""
+
+        def fail(*_):
+            raise RuntimeError("planted")
+
+        return gm if "tanh" not in gm.code else fail if when == "call" else fail()
+
+    results = []
+    suite = captured(lambda: results.append(torch.compile(lambda x: x.cos().tanh(), backend=raising)(torch.zeros(2))))
+    assert torch.equal(results[0], torch.ones(2).tanh())
+    assert (culprit_ops(suite.to_dict()), suite.hunts[0].report.failure) == (
+        {"<lambda> graph 1": [["tanh"]]},
+        "build_error",
+    )
+
+
+def test_named_rules_apply_to_a_real_call():
+    def other_ties(gm, examples):
+        return (lambda x: (len(x) - 1 - x.flip(0).topk(2).indices,)) if "topk" in gm.code else gm
+
+    def call():
+        torch.compile(lambda x: x.topk(2).indices, backend=other_ties)(torch.tensor([3.0, 1, 3, 3, 0, 3]))
+
+    report = captured(call).hunts[0].report
+    assert (report.verdict, report.tolerance_rules) == ("pass", ["ties"])
+
+
+def test_small_part_of_a_concatenation_is_judged_on_its_own_scale():
+    def call():
+        faulty(lambda x: torch.cat([1000 * x, x.sigmoid()], 1), "sigmoid")(torch.randn(8, 8))
+
+    assert list(culprit_ops(captured(call).to_dict()).values()) == [[["sigmoid"]]]
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph_as_under_python():
+    def loop():
+        model = nn.Sequential(
+            nn.Linear(8, 8),
+            *(Net(lambda m, x: (x * m.gain).relu(), gain=nn.Parameter(torch.ones(8))) for _ in range(12)),
+        )
+        model[-1].gain.data *= 1e4
+        for layer in model[1:]:
+            layer.compile(
+                backend=planted_backends.compiler, options={"faults": [{"at": "relu", "above": 50}]}, fullgraph=True
+            )
+        model(torch.randn(4, 8))
+
+    suite = captured(loop)
+    assert culprit_ops(suite.to_dict()) == {"Net graph 1": [], "Net graph 1, case 2": [["relu"]]}
+    assert suite.notes == ["These modules of Sequential are in no compiled graph, so only PyTorch ran them: 0."]
+
+
+OTHER_PROCESSES = """
+import os, subprocess, sys, threading, torch, planted
+fast = torch.compile(lambda x: x.abs(), backend="planted_compiler", options={"faults": [{"at": "abs", "above": 50}]})
+def call(scale=1):
+    fast(torch.full((4,), float(scale)))
+call(100 if "child" in sys.argv else 1)
+if "child" not in sys.argv:
+    (thread := threading.Thread(target=call, args=(100,))).start()
+    thread.join()
+    if not os.fork():
+        call(100)
+        os._exit(0)
+    os.wait()
+    subprocess.run([sys.executable, __file__, "child"])
+    subprocess.run([sys.executable, "-I", "-c", "pass"])
+    os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_threads_and_child_processes_are_judged():
+    result = run_script(OTHER_PROCESSES)
+    assert list(culprit_ops(result.report).values()) == [[["abs"]]] * 3, result.out + result.err
+    assert result.report["partial"] and "without its own environment" in result.out
+
+
+@pytest.mark.slow
+def test_graph_in_whose_build_the_script_dies_is_hunted():
+    code = """
+        import torch, helper
+        torch.compile(lambda x: x.cos().tanh(), backend=helper.crashing)(torch.randn(4))
+    """
+    Path("folder").mkdir()
+    Path("folder/script.py").write_text(textwrap.dedent(code))
+    Path("folder/helper.py").write_text(
+        "import os\ndef crashing(gm, x): return os.abort() if 'tanh' in gm.code else gm"
+    )
+    result = run_script("", "--jobs", 2, arguments=("folder/script.py",))
+    assert (result.code, list(culprit_ops(result.report).values())) == (1, [[["tanh"]]]), result.out + result.err
+    assert "died of SIGABRT" in result.out
+
+
+def test_fault_that_needs_the_scripts_process_is_hunted_there():
+    code = """
+        import torch, planted
+        torch.spoiled = True
+        def backend(gm, examples):
+            "Planted."
+            return lambda *x: [-y for y in gm(*x)] if "tanh" in gm.code and hasattr(torch, "spoiled") else gm(*x)
+        torch.compile(lambda x: x.cos().tanh(), backend=backend)(torch.randn(4))
+    """
+    result = run_script(code, "--save", "cases")
+    assert (result.code, list(culprit_ops(result.report).values())) == (1, [[["tanh"]]]), result.out + result.err
+    assert "script's own process" in result.out
+    replay = cli("suite", "cases/suite.toml", "--jobs", 0)
+    assert replay.code == 3 and "fresh build of the saved graph does not show" in replay.out
 
 
 def test_layers_that_share_a_graph_keep_their_own_weights():
@@ -246,7 +491,8 @@ def test_dynamic_graph_gets_only_shapes_and_floats_that_it_had():
         def forward(self, x):
             return nn.functional.layer_norm(x.reshape(len(x), 4, -1), [4], eps=self.scale).tanh()
 
-    suite = captured(lambda: faulty(Heads(), "tanh", dynamic=True)(torch.randn(3, 16)))
+    flags = {"backend": "planted:backend", "options": {"faults": [{"at": "tanh"}]}}
+    suite = captured(lambda: torch.compile(Heads(), dynamic=True)(torch.randn(3, 16)), **flags)
     assert list(culprit_ops(suite.to_dict()).values()) == [[["tanh"]]]
 
 
@@ -285,11 +531,11 @@ def test_new_graph_break_is_no_news():
     assert cli("diff", "old.json", "new.json").code == 0
 
 
-def test_torch_compile_is_itself_again_afterwards():
-    original = torch.compile
+def test_torch_is_itself_again_afterwards():
+    original = torch.save
     with trt_minimize.capture() as block:
-        assert torch.compile is not original
-    assert torch.compile is original
+        assert torch.save is not original
+    assert torch.save is original
     with pytest.raises(trt_minimize.Inconclusive):
         block.report()
 
@@ -333,23 +579,30 @@ model, x = model.cuda(), x.cuda()
 fast = torch_tensorrt.compile(model, ir="dynamo", arg_inputs=[x], min_block_size=1)
 torch_tensorrt.save(fast, "engine.pt2", arg_inputs=[x])
 torch.save(fast, "engine.pt")
-print("same", torch.equal(torch_tensorrt.load("engine.pt2").module()(x), model(x)))
+print("loaded", torch_tensorrt.load("engine.pt2").module()(x).shape)
 never_called = dynamo_compile(torch.export.export(model[:2], (x,)), [x], min_block_size=1)
 with torch.no_grad():
-    torch_tensorrt.MutableTorchTensorRTModule(torch.nn.Linear(12, 4).cuda().eval(), min_block_size=1)(x)
-    options = {"min_block_size": 1}
-    torch.compile(lambda x: x.flatten().topk(3).values * 2, backend="tensorrt", options=options)(x)
     torch.compile(lambda x: x.tanh(), backend="tensorrt")(x)
-"""
+    converted = torch.export.export(model[:2], (x,)).run_decompositions().module()
+    torch_tensorrt.dynamo._compiler.compile_module(converted, [torch_tensorrt.Input.from_tensor(x)], SETTINGS)
+""".replace("SETTINGS", "torch_tensorrt.dynamo.CompilationSettings(min_block_size=1)")
 
 
 @pytest.mark.tensorrt
 def test_entries_of_torch_tensorrt():
     result = run_script(ENTRIES, "--jobs", 3)
-    assert "same True" in result.out and "was skipped" in result.out, result.out + result.err
-    assert not Path("engine.pt2").exists() and not Path("engine.pt").exists()
-    pool, never_called, mutable, top, small = (each["report"] for each in result.report["hunts"])
-    assert [node["name"] for each in pool["culprits"] for node in each["nodes"]] == ["adaptive_avg_pool2d"]
-    assert [each["verdict"] for each in (never_called, mutable, small)] == ["pass"] * 3, result.out
+    assert "loaded torch.Size" in result.out and Path("engine.pt2").exists(), result.out + result.err
+    assert b"trt_minimize" not in Path("engine.pt").read_bytes()
+    *pools, never_called, small = (each["report"] for each in result.report["hunts"])
+    names = {node["name"] for pool in pools for each in pool["culprits"] for node in each["nodes"]}
+    assert names == {"adaptive_avg_pool2d"}, result.out
+    assert [each["verdict"] for each in (never_called, small)] == ["pass"] * 2, result.out
     assert "never called" in never_called["notes"][0] and "whole graph to PyTorch" in small["notes"][0]
-    assert (top["failure"] == "build_error") == any("may hide this failure" in note for note in top["notes"])
+    assert result.report["partial"] and "own parts" in result.out
+
+
+@pytest.mark.tensorrt
+def test_save_is_skipped_when_the_build_is_overridden():
+    result = run_script(ENTRIES.partition("never_called")[0], "--backend", "eager")
+    assert (result.code, Path("engine.pt2").exists(), Path("engine.pt").exists()) == (0, False, False), result.out
+    assert "loaded torch.Size" in result.out and "was skipped" in result.out

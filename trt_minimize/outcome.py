@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 
 TRIES = 5  # of anything whose steadiness is in question
 _SIGNATURE_WORDS = 12
@@ -103,6 +104,16 @@ class Outcome:
     def signature(self) -> str:
         """Equal for two showings of one failure, whatever graph each was in."""
         return signature(self.status.value, self.message)
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a script's own build did. It gives the verdict, and a build of ours only explains it."""
+
+    outcome: Outcome
+    results: Mapping[str, Path] = field(
+        default_factory=dict
+    )  # what it gave for each sample that missed, if all are kept
 
 
 def signature(kind: str, message: str) -> str:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ METRICS = ("top1", "cosine", "kl")
 LEVELS = ("aten", "core", "prims")
 CUDA_GRAPH_MODES = ("full", "piecewise")
 ROUTES = ("export", "compile")  # by which a script reached its backend
-SUITE_VERSION = 2
+SUITE_VERSION = 3
 MODE_OPTION = "torch.compile mode"  # the key under which a script's `mode=` is kept among its options
 MAX_CALLS, MAX_MIB = 16, 2048  # what is kept of a script: calls of each graph, and inputs in all
 RULES = (
@@ -38,6 +39,8 @@ APPLIED = (
     "route",
     "reference",
 )
+
+_NOT_STORED = ("timeout", "trust_inputs")
 
 Shape = tuple[int, ...]
 Profile = Mapping[str, tuple[Shape, Shape, Shape]]  # input name -> its min, opt and max shapes
@@ -132,3 +135,23 @@ class Variant:
 
 
 PLAIN = Variant()
+
+
+def stored(given: Settings) -> dict[str, Any]:
+    """For a report: the backend, and each setting that is not at its default and can change a result."""
+    default, names = Settings(backend=""), (each.name for each in fields(given) if each.name not in _NOT_STORED)
+    return {name: plain(getattr(given, name)) for name in names if getattr(given, name) != getattr(default, name)}
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON can hold it, with sets in order."""
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=str))]
+    if isinstance(value, Enum):
+        return value.value
+    is_plain = isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_plain else str(value)

@@ -2,22 +2,27 @@
 
 import copy
 import importlib
+import inspect
 import re
 import sys
+import traceback
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch._ops import HigherOrderOperator, OperatorBase, OpOverload, OpOverloadPacket
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trt_minimize.errors import Inconclusive
+from trt_minimize.settings import MODE_OPTION
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "TorchDispatchMode", "pytree"]
 
@@ -188,3 +193,152 @@ def resolving_annotations_once() -> Iterator[None]:
 
     with patch.object(typing, "get_type_hints", once):
         yield
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it only holds other tensors, as a subclass or a tensor under `vmap` does."""
+    return hasattr(tensor, "__tensor_flatten__") or bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def tensors_sharing(tensor: Tensor) -> int:
+    """How many tensors there are on its storage."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) - 1
+
+
+def hint(number: Any) -> Any:
+    """The value that a symbolic integer had when it was traced."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    return getattr(module, "_orig_mod", module)
+
+
+def inductor_settings() -> dict[str, Any]:
+    """Those of Inductor's global settings that the process has changed."""
+    changed: dict[str, Any] = _find("torch._inductor", "config")._get_dict(skip_default=True)
+    return {name: value for name, value in changed.items() if name != "compile_threads"}
+
+
+@contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """With no graph or kernel from earlier builds, and with no thread, which a process that is ending cannot start."""
+    reset_dynamo()
+    with _find("torch._inductor.config", "patch")(compile_threads=1, fx_graph_cache=False):
+        yield
+
+
+def inductor_cache_hits() -> int:
+    counters = _find("torch._dynamo.utils", "counters")
+    return int(counters["inductor"]["fxgraph_cache_hit"])
+
+
+def dynamo_backend(backend: Any, mode: str | None, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile` would give dynamo."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, dict(options), None)
+    return torch._TorchCompileWrapper(backend, mode, dict(options), None)
+
+
+def backend_error(error: BaseException) -> BaseException | None:
+    """What the backend raised, if that is the cause of `error`, and not dynamo's own control flow."""
+    if isinstance(error, _find("torch._dynamo.exc", "BackendCompilerFailed")):
+        return error.inner_exception  # type: ignore[no-any-return]
+    return None if isinstance(error, _find("torch._dynamo.exc", "TorchDynamoException")) else error
+
+
+def reset_dynamo() -> None:
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A graph that dynamo is about to give to its backend."""
+
+    backend: Any  # a function, or "inductor"
+    options: Mapping[str, Any]  # with the `mode` among them
+    code: CodeType | None  # of its frame, if it holds all of that frame and changes no Python object
+    build: Callable[[Callable[..., Any] | None], Callable[..., Any]]  # with another backend, or with None its own
+
+    def is_all_of(self, function: Any, owner: Any) -> bool:
+        """Whether the frame is all that a call of `function` runs."""
+        if self.code is None or self.code.co_filename == _find("torch._dynamo.external_utils", "__file__"):
+            return self.code is not None  # dynamo's own wrapper, which takes a module's hooks in
+        if isinstance(owner, nn.Module) and function.__name__ in ("_call_impl", "_wrapped_call_impl"):
+            hooks = owner._forward_hooks, owner._forward_pre_hooks, nn.modules.module._has_any_global_hook()
+            function = None if any(hooks) else owner.forward
+        return self.code is getattr(function, "__code__", None)
+
+
+def dynamo_patches(
+    on_function: Callable[[Any, Any, Any], Any], on_graph: Callable[[Traced, fx.GraphModule, Any], Any]
+) -> list[tuple[Any, str, Any]]:
+    """Methods of dynamo, each with a replacement.
+
+    `on_function` gets the user's function, the object that it is a method of, and its compiled form, which it wraps.
+    `on_graph` is called in the backend's place.
+    """
+    frames, output_graph = (
+        importlib.import_module("torch._dynamo.eval_frame"),
+        _find("torch._dynamo.output_graph", "OutputGraph"),
+    )
+    decorate, call_backend = frames._TorchDynamoContext.__call__, output_graph.call_user_compiler
+
+    def decorated(context: Any, function: Any) -> Any:
+        compiled = decorate(context, function)
+        if not inspect.isfunction(compiled) or not isinstance(context, frames.OptimizeContext) or context.export:
+            return compiled
+        if _is_torchs_own():
+            return compiled
+        written = frames.innermost_fn(function)
+        if inspect.isfunction(written) and written.__code__.co_filename == _find(
+            "torch._dynamo.external_utils", "__file__"
+        ):
+            written = getattr(written, "__wrapped__", written)
+        owner = written if isinstance(written, nn.Module) else getattr(written, "__self__", None)
+        observed = on_function(written, None if inspect.ismodule(owner) else owner, compiled)
+        frames.skip_code(observed.__code__)
+        observed._torchdynamo_wrapper_id = id(observed)
+        return observed
+
+    def called(graph: Any, module: fx.GraphModule, examples: Any) -> Any:
+        def build(backend: Callable[..., Any] | None) -> Any:
+            with patch.object(graph, "compiler_fn", backend or graph.compiler_fn):
+                return call_backend(graph, module, examples)
+
+        if graph.export or not any(node.op.startswith("call_") for node in module.graph.nodes):
+            return build(None)
+        return on_graph(Traced(*_backend_of(graph.compiler_fn), _whole_frame(graph), build), module, examples)
+
+    return [(frames._TorchDynamoContext, "__call__", decorated), (output_graph, "call_user_compiler", called)]
+
+
+def _is_torchs_own() -> bool:
+    """torch uses `torch.compile` itself, to run such ops as `cond`."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next(
+        name for name in modules if name != "torch" and not name.startswith(("torch._dynamo", "trt_minimize"))
+    )
+    return caller.startswith(("torch._higher_order_ops", "torch.nn.attention", "torch._inductor", "torch._functorch"))
+
+
+def _backend_of(backend: Any) -> tuple[Any, dict[str, Any]]:
+    backend = _find("torch._dynamo.eval_frame", "innermost_backend")(backend)
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        return "inductor", inductor_settings() | backend.config
+    if not isinstance(backend, torch._TorchCompileWrapper):
+        return backend, {}
+    mode = {MODE_OPTION: backend.kwargs["mode"]} if "mode" in backend.kwargs else {}
+    name = backend.compiler_name
+    is_torchs = name in torch.compiler.list_backends(exclude_tags=()) and str(
+        backend.compiler_fn.__module__
+    ).startswith("torch.")
+    return name if is_torchs else backend.compiler_fn, {**backend.kwargs.get("options", {}), **mode}
+
+
+def _whole_frame(graph: Any) -> CodeType | None:
+    effects = graph.side_effects
+    changes = (type(each.mutation_type).__name__ for each in effects._get_modified_vars())
+    has_effects = any(name.endswith("Existing") for name in changes) or effects.tensor_hooks or graph.random_calls
+    return None if has_effects or graph.compile_subgraph_reason.graph_break else graph.root_tx.f_code

@@ -1,55 +1,62 @@
 """`capture()`: what `trt-minimize run` does, for a block of code in a notebook or a test."""
 
+import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from trt_minimize.api.minimizer import TensorRTMinimizerSetting, as_settings
-from trt_minimize.api.quiet import hushed
-from trt_minimize.config.suite_file import read_suite
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.hunter import Hunter
-from trt_minimize.observe.patching import capturing
-from trt_minimize.observe.recorder import Recorder
-from trt_minimize.report.merge import settle_unlowered
+from trt_minimize.hunt.observed import Findings
+from trt_minimize.observe.journal import Journal
+from trt_minimize.observe.patching import observing
+from trt_minimize.observe.process import child_environment
+from trt_minimize.quiet import hushed
 from trt_minimize.report.model import Suite
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
+from trt_minimize.torch_private import reset_dynamo
 
 
-def capture(*, max_calls: int = MAX_CALLS, max_mib: int = MAX_MIB, **settings: Any) -> "Captured":
-    """A context in which whatever is compiled runs in PyTorch, and is kept with its calls for `report()`.
+def capture(*, max_calls: int = MAX_CALLS, max_mib: int = MAX_MIB, scan: bool = False, **settings: Any) -> "Captured":
+    """A context in which each call of whatever is compiled is compared with PyTorch, for `report()`.
 
     `settings` are fields of `TensorRTMinimizerSetting`. `backend`, `precision` and `options` override the code's own.
     """
-    return Captured(max_calls, max_mib, settings)
+    return Captured(max_calls, max_mib, scan, settings)
 
 
 class Captured:
-    def __init__(self, max_calls: int, max_mib: int, given: dict[str, Any]) -> None:
-        self._settings = as_settings(TensorRTMinimizerSetting(**given))
-        self._folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")
-        self._recorder = Recorder(Path(self._folder.name), {}, max_calls, max_mib * 2**20)
-        self._recorder.overrides = {key: absolute(str(given[key])) for key in ("backend", "device") if given.get(key)}
+    def __init__(self, max_calls: int, max_mib: int, scan: bool, given: dict[str, Any]) -> None:
+        settings = as_settings(TensorRTMinimizerSetting(**given))
+        device = str(given["device"]) if given.get("device") else None
+        settings = replace(settings, backend=absolute(settings.backend), device=device)
+        self._folder, self._scan = tempfile.TemporaryDirectory(prefix="trt-minimize-"), scan
+        self._journal = Journal(Path(self._folder.name), settings, "backend" in given, scan, max_calls, max_mib * 2**20)
 
     def __enter__(self) -> "Captured":
-        self._patches = capturing(self._recorder)
+        reset_dynamo()  # a graph that was compiled earlier would run unseen
+        self._patches = observing(self._journal)
+        self._patches.enter_context(patch.dict(os.environ, child_environment(self._journal)))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind:
-            self._recorder.lost = True
-            self._recorder.note(f"The block raised {kind.__name__}.")
-        self._patches.close()
+        with self._patches:
+            if kind:
+                self._journal.unjudged(f"The block raised {kind.__name__}.")
+            self._patches.end()
 
     def report(self, *, jobs: int | None = 0) -> Suite:
-        """Hunt each graph. The attributes are the keys of a suite's JSON, and `exit_code` is the command's."""
-        if not self._recorder.graphs:
-            raise Inconclusive("Nothing was compiled and called inside the block.")
-        listed = read_suite(self._recorder.folder / "suite.toml", may_be_empty=True)
+        """Hunt each graph that went wrong. The attributes are the keys of a suite's JSON, and `exit_code`."""
+        findings = Findings(self._journal)
+        if not findings.records:
+            raise Inconclusive(
+                " ".join(self._journal.notes()[0]) or "Nothing was compiled and called inside the block."
+            )
         with hushed(), open_pool(jobs) as pool:
-            hunts = Hunter(pool).captured(listed.plans, self._settings)
-        suite = Suite(script="capture()", hunts=hunts, notes=listed.notes, partial=listed.partial)
-        settle_unlowered(suite)
-        return suite
+            hunter = Hunter(pool)
+            return findings.suite("capture()", lambda plan: plan.run(hunter.hunt), lambda task: task(), self._scan)

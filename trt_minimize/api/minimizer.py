@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from trt_minimize.api.quiet import hushed
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
 from trt_minimize.errors import Inconclusive, InputError, unknown
@@ -24,6 +23,7 @@ from trt_minimize.hunt.hunter import Hunter
 from trt_minimize.hunt.scope import between
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Status
+from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
 from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report, error_of

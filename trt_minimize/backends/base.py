@@ -90,6 +90,7 @@ class Traits:
     rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own, outputs included
     rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
     partitions: bool = False  # nodes on either side of one that PyTorch runs go into different engines
+    notes: tuple[str, ...] = ()  # on the options that it was given
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
     rounding_remedies: tuple[str, ...] = ()  # those of them that make it round less
     for_fp32: tuple[str, ...] = ()  # and those without which it computes fp32 no better than fp16
@@ -110,6 +111,10 @@ class Backend(ABC):
     @abstractmethod
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         """Compile `source` with `options` added to the hunt's own. Any exception is a build error."""
+
+    def for_dynamo(self) -> Callable[..., Any] | None:
+        """This backend as `torch.compile` would call it, if it takes the graphs that dynamo traces."""
+        return None
 
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         """The steps that precede code generation, where the backend has such steps."""

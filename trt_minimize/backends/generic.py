@@ -1,7 +1,6 @@
 """Backends that follow the torch.compile convention: `function(gm, example_inputs) -> callable`."""
 
 import inspect
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Sourc
 from trt_minimize.backends.cuda_graphs import Replayed
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.case import Case
-from trt_minimize.frontend.imports import find_function
+from trt_minimize.frontend.imports import find_function, load_pickle
 from trt_minimize.settings import MODE_OPTION, RULES, Settings
 
 _GRAPH = "program.module(check_guards=False)"
@@ -68,6 +67,9 @@ class Eager(Function):
         super().__init__("eager", lambda module, _: module, {})
         self.traits = Traits({"backend": "eager"}, rules=FP32_SUMS)
 
+    def for_dynamo(self) -> Callable[..., Any]:
+        return self._function
+
     def _code(self, dynamic: bool) -> Snippet:
         return Snippet((), (f"lowered = {_GRAPH}",))
 
@@ -101,7 +103,7 @@ class Compiler(Function):
 
     def __init__(self, settings: Settings) -> None:
         name, known = settings.backend, torch.compiler.list_backends(exclude_tags=())
-        function = pickle.loads(Path(name).read_bytes()) if name.endswith(".pickle") else name
+        function = load_pickle(name) if name.endswith(".pickle") else name
         if function is name and name not in known:
             raise unknown("backend", name, [*known, "tensorrt", "nvfuser"])
         for option in settings.options if name == "inductor" else ():
@@ -121,9 +123,13 @@ class Compiler(Function):
             )
 
         super().__init__(name if function is name else "script's own", compile_, settings.options)
-        self._name, self.keeps_parameters = name, True
+        self._name, self._backend, self.keeps_parameters = name, function, True
         if name in ("inductor", "aot_eager"):
             self.traits = Traits({"backend": name}, rules=FP32_SUMS)
+
+    def for_dynamo(self) -> Callable[..., Any]:
+        options = dict(self._options)
+        return torch_private.dynamo_backend(self._backend, options.pop(MODE_OPTION, None), options)
 
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         if self._name == "inductor":

@@ -1,45 +1,47 @@
-"""`trt-minimize run`: run a script in a process of its own, and hunt what it compiles."""
+"""`trt-minimize run`: run a script as `python` would, judge its builds, and hunt in those that go wrong."""
 
 import os
-import pickle
 import signal
-import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from trt_minimize.cli.models import baseline_of, finish, hunt_all
+from trt_minimize.cli.models import baseline_of, finish
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
 from trt_minimize.config.flags import GROUPS, PATH, check_has_culprits, command, settings_from
-from trt_minimize.config.suite_file import read_suite
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.frontend.imports import absolute
-from trt_minimize.observe.recorder import Recorder
+from trt_minimize.hunt.observed import Findings
+from trt_minimize.observe.journal import Journal
+from trt_minimize.observe.process import Script
 from trt_minimize.report.files import check_writable
-from trt_minimize.report.model import Suite
-from trt_minimize.settings import MAX_CALLS, MAX_MIB, Settings
+from trt_minimize.report.model import Entry, Suite
+from trt_minimize.settings import MAX_CALLS, MAX_MIB
 
-_GRACE_SECONDS = 1.0, 10.0  # for a script to end by itself, and then after it is signalled
 _NOTHING = (
-    "The script compiled nothing. It must reach torch.compile or Torch-TensorRT's compile in its own process, and a "
-    "function that torch.compile returns must be called."
+    "The script compiled nothing. It must reach torch.compile, Torch-TensorRT or AOTInductor, and a function that "
+    "torch.compile returns must be called."
 )
 
 
 @command(*GROUPS, no_args_is_help=True, interspersed=False)
 @click.argument("script", nargs=-1, required=True, type=click.UNPROCESSED, metavar="SCRIPT [ITS ARGUMENTS]...")
-@click.option("--save", type=PATH, metavar="DIR", help="Keep the cases, with a suite.toml that replays them.")
+@click.option("--scan", is_flag=True, help="Search the graphs that match too, for latent faults.")
+@click.option("--save", type=PATH, metavar="DIR", help="Keep the graphs, with a suite.toml that hunts them again.")
 @click.option(
     "--max-calls",
     type=click.IntRange(1),
     default=MAX_CALLS,
     metavar="N",
-    help=f"Calls to keep of each graph (default {MAX_CALLS}).",
+    help=f"Keep this many first calls of each graph, and as many that fail (default {MAX_CALLS}).",
 )
 @click.option(
     "--max-mib",
@@ -48,10 +50,12 @@ _NOTHING = (
     metavar="N",
     help=f"MiB of inputs to keep in all (default {MAX_MIB}).",
 )
-def run_script(script: tuple[str, ...], save: Path | None, max_calls: int, max_mib: int, **flags: Any) -> int:
-    """Run SCRIPT, or -m MODULE, as python would, and hunt in every graph that it compiles.
+def run_script(
+    script: tuple[str, ...], scan: bool, save: Path | None, max_calls: int, max_mib: int, **flags: Any
+) -> int:
+    """Run SCRIPT, or -m MODULE, as python would, and compare every call of what it compiles with PyTorch.
 
-    While it runs, it gets PyTorch's results. --backend, --precision and --option override its own choices.
+    A graph that goes wrong is then hunted. --backend, --precision and --option override the script's own choices.
     """
     settings = settings_from(flags)
     if script == ("-m",) or (script[0] != "-m" and not Path(script[0]).is_file()):
@@ -65,17 +69,18 @@ def run_script(script: tuple[str, ...], save: Path | None, max_calls: int, max_m
         check_writable(folder, folder=True)
     if save and save.is_dir() and any(save.iterdir()):
         raise InputError(f"--save {save} is not empty.\nName a new folder, so that nothing in it is lost.")
-
-    stdout = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
-    with open_session(flags) as session:
-        (folder := (save or session.folder / "cases").resolve()).mkdir(parents=True, exist_ok=True)
-        recorder = Recorder(folder, _overrides(settings), max_calls, max_mib * 2**20)
-        recorder.write()
-        ending = _run_child(script, recorder, stdout, session, settings)
-        listed = read_suite(folder / "suite.toml", may_be_empty=True)
-        notes = [*filter(None, [ending]), *listed.notes, *[_NOTHING] * (not listed.plans)]
-        result = Suite(script=" ".join(script), notes=notes, partial=listed.partial or bool(ending) or not listed.plans)
-        result.hunts = hunt_all(session, [plan.with_settings(settings) for plan in listed.plans], earlier)
+    settings = replace(  # the script may change its working folder
+        settings,
+        backend=absolute(settings.backend),
+        imports=tuple(map(absolute, settings.imports)),
+        metrics={absolute(name): limit for name, limit in settings.metrics.items()},
+    )
+    chose_backend = click.get_current_context().get_parameter_source("backend") is not ParameterSource.DEFAULT
+    output = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
+    with open_session(flags) as session, tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
+        (folder := Path(save or scratch).resolve()).mkdir(parents=True, exist_ok=True)
+        journal = Journal(folder, settings, chose_backend, scan or bool(save), max_calls, max_mib * 2**20)
+        result = _observe(script, journal, output, session, scan, save=bool(save))
     for report in (entry.report for entry in result.hunts if entry.report and not save):
         report.model = result.script or ""
         if report.fix and report.fix.code:  # the files that it names are gone
@@ -83,44 +88,45 @@ def run_script(script: tuple[str, ...], save: Path | None, max_calls: int, max_m
     return session.exit_code(finish(result, earlier, outputs))
 
 
-def _overrides(settings: Settings) -> dict[str, Any]:
-    """The flags that change what is built, as a suite writes them, so that a replay builds the same."""
-
-    chosen = click.get_current_context().get_parameter_source("backend") is not ParameterSource.DEFAULT
-    given = {
-        "backend": absolute(settings.backend) if chosen else None,
-        "precision": settings.precision,
-        "options": {key: list(x) if isinstance(x, set) else x for key, x in settings.options.items() if x is not None},
-        "import": list(map(absolute, settings.imports)),
-        "device": settings.device,
-        "reference": settings.reference,
-        "metric": {absolute(name): limit for name, limit in settings.metrics.items()},
-        "rtol": settings.rtol,
-        "atol": settings.atol,
-    }
-    return {key: value for key, value in given.items() if value not in (None, [], {})}
-
-
-def _run_child(
-    script: tuple[str, ...], recorder: Recorder, output: tuple[int, int], session: Session, settings: Settings
-) -> str:
-    """Returns how the script ended, if not well. After Ctrl-C, the hunt goes on with what was captured."""
-    (handed := session.folder / "recorder.pickle").write_bytes(pickle.dumps(recorder))
-    ours = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({ours!r}); __import__('trt_minimize.observe.child').observe.child.main()"
-    with subprocess.Popen([sys.executable, "-c", code, handed, *script], stdout=output[0], stderr=output[1]) as child:
-        for handle in output:
-            os.close(handle)
+def _observe(
+    script: tuple[str, ...], journal: Journal, output: tuple[int, int], session: Session, scan: bool, save: bool
+) -> Suite:
+    """After Ctrl-C, the hunt goes on with what was observed."""
+    process, ending, findings = Script(script, journal, output), "", Findings(journal)
+    for handle in output:
+        os.close(handle)
+    sys.path.append(str(Path.cwd() if script[0] == "-m" else Path(script[0]).resolve().parent))  # for the workers too
+    try:
         try:
-            with session.waiting(settings):
-                child.wait()
+            with session.stoppable():
+                process.wait(on_miss=partial(session.warm_up, Findings(journal).likely_settings))
         except Stopped as reason:
-            for seconds, stop in zip(_GRACE_SECONDS, (child.terminate, child.kill), strict=True):
-                with suppress(subprocess.TimeoutExpired):
-                    child.wait(seconds)
-                stop()
+            process.close()
             session.go_on_after(signal.SIGINT)
-            return f"The script did not finish. {reason}"
-    if child.returncode < 0:
-        return f"The script died of {signal.Signals(-child.returncode).name}."
-    return f"The script failed with exit code {child.returncode}." if child.returncode else ""
+            ending = f"The script did not finish. {reason}"
+        if save:
+            findings.save(None)
+        in_script = partial(_in_script, process, session)
+        result = findings.suite(" ".join(script), lambda plan: plan.run(session.hunt), in_script, scan)
+    finally:
+        code = process.close()
+    if code and not ending:
+        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
+        ending = f"The script {how}."
+    ending += "" if result.hunts or result.partial else f" {_NOTHING}"
+    if ending:
+        result.notes.insert(0, ending.strip())
+        result.partial = True
+    if save:
+        findings.save(result)
+        journal.clear()
+    return result
+
+
+def _in_script(process: Script, session: Session, task: Callable[[], Entry]) -> Entry | None:
+    try:
+        with session.stoppable():
+            session.progress.step("hunting in the script's process")
+            return process.run(task)
+    except Stopped:
+        return None

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from threading import Thread
 from typing import IO, Any
@@ -20,6 +21,7 @@ from rich.text import Text
 from trt_minimize.cli.alarm import Alarm
 from trt_minimize.errors import Inconclusive, InputError, Stopped
 from trt_minimize.executor.pool import Pool, open_pool
+from trt_minimize.outcome import Observed
 from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
@@ -29,20 +31,27 @@ from trt_minimize.store.log import TrialLog
 
 
 class Session:
-    def __init__(self, pool: Pool, progress: Progress, alarm: Alarm, log: TrialLog) -> None:
-        self._pool, self.progress, self._alarm, self.log = pool, progress, alarm, log
-        self.folder, self._hints = pool.folder, dict[Any, Any]()
+    def __init__(self, start_pool: Callable[[], Pool], progress: Progress, alarm: Alarm, log: TrialLog) -> None:
+        self._start_pool, self.progress, self._alarm, self.log = start_pool, progress, alarm, log
+        self._hints = dict[Any, Any]()
         self._warming: Thread | None = None
 
-    def hunt(self, model: str, inputs: Sequence[Path] | None, settings: Settings) -> Report:
+    @cached_property
+    def pool(self) -> Pool:
+        return self._start_pool()
+
+    def hunt(
+        self, model: str, inputs: Sequence[Path] | None, settings: Settings, observed: Observed | None = None
+    ) -> Report:
         try:
             with self._alarm.armed():
                 self.progress.step("starting")
+                pool = self.pool  # before torch is imported here, so that both imports overlap
                 (self._warming or _import_in_background()).join()
                 from trt_minimize.hunt.hunter import Hunter
 
-                hunter = Hunter(self._pool, self.progress, self.log, hints=self._hints)
-                return hunter.hunt(model, list(inputs) if inputs else None, settings)
+                hunter = Hunter(pool, self.progress, self.log, hints=self._hints)
+                return hunter.hunt(model, list(inputs) if inputs else None, settings, observed)
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
                 return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
@@ -50,20 +59,18 @@ class Session:
                 raise InputError(f"the code of {model} called sys.exit({error.code!r}).") from error
             raise
 
-    @contextmanager
-    def waiting(self, settings: Settings) -> Iterator[None]:
-        """While a script runs, this process and the workers get ready to hunt with the likely `settings`."""
+    def warm_up(self, likely: Callable[[], Settings]) -> None:
+        """While a script runs on, this process and the workers get ready to hunt."""
+        pool = self.pool
 
-        def warm_up() -> None:
+        def open_backend() -> None:
             from trt_minimize.frontend.subject import choose_device
             from trt_minimize.trial.canary import warm_up
 
-            with suppress(InputError, Inconclusive):
-                warm_up(replace(settings, device=str(choose_device(settings))), self._pool)
+            with suppress(InputError, Inconclusive, StopIteration):
+                warm_up(replace(settings := likely(), device=str(choose_device(settings))), pool)
 
-        self._warming = _import_in_background(warm_up)
-        with self._alarm.armed():
-            yield
+        self._warming = self._warming or _import_in_background(open_backend)
 
     @contextmanager
     def stoppable(self) -> Iterator[None]:
@@ -103,15 +110,18 @@ def open_session(flags: Mapping[str, Any]) -> Iterator[Session]:
         check_writable(flags["cache"], folder=True)
     with ExitStack() as stack:
         alarm = stack.enter_context(Alarm(time_limit))
-        pool = stack.enter_context(open_pool(jobs, verbose))  # before torch is imported here: both imports overlap
-        pool.cap = flags["max_memory"]
         terminal = stack.enter_context(_diverted_output(verbose))
         progress = Progress()
         if verbose:
             progress = _Log(terminal)
         elif terminal.isatty() and not os.environ.get("CI"):
             progress = stack.enter_context(_Bars(terminal))
-        yield Session(pool, progress, alarm, TrialLog(flags["log"], flags["cache"]))
+
+        def start_pool() -> Pool:
+            (pool := stack.enter_context(open_pool(jobs, verbose))).cap = flags["max_memory"]
+            return pool
+
+        yield Session(start_pool, progress, alarm, TrialLog(flags["log"], flags["cache"]))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ import click
 from trt_minimize.config.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
 from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.frontend.imports import function_source
-from trt_minimize.report.files import check_writable, read_report
+from trt_minimize.outcome import Observed
+from trt_minimize.report.files import check_writable, read_report, write_atomically
 from trt_minimize.report.model import Entry, Report
 from trt_minimize.settings import SUITE_VERSION, Settings, is_pickled
 
@@ -25,7 +26,8 @@ _FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
 _KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
 _FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports")
 _OWN_KEYS = ("name", "model", "inputs", "baseline", "route", "resources")
-_HEAD_KEYS = ("version", "notes", "partial")
+_HEAD_KEYS = ("version", "notes", "partial", "end")
+_CUT_SHORT = "This capture has lost its end, so some of its graphs may be missing."
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,15 @@ class Plan:
     error: str | None = None  # why this hunt cannot run; the others still do
     files: tuple[Path, ...] = ()  # whatever its entry may name, which no output may replace
     resources: Mapping[str, float] = field(default_factory=dict)  # what its Ray task holds
+    observed: Observed | None = None  # what a script's own build of it did
 
-    def run(self, hunt: Callable[[str, Any, Settings], Report]) -> Entry:
+    def run(self, hunt: Callable[[str, Any, Settings, Observed | None], Report]) -> Entry:
         """Whatever goes wrong is reported in the entry, so that the other hunts still run."""
         try:
             return Entry(
-                self.name, None if self.error else hunt(self.model, self.inputs or None, self.settings), self.error
+                self.name,
+                None if self.error else hunt(self.model, self.inputs or None, self.settings, self.observed),
+                self.error,
             )
         except InputError as error:
             return Entry(self.name, error=str(error))
@@ -71,14 +76,6 @@ class Plan:
         model, inputs = code(self.model) if is_function else move(self.model), (move(str(x)) for x in self.inputs)
         return replace(self, model=model, inputs=tuple(map(Path, inputs)), settings=settings)
 
-    def with_settings(self, given: Settings) -> "Plan":
-        """A captured case under the flags `given`, but for what the script decided."""
-        own = self.settings
-        decided = {name: getattr(own, name) for name in ("backend", "route", "profile", "trust_inputs")}
-        options, imports = {**own.options, **given.options}, own.imports or given.imports
-        settings = replace(given, **decided, options=options, imports=imports, device=given.device or own.device)
-        return replace(self, settings=settings)
-
 
 @dataclass(frozen=True)
 class Listing:
@@ -87,7 +84,7 @@ class Listing:
     partial: bool  # it comes from a script, and holds only part of what that compiled
 
 
-def read_suite(path: Path, may_be_empty: bool = False) -> Listing:
+def read_suite(path: Path) -> Listing:
     try:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -101,7 +98,8 @@ def read_suite(path: Path, may_be_empty: bool = False) -> Listing:
     for key in data.keys() - {"defaults", "hunt", *_HEAD_KEYS}:
         raise unknown(f"table in {path}", key, ("defaults", "hunt"))
     defaults, hunts = data.get("defaults", {}), data.get("hunt", [])
-    enough = hunts or may_be_empty
+    is_cut_short = data.get("version") == SUITE_VERSION and "end" not in data
+    enough = hunts or data.get("partial") or is_cut_short
     if not (
         isinstance(defaults, dict) and isinstance(hunts, list) and enough and all(isinstance(h, dict) for h in hunts)
     ):
@@ -126,7 +124,17 @@ def read_suite(path: Path, may_be_empty: bool = False) -> Listing:
         names = itertools.chain([plan.name], (f"{plan.name} ({copy})" for copy in itertools.count(2)))
         name = next(name for name in names if name not in named)
         named[name] = replace(plan, name=name)
-    return Listing(list(named.values()), [*map(str, _listed(data.get("notes", [])))], bool(data.get("partial")))
+    notes = [*map(str, _listed(data.get("notes", []))), *([_CUT_SHORT] if is_cut_short else [])]
+    return Listing(list(named.values()), notes, bool(data.get("partial")) or is_cut_short)
+
+
+def write_capture(path: Path, hunts: Sequence[Mapping[str, Any]], notes: Sequence[str], partial: bool) -> None:
+    """The last table shows a reader that the file is whole."""
+    import tomli_w
+
+    head = tomli_w.dumps({"version": SUITE_VERSION, "notes": notes, "partial": partial})
+    tables = ("[[hunt]]\n" + tomli_w.dumps({"hunt": hunt}).removeprefix("[hunt]\n") for hunt in hunts)
+    write_atomically(path, "\n".join([head, *tables, "[end]\n"]))
 
 
 def _canonical(table: dict[str, Any]) -> dict[str, Any]:

@@ -92,6 +92,20 @@ class Binder:
         return bound
 
 
+def by_name_or_position(wanted: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values for the inputs of a built file, out of a model's flat inputs."""
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    if given.keys() >= set(wanted):
+        return {name: given[name] for name in wanted}
+    if len(wanted) != len(tensors):
+        raise InputError(
+            f"the inputs of the built file are not the model's.\nthe file takes  {', '.join(wanted)}\n"
+            f"the model takes {', '.join(tensors)}"
+        )
+    others = iter(value for name, value in tensors.items() if name not in wanted)
+    return {name: tensors[name] if name in tensors else next(others) for name in wanted}
+
+
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{dtype_name(value.dtype)}{show(sizes(value))}"

@@ -136,9 +136,13 @@ def observe(model: Callable[..., Any], arguments: Arguments, names: Sequence[str
     """Call a model. Gives its outputs, and the inputs that it wrote to, labelled as "output 0" and "input x"."""
     inputs = {n: x for n, x in zip(names, pytree.tree_leaves(arguments), strict=True) if isinstance(x, Tensor)}
     before = {name: tensor.clone() for name, tensor in inputs.items()}
-    leaves = map(boxed, pytree.tree_leaves(model(*arguments[0], **arguments[1])))
-    outputs = {f"output {at}": leaf for at, leaf in enumerate(x for x in leaves if isinstance(x, Tensor))}
+    outputs = labelled(model(*arguments[0], **arguments[1]))
     return outputs | {f"input {name}": x for name, x in inputs.items() if not identical(x, before[name])}
+
+
+def labelled(result: Any) -> dict[str, Tensor]:
+    leaves = (x for x in map(boxed, pytree.tree_leaves(result)) if isinstance(x, Tensor))
+    return {f"output {at}": leaf for at, leaf in enumerate(leaves)}
 
 
 def outputs_among(labels: Any) -> list[str]:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,18 @@ def find_function(spec: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"{spec} is a {type(found).__name__}, not a function.")
     return found  # type: ignore[no-any-return]
+
+
+def load_pickle(path: str) -> Any:
+    """A backend or an option that a script defined."""
+    try:
+        return pickle.loads(Path(path).read_bytes())
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} cannot be loaded: {summarize(error)}\nIt may be damaged, or need the script's Python and modules."
+        ) from error
 
 
 def function_source(spec: str) -> str | None:

@@ -68,6 +68,10 @@ def load_graph(saved: Mapping[str, Any], path: Path, device: torch.device, map_l
         weights = {name: torch.load(path.parent / file, map_location) for name, file in saved["weights"].items()}
     except OSError as error:
         raise InputError(f"{path} needs {error.filename}, which cannot be read.\nCopy the whole folder.") from error
+    return with_weights(saved, weights, device)
+
+
+def with_weights(saved: Mapping[str, Any], weights: Mapping[str, Any], device: torch.device | None) -> fx.GraphModule:
     module = build_graph({**saved, "attributes": saved["attributes"] | weights}, device)
     module.meta[DYNAMIC] = saved.get("dynamic", [])
     return module

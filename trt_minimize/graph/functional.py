@@ -81,6 +81,15 @@ def functionalize(program: ExportedProgram, keep_casts: bool) -> tuple[ExportedP
     return program, swaps
 
 
+def writes_anything(program: ExportedProgram) -> bool:
+    """Whether it may write to an input or a buffer."""
+    graphs = (each.graph for each in program.graph_module.modules() if isinstance(each, fx.GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    writes = (node for node in calls if op_name(node.target) not in REGIONS and _has_effects(node))
+    outside = any(op_name(n.target) in STATISTICS or _base(n.all_input_nodes[0]).op == "placeholder" for n in writes)
+    return outside or bool(program.graph_signature.buffers_to_mutate or program.graph_signature.user_inputs_to_mutate)
+
+
 def decompose(program: ExportedProgram, table: dict[Any, Callable[..., Any]]) -> ExportedProgram:
     with tagged(program.graph), tracing_regions_by_node():
         result: ExportedProgram = program.run_decompositions(table)

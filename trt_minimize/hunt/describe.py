@@ -1,13 +1,7 @@
 """A search's findings, which are node ids and outcomes -> a report's entries, in the user's own terms."""
 
-import dataclasses
-import platform
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
-
-from trt_minimize import __version__
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Outcome, Status
@@ -17,11 +11,9 @@ from trt_minimize.search.classify import Findings
 from trt_minimize.search.evidence import Evidence, Suspect
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
-from trt_minimize.store.log import plain
 from trt_minimize.trial.oracles import Searched
 
 _MOST_RANKED = 32
-_NOT_STORED = ("timeout", "trust_inputs")  # they change no result
 
 
 def fill(report: model.Report, searches: Sequence[Searched], asked: Settings) -> None:
@@ -182,15 +174,3 @@ def _graph(program: Program, evidence: Evidence) -> list[model.GraphNode]:
             graph[-1].error = gap.relative_l2 if gap.value is None else gap.value
             graph[-1].allowed = gap.allowed
     return graph
-
-
-def settings(given: Settings) -> dict[str, Any]:
-    """The backend, and each setting that is not at its default."""
-    default = Settings(backend="")
-    names = (field.name for field in dataclasses.fields(given) if field.name not in _NOT_STORED)
-    return {name: plain(getattr(given, name)) for name in names if getattr(given, name) != getattr(default, name)}
-
-
-def environment(device: torch.device) -> dict[str, Any]:
-    found = {"trt_minimize": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return found | {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"}

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from trt_minimize.backends import preferred_form
+from trt_minimize.backends import preferred_form, versions
 from trt_minimize.backends.base import Traits
 from trt_minimize.diagnose import diagnose
 from trt_minimize.diagnose.faults import Inquiry
@@ -30,14 +30,14 @@ from trt_minimize.graph.program import Program
 from trt_minimize.hunt import describe
 from trt_minimize.hunt.scope import between, find_scope
 from trt_minimize.judge.hooks import Hooks
-from trt_minimize.outcome import Outcome
+from trt_minimize.outcome import Observed, Outcome, Status
 from trt_minimize.report.model import Report, Stats
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.classify import without_search
 from trt_minimize.search.driver import Search
 from trt_minimize.search.evidence import Suspect, nodes_of
 from trt_minimize.search.problem import Progress
-from trt_minimize.settings import Settings
+from trt_minimize.settings import Settings, stored
 from trt_minimize.store.log import TrialLog
 from trt_minimize.trial import budget
 from trt_minimize.trial.cached import with_cache
@@ -47,7 +47,7 @@ from trt_minimize.trial.large import LargeOracle
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle, Searched
 from trt_minimize.trial.quantization import QuantizationOracle
 from trt_minimize.trial.runner import Runner
-from trt_minimize.trial.specs import Probe, Whole
+from trt_minimize.trial.specs import Probe, Rejudge, Whole
 
 _QUANTIZED_COSINE = 0.99
 # The ops of a script's graph -> its culprits. A recompile for other shapes likely has the same.
@@ -65,11 +65,13 @@ class Hunt:
         progress: Progress,
         log: TrialLog,
         hints: Hints,
+        observed: Observed | None,
     ) -> None:
+        self._observed = observed
         self._model, self._inputs, self._settings, self._hooks = model, inputs, settings, hooks
         self._pool, self._progress, self._log, self._hints = pool, progress, log, hints
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        self._report = Report(model=self._path or type(model).__name__, settings=describe.settings(settings))
+        self._report = Report(model=self._path or type(model).__name__, settings=stored(settings))
         self._started = time.monotonic()
         self._user_names: list[str] = []
         self._traits = Traits()
@@ -130,7 +132,7 @@ class Hunt:
             stack.callback(self._pool.abandon)
             if device.type == "cuda":  # as it is in a worker, since trials may run here
                 stack.enter_context(torch.cuda.device(device))
-            self._report.environment = describe.environment(device)
+            self._report.environment = versions(device)
             prepared = self._load(device, folder)
             verdict = self._verdict_runner(prepared)
             budget.allot(self._pool, budget.need(verdict.context.searched, None, self._settings), device)
@@ -139,6 +141,7 @@ class Hunt:
             self._progress.step("checking the backend")
             self._traits = canary.traits()
             self._report.environment |= self._traits.environment
+            self._report.notes += self._traits.notes
             if start_whole and self._log.cache and verdict.context.searched:
                 verdict = with_cache(verdict, self._log.cache)
             yield prepared, verdict
@@ -208,6 +211,8 @@ class Hunt:
     def _hunt(self, prepared: Prepared, verdict: Runner) -> None:
         settings, report = self._settings, self._report
         oracle, whole = self._functional_oracle(prepared, verdict), verdict.submit(Whole())
+        if self._observed and not self._is_reproduced(self._observed, verdict):
+            return
         if settings.verdict_only or settings.level != "aten" or oracle is None:
             self._progress.step("compiling the whole model")
             describe.give_verdict(report, prepared.functional, without_search(whole.result()))
@@ -224,12 +229,33 @@ class Hunt:
         finally:
             found = [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
             describe.fill(report, found, settings)
+            if self._observed and self._observed.outcome.status.right:
+                describe.give_verdict(report, prepared.functional, self._observed.outcome)
+                report.suspects, report.culprits, report.complete = report.suspects + report.culprits, [], True
         if report.verdict == "fail" and report.culprits:
             paths = [str(path) for path in input_paths(self._inputs)]
             suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
             inquiry = Inquiry(found, suspects, self._traits, report, self._path, paths, self._progress)
             for diagnosed in diagnose(inquiry):
                 self._report = diagnosed
+
+    def _is_reproduced(self, observed: Observed, verdict: Runner) -> bool:
+        """Give the verdict on what a script's own build did. Returns whether a search can add to it."""
+        report, outcome = self._report, observed.outcome
+        if observed.results and outcome.status is Status.MISMATCH:
+            again = verdict.submit(Rejudge(tuple(observed.results.items()))).result()
+            outcome = again if again.status is Status.MATCH and not (again.gap and again.gap.unexcused) else outcome
+        describe.give_verdict(report, verdict.context.functional, outcome)
+        report.complete = outcome.status.right
+        if outcome.status.right:
+            return observed.outcome.status.right
+        self._progress.step("building the graph afresh")
+        fresh = verdict.submit(Whole()).result().status
+        if fresh is not Status.UNKNOWN:
+            report.fresh_build = (
+                "right" if fresh.right else "same" if fresh.broke == outcome.status.broke else "different"
+            )
+        return report.fresh_build == "same"
 
     def _refined(self, oracle: FunctionalOracle, whole: Outcome) -> FunctionalOracle:
         self._progress.step(f"decomposing to {self._settings.level}")

@@ -1,1 +1,1 @@
-"""A running script -> a folder of cases: each graph that it compiles, with its options and the calls that it gets."""
+"""Watching a running script: each call of each build that it makes is compared with PyTorch, in its own process."""

@@ -1,71 +1,123 @@
-"""Putting our functions in the place of the libraries' own, as each library is imported. Imports no torch."""
+"""Putting our functions around the libraries' own, as each library is imported. Imports no torch."""
 
-import importlib.abc
-import importlib.util
+import functools
+import importlib
+import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
-from importlib.machinery import ModuleSpec
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from trt_minimize.observe.recorder import Recorder
+import wrapt
+
+from trt_minimize.observe.frames import this_thread, unobserved
+from trt_minimize.observe.journal import Journal, Record, Step
+
+T = TypeVar("T")
+Around = Callable[..., Any]  # it takes the library's function, and then that function's arguments
 
 
-def capturing(recorder: Recorder) -> ExitStack:
-    """Capture every lowering until the result is closed."""
-    stack = ExitStack()
-    stack.callback(recorder.write)
+@dataclass
+class Facts:
+    """What the patches inside a compiler find out about a build."""
 
-    def patch_torch() -> None:
-        from trt_minimize.observe.compile_route import patch_compile
+    record: Record
+    step: Step | None = None
+    rounding: Any = None  # a dtype to which it lowers floats
 
-        patch_compile(recorder, stack)
 
-    def patch_tensorrt() -> None:
-        from trt_minimize.observe.export_route import patch_entries
+class Patches(ExitStack):
+    """One observation. Closing it undoes every patch."""
 
-        patch_entries(recorder, stack)
+    def __init__(self, journal: Journal) -> None:
+        super().__init__()
+        self.journal, self.active = journal, True
+        self.callback(setattr, self, "active", False)
+        self.at_end: list[Callable[[], None]] = []  # what must still be judged when the script has ended
+        self._shared: dict[Any, Any] = {}
+        self._building: dict[int, Facts] = {}  # by thread
 
-    for name, patch in (("torch", patch_torch), ("torch_tensorrt", patch_tensorrt)):
-        if name in sys.modules:
-            patch()
+    def shared(self, kind: Callable[["Patches"], T]) -> T:
+        """The one object of that kind in this observation."""
+        if kind not in self._shared:
+            self._shared[kind] = kind(self)
+        return self._shared[kind]  # type: ignore[no-any-return]
+
+    @property
+    def facts(self) -> Facts | None:
+        """Those of the build that this thread is making."""
+        return self._building.get(threading.get_ident())
+
+    @contextmanager
+    def building(self, record: Record) -> Iterator[Facts]:
+        from trt_minimize.observe.values import environment
+
+        record.environment = environment(record.build)
+        try:
+            yield self._building.setdefault(threading.get_ident(), Facts(record))
+        finally:
+            del self._building[threading.get_ident()]
+
+    def after_import(self, library: str, ours: str) -> None:
+        """Call `patch(self, library)` in the module `ours`, which is imported only then."""
+
+        def patch(module: ModuleType) -> None:
+            if self.active:
+                with self.journal.guarding(library):
+                    importlib.import_module(f"trt_minimize.observe.{ours}").patch(self, module)
+
+        wrapt.register_post_import_hook(patch, library)
+
+    def wrap(self, owner: Any, name: str, around: Around) -> None:
+        """What the function itself calls is part of it, and is not observed again."""
+        original = inspect.getattr_static(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if this_thread.unobserved or not self.active:
+                return original(*args, **kwargs)
+            with unobserved():
+                return around(original, *args, **kwargs)
+
+        self.replace(owner, name, wrapper)
+
+    def replace(self, owner: Any, name: str, new: Any) -> None:
+        """A module's function is replaced under every name that it has, since `from x import y` copies the name."""
+        old = inspect.getattr_static(owner, name)
+        if isinstance(owner, ModuleType):
+            _rebind(old, new)
+            self.callback(_rebind, new, old)
         else:
-            sys.meta_path.insert(0, finder := _AfterImport(name, patch))
-            stack.callback(sys.meta_path.remove, finder)
-    return stack
+            self.callback(*((setattr, owner, name, old) if name in vars(owner) else (delattr, owner, name)))  # type: ignore[arg-type]
+            setattr(owner, name, new)
+
+    def cannot_judge(self, owner: Any, name: str, what: str) -> None:
+        def noted(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.journal.unjudged(f"The script compiled {what}, which was not judged.")
+            return original(*args, **kwargs)
+
+        self.wrap(owner, name, noted)
+
+    def end(self) -> None:
+        while self.at_end:
+            self.at_end.pop(0)()
 
 
-def rebind(original: Any, replacement: Any, stack: ExitStack) -> None:
-    """Replace a function under every name that a module has for it, since `from x import y` copies the name."""
-    _swap(original, replacement)
-    stack.callback(_swap, replacement, original)
+def observing(journal: Journal) -> Patches:
+    patches = Patches(journal)
+    patches.after_import("torch", "files")
+    if journal.chose_backend:
+        patches.after_import("torch", "overrides")
+    patches.after_import("torch._dynamo", "dynamo")
+    patches.after_import("torch._inductor", "aot_inductor")
+    patches.after_import("torch_tensorrt", "tensorrt")
+    return patches
 
 
-def _swap(old: Any, new: Any) -> None:
+def _rebind(old: Any, new: Any) -> None:
     for module in list(sys.modules.values()):
         names = vars(module) if isinstance(module, ModuleType) else {}
-        names.update({name: new for name, value in names.items() if value is old})
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._finding = name, then, False
-
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
-        if name != self._name or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                self._then()
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
+        names.update({name: new for name, value in list(names.items()) if value is old})

@@ -1,38 +1,48 @@
-"""What a script hands to a compiler -> what a suite file can hold."""
+"""The values that a script hands to a compiler: what they are, and how a suite file can hold them."""
 
+import copy
+import io
+import pickle
 import sys
-import sysconfig
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import cloudpickle
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
+from trt_minimize.backends import versions
+from trt_minimize.errors import InputError
+from trt_minimize.frontend import modelopt
 from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.saved_graph import Pickler
-from trt_minimize.graph.layout import copied, storage_of
-from trt_minimize.observe.recorder import Recorder
-from trt_minimize.torch_private import OpOverload, OpOverloadPacket, pytree
+from trt_minimize.frontend.sources import is_installed
+from trt_minimize.frontend.widening import widen_literals, widened
+from trt_minimize.graph.layout import copied, identical, storage_of
+from trt_minimize.observe.journal import Build, Journal
+from trt_minimize.settings import Settings
+from trt_minimize.torch_private import OpOverload, OpOverloadPacket, is_wrapper, pytree, version
 
 T = TypeVar("T")
 
 
-def plain_options(options: Mapping[str, Any], recorder: Recorder) -> dict[str, Any]:
+def plain_options(options: Mapping[str, Any], journal: Journal) -> dict[str, Any]:
     """A value that has no literal is pickled beside the suite, and named as {"pickle": file}."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, bool | int | float | str):
             return value
-        if isinstance(value, torch.dtype):
+        if isinstance(value, torch.dtype | Path):
             return str(value)
         if isinstance(value, OpOverload | OpOverloadPacket):
             return f"torch.ops.{value}"
         if isinstance(value, set | frozenset | list | tuple):
             return sorted(map(plain, value), key=str) if isinstance(value, set | frozenset) else [*map(plain, value)]
+        if type(value).__module__.startswith("torch_tensorrt") and type(value).__name__ == "dtype":
+            return str(value.to(torch.dtype))
         if type(value) is dict and all(isinstance(key, str) for key in value):
             return {key: plain(item) for key, item in value.items()}
         raise TypeError
@@ -42,20 +52,41 @@ def plain_options(options: Mapping[str, Any], recorder: Recorder) -> dict[str, A
         try:
             found[name] = plain(value)
         except TypeError:
-            found[name] = {"pickle": pickled(value, "option", recorder)}
+            found[name] = {"pickle": pickled(value, "option", journal)}
     return found
 
 
-def pickled(value: Any, kind: str, recorder: Recorder) -> str:
+def pickled(value: Any, kind: str, journal: Journal) -> str:
     """The name of a new file that holds `value`, with its code if that is the user's own."""
-    module = sys.modules.get(getattr(value, "__module__", ""))
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
     with ExitStack() as stack:
         if module and _own_file(module.__name__):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        with (path := recorder.new_file(kind, ".pickle")).open("wb") as file:
-            Pickler(file).dump(value)
+        try:
+            Pickler(data := io.BytesIO()).dump(value)
+        except Exception:
+            pickle.dump(_OfThisProcess(value), data := io.BytesIO())
+    (path := journal.new_file(kind, ".pickle")).write_bytes(data.getvalue())
     return path.name
+
+
+class _OfThisProcess:
+    """It pickles as a reference to a value that cannot be pickled."""
+
+    values: ClassVar[dict[int, Any]] = {}
+
+    def __init__(self, value: Any) -> None:
+        self._key = id(self.values.setdefault(id(value), value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return of_this_process, (self._key,)
+
+
+def of_this_process(key: int) -> Any:
+    if key not in _OfThisProcess.values:
+        raise InputError("the script's backend or one of its options cannot be pickled, so only `run` can hunt it.")
+    return _OfThisProcess.values[key]
 
 
 def op_imports(module: fx.GraphModule) -> list[str]:
@@ -68,8 +99,54 @@ def op_imports(module: fx.GraphModule) -> list[str]:
     return sorted(("." not in name and _own_file(name)) or name for name in names)
 
 
+def environment(build: Build) -> dict[str, Any]:
+    backend = "script's own" if build.backend.endswith(".pickle") else build.backend
+    return versions(torch.device(build.device)) | {"backend": backend}
+
+
+def as_reference(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
+    """The graph as the flags want it for a reference: as it is, or else a copy in fp32."""
+    if not (settings.reference or settings.precision):
+        return module
+    widen_literals(wide := copy.deepcopy(module).float())
+    return cast(fx.GraphModule, modelopt.switch_off(wide)) if settings.reference else wide
+
+
+@contextmanager
+def reference_inputs(inputs: Sequence[Any], settings: Settings) -> Iterator[Sequence[Any]]:
+    """The inputs as `as_reference` takes them. What it writes to them reaches `inputs`."""
+    widens = settings.reference or settings.precision
+    given = [widened(x) if widens and isinstance(x, Tensor) else x for x in inputs]
+    yield given
+    for narrow, wide in zip(inputs, given, strict=True):
+        if wide is not narrow and not identical(wide.to(narrow.dtype), narrow):
+            narrow.copy_(wide)
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided and not (value.is_nested or is_wrapper(value))
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and is_dense(value)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else version(tensor)
+
+
+def is_tracing(inputs: Iterable[Any]) -> bool:
+    """Whether a call on these inputs computes nothing now."""
+    is_fake = any(isinstance(x, fx.Proxy) or type(x).__name__ in ("FakeTensor", "FunctionalTensor") for x in inputs)
+    return is_fake or torch.jit.is_tracing()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def size_of(inputs: Any) -> int:
-    return sum(leaf.nbytes for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor))
+    return sum(leaf.nbytes for leaf in pytree.tree_leaves(inputs) if is_dense(leaf))
 
 
 def snapshot(inputs: T) -> T:
@@ -84,8 +161,9 @@ def snapshot(inputs: T) -> T:
 
 
 def _own_file(module: str) -> str | None:
-    with suppress(AttributeError, TypeError):
-        file = Path(sys.modules[module].__file__).resolve()  # type: ignore[arg-type]
-        installed = any(file.is_relative_to(Path(folder).resolve()) for folder in sysconfig.get_paths().values())
-        return None if installed or "site-packages" in file.parts or module.startswith("torch") else str(file)
-    return None
+    file = getattr(sys.modules[module], "__file__", None)
+    return (
+        None
+        if not file or module.startswith("torch") or is_installed(Path(file).resolve())
+        else str(Path(file).resolve())
+    )

@@ -47,4 +47,4 @@ def _suite(entry: Entry) -> Xml.Element:
 def _name(culprit: Culprit) -> str:
     """Stable across runs, so that a CI system can follow one fault."""
     ends = culprit.nodes if len(culprit.nodes) < 3 else [culprit.nodes[0], culprit.nodes[-1]]
-    return " .. ".join(f"{node.module or 'model'}: {node.op} #{node.occurrence}" for node in ends)
+    return " .. ".join(f"{node.module or 'model'}: {node.op} #{node.occurrence}" for node in ends) or str(culprit.stage)

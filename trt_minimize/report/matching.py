@@ -43,6 +43,8 @@ class Matcher:
 
     def closeness(self, old: Culprit, new: Culprit) -> int:
         """2 for the same place, 1 for one that has moved or been renamed, and 0 for another."""
+        if not (old.nodes or new.nodes):  # a step of a script
+            return (1 + (old.code == new.code)) * (old.stage == new.stage)
         if old.kind == new.kind == "drift":  # the ends of the range move with the weights
             return max((self._closeness(a, b) for a in old.nodes for b in new.nodes), default=0)
         if len(old.nodes) != len(new.nodes):

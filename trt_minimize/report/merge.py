@@ -51,7 +51,7 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         leading = max(
             reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0)
         )
-    last = max((script_call(sample) or 0 for report in reports for sample in report.samples), default=0)
+    last = max((script_call(sample) or 0 for report in reports for sample in report.calls), default=0)
     notes = [
         f"{graph}: {each.message}" for graph, each in named if each.verdict == "inconclusive" and each is not leading
     ]
@@ -62,11 +62,14 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
     notes += [
         f"{graph}: {'a verified fix is to' if fix.verified else 'no fix:'} {fix.description}" for graph, fix in fixes
     ]
+    references = {each.compared_with for each in reports}
     untested = suite.partial and leading.verdict == "pass"
     return replace(
         leading,
         verdict="inconclusive" if untested else leading.verdict,
-        message="Every graph that was hunted matches, but not all of the program was." if untested else leading.message,
+        message="Every call that was judged matches, but not all of the program was judged."
+        if untested
+        else leading.message,
         complete=all(each.complete for each in reports) and bool(reports) and not suite.partial,
         finished=all(each.finished for each in reports),
         culprits=listed("culprits"),
@@ -75,6 +78,8 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         fixed=None if leading.fixed is None else listed("fixed"),
         unscanned=[entry for each in reports for entry in each.unscanned],
         regression="",
+        calls_compared=sum(each.calls_compared or 0 for each in reports) or None,
+        compared_with=next((each for each in ("graph", "program", "function") if each in references), None),  # type: ignore[arg-type]
         cosine=leading.cosine if len(reports) == 1 else None,
         first_call=number(leading, leading.first_call),
         notes=suite.notes + notes,

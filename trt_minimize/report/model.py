@@ -9,7 +9,23 @@ SCHEMA_VERSION = 1
 
 Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift", "quantization"]
 Quantization = Literal["engine", "loss"]  # the build against the quantized model, or against the model in float
-Stage = Literal["precision", "decomposition", "lowering_pass", "engine", "runtime", "cuda_graph", "state", "input"]
+Stage = Literal[
+    "precision",
+    "decomposition",
+    "lowering_pass",
+    "engine",
+    "runtime",
+    "cuda_graph",
+    "state",
+    "input",
+    "refit",
+    "engine_cache",
+    "save_load",
+    "copy",
+    "weights",
+    "guard",
+    "overwritten_output",
+]
 
 
 @dataclass
@@ -76,6 +92,8 @@ class Culprit:
     stage: Stage | None = None
     lowering_pass: str | None = None
     explanation: str = ""
+    source: str | None = None  # with no nodes: the script's line at which the step of `stage` was taken
+    code: str = ""
     value_range: list[float] | None = None  # the least and greatest size of the values that the precision cannot hold
     descent: Descent | None = None
     repro: Repro | None = None
@@ -180,6 +198,9 @@ class Report:
     error: Error | None = None  # of the whole model
     message: str = ""  # why the hunt is inconclusive, or how the whole model broke
     first_call: int | None = None  # the first of `calls` that goes wrong, counted from 1
+    calls_compared: int | None = None  # these three are for a script's own build
+    compared_with: Literal["function", "graph", "program"] | None = None
+    fresh_build: Literal["right", "same", "different"] | None = None  # whether it fails as the script's did
     notes: list[str] = field(default_factory=list)
     fix: Fix | None = None
     coverage: Coverage = field(default_factory=Coverage)

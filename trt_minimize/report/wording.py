@@ -19,6 +19,23 @@ _KINDS = {
     "drift": ("need", "more precision"),
     "quantization": ("lose", "too much to quantization"),
 }
+_STEPS = {
+    "refit": "The build goes wrong when it is refitted",
+    "engine_cache": "The build goes wrong when it comes from the cache",
+    "save_load": "The build goes wrong when it is saved and loaded",
+    "copy": "The build goes wrong when it is copied",
+    "weights": "The build does not follow a change of the weights",
+    "guard": "torch.compile runs a graph that is not what the code does",
+    "overwritten_output": "A later call overwrites an earlier result",
+    "input": "The build misreads the layout of an input",
+    "cuda_graph": "The build goes wrong under CUDA graphs",
+    "runtime": "The build goes wrong under a setting of the runtime",
+}
+_REFERENCES = {
+    "function": "your own uncompiled code",
+    "graph": "each graph in PyTorch, since your own code cannot safely be called twice. A missing guard would not show",
+    "program": "the exported program in PyTorch",
+}
 _BROKEN = {
     "crash": "FAIL: the process crashes when the model is built or run.",
     "timeout": "FAIL: the model hangs when it is built or run.",
@@ -87,6 +104,8 @@ def sections(report: Report) -> list[tuple[str, list[Row]]]:
 
 def _row(group: list[Culprit], report: Report) -> Row:
     first = group[0]
+    if not first.nodes:
+        return _step_row(group, report)
     nodes = [node for culprit in group for node in culprit.nodes]
     most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
     names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
@@ -116,6 +135,18 @@ def _row(group: list[Culprit], report: Report) -> Row:
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
     code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
     return Row(group, cells, headline, code, _details(group, report))
+
+
+def _step_row(group: list[Culprit], report: Report) -> Row:
+    """A fault that lies in what the script did with a build, and in no node."""
+    first, places = group[0], folded([each.source or "" for each in group], wildcards=False)
+    status = "worse" if first.worse else first.status or ""
+    cells = "none", "", places, "\n".join(filter(None, [first.stage, status])), describe_error(first.error, "\n")
+    headline = (
+        f"{_STEPS.get(first.stage or '', 'The build goes wrong')}, and no node is at fault.{_STATUSES.get(status, '')}"
+    )
+    code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source))
+    return Row(group, cells, headline, code[:_MOST_LINES], _details(group, report))
 
 
 def _module(node: Node) -> str:
@@ -254,9 +285,14 @@ def summary(report: Report) -> list[str]:
     if report.cosine is not None and not (report.error and report.error.metric == "non_finite"):
         against = f" to PyTorch's outputs in {report.reference}" if report.reference else ""
         lines.append(f"The cosine similarity{against} is {report.cosine:.6f}.")
+    if report.calls_compared and report.compared_with and report.verdict == "pass":
+        calls = "The one call was" if report.calls_compared == 1 else f"All {report.calls_compared:,} calls were"
+        lines.append(f"{calls} compared with {_REFERENCES[report.compared_with]}.")
     count = plural(len(report.culprits), "culprit")
     if report.verdict == "fail":
-        if report.complete:
+        if report.complete and not any(each.nodes for each in report.culprits):
+            pass
+        elif report.complete:
             held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
             held = "left unquantized" if report.quantization == "loss" else held
             these = "this culprit is" if len(report.culprits) == 1 else f"these {count} are"
@@ -322,7 +358,7 @@ def next_step(report: Report) -> str:
     """The one thing that is most worth doing now, if there is one."""
     kinds, asked = {culprit.kind for culprit in report.culprits}, report.settings
     is_loss = kinds <= {"drift", "quantization"}
-    if report.verdict != "fail" or report.exit_code == 0:
+    if report.verdict != "fail" or report.exit_code == 0 or (kinds and not any(c.nodes for c in report.culprits)):
         return ""
     if not kinds:
         return "Next: run it again without --verdict-only, to find the nodes at fault." * bool(

@@ -1,31 +1,15 @@
 """The log of trials: one line of JSON for each, appended as it ends. Imports no torch."""
 
-import dataclasses
 import hashlib
 import json
-import math
 import threading
 import time
 from contextlib import suppress
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from trt_minimize.settings import plain
 from trt_minimize.store.cache import TrialCache
-
-
-def plain(value: Any) -> Any:
-    """`value` as strict JSON can hold it, with sets in order."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [plain(item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=str))]
-    if isinstance(value, Enum):
-        return value.value
-    is_plain = isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value))
-    return value if is_plain else str(value)
 
 
 def digest(value: Any) -> str:

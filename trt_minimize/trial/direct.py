@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_minimize.compare import Rule, compare, lowest
@@ -18,7 +20,7 @@ from trt_minimize.graph.program import Call
 from trt_minimize.judge.caller import ask_compare_fn
 from trt_minimize.judge.judge import on_varied_call
 from trt_minimize.judge.metrics import by_metrics, cosine_error, looks_like_scores, top1_error
-from trt_minimize.outcome import Agreement, Gap, Outcome
+from trt_minimize.outcome import Agreement, Gap, Outcome, Status
 from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context
@@ -76,6 +78,21 @@ def run_model(
     assert run.model
     compiled, left = run.model.coverage()
     return replace(run.score.outcome(compiled), left=left, agreement=run.agreement), run.model
+
+
+def judge_saved(context: Context, files: Mapping[str, Path]) -> Outcome:
+    """Each file has the results of a sample's first call, with the inputs labelled by their places."""
+    case, run = context.case, _Run(context, lambda: Model(list, lambda: (True, frozenset())), None)
+    names = {f"input {at}": f"input {name}" for at, name in enumerate(case.names)}
+    for sample, file in files.items():
+        index, call = next((at, call) for at, call in enumerate(case.calls) if call.sample == sample)
+        got = {names.get(label, label): x for label, x in torch.load(file, map_location=case.device).items()}
+        expected = {label: case.expected(call)[label] for label in case.labels[call.values]}
+        if got.keys() != expected.keys():
+            return Outcome(Status.MISMATCH)
+        got = {label: run._widened(got[label], expected[label]) for label in got}
+        run.score.add(index, run._gaps(call, expected, got).values())
+    return run.score.outcome(lowered=True)
 
 
 class _Run:

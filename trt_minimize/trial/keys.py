@@ -18,7 +18,8 @@ from trt_minimize.graph.ir import Graph
 from trt_minimize.graph.layout import flat_storage, storage_of
 from trt_minimize.graph.precision import Plan
 from trt_minimize.graph.program import Call
-from trt_minimize.store.log import digest, plain
+from trt_minimize.settings import plain
+from trt_minimize.store.log import digest
 from trt_minimize.torch_private import pytree
 from trt_minimize.trial.context import Context
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trt_minimize.graph.program import Call
@@ -57,6 +58,19 @@ class Whole(Trial):
 
         build = partial(direct.users_build, context, self.variant)
         return direct.run_model(context, build, kept if self == Whole() else None)[0]
+
+
+@dataclass(frozen=True)
+class Rejudge(Trial):
+    """What a script's own build gave for some samples, judged with the named rules too. It costs no build."""
+
+    results: tuple[tuple[str, Path], ...]
+
+    def run(self, context: Context) -> Outcome:
+        return direct.judge_saved(context, dict(self.results))
+
+    def lowers(self, context: Context) -> Collection[str] | None:
+        return ()
 
 
 @dataclass(frozen=True)

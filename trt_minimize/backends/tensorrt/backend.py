@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import re
-import sys
+import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -18,6 +18,7 @@ from torch.torch_version import TorchVersion
 
 from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
 from trt_minimize.backends.generic import marking
+from trt_minimize.backends.tensorrt import internals
 from trt_minimize.backends.tensorrt import options as trt_options
 from trt_minimize.backends.tensorrt.compile_route import compile_lazily
 from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, leaving_to_pytorch, left_to_pytorch
@@ -26,10 +27,11 @@ from trt_minimize.errors import Inconclusive, summarize
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import tag_of
 from trt_minimize.settings import Settings
-from trt_minimize.torch_private import pytree
+from trt_minimize.torch_private import dynamo_backend, pytree
 
 _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc": True, "decompose_attention": True}
 _IMPORTS = ("import logging", "import re", "from contextlib import contextmanager", "import torch_tensorrt")
+_ENGINE_CACHE = ("cache_built_engines", "reuse_cached_engines", "engine_cache_dir", "custom_engine_cache")
 _FP32_OPTION = "autocast_excluded_nodes"
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
 _INSTALL = "`pip install torch-tensorrt` or `pip install torch-tensorrt-rtx`, in the version that matches torch"
@@ -40,9 +42,9 @@ class TensorRT(Backend):
         self._trt = trt = _import()
         parameters = inspect.signature(trt.dynamo.compile).parameters
         self._defaults = {name: p.default for name, p in parameters.items() if name not in _NOT_OPTIONS}
-        given, self._route = trt_options.converted(settings.options), settings.route
+        given, self._route, version = trt_options.converted(settings.options), settings.route, internals.version()
         if not settings.route:  # a script's options reach Torch-TensorRT as they are, whatever it makes of them
-            given = trt_options.checked(given, self._defaults, trt.__version__, trt.ENABLED_FEATURES.tensorrt_rtx)
+            given = trt_options.checked(given, self._defaults, version)
 
         has_cpp = trt.ENABLED_FEATURES.torch_tensorrt_runtime
         if settings.experimental_rt and not has_cpp:
@@ -59,19 +61,20 @@ class TensorRT(Backend):
 
         self._device = torch.device(settings.device or "cuda:0")
         self._folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")  # processes must not share a timing cache
-        library = "tensorrt_rtx" if trt.ENABLED_FEATURES.tensorrt_rtx else "tensorrt"
+        self._timing_cache = Path(self._folder.name, "timing.bin")
+        if (real := given.get("timing_cache_path")) and Path(real).is_file():  # so that cuts choose the same tactics
+            shutil.copyfile(real, self._timing_cache)
         effective = self._defaults | self._options
         self.traits = Traits(
-            environment={
-                "backend": "tensorrt",
-                "torch_tensorrt": trt.__version__,
-                library: sys.modules["tensorrt"].__version__,
+            environment=internals.environment()
+            | {
                 "runtime": "python" if in_python else "c++",
                 "compile_options": {k: _plain(v) for k, v in self._options.items() if v != self._defaults.get(k)},
             },
             rounding=trt_options.rounding(
-                effective | {"enable_autocast": False} if settings.route == "compile" else effective
+                effective | {"enable_autocast": False} if settings.route == "compile" else effective, version
             ),
+            notes=tuple(trt_options.ignored(given, version)),
             partitions=True,
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             rounding_remedies=("disable_tf32", "use_fp32_acc"),
@@ -87,13 +90,18 @@ class TensorRT(Backend):
             return self._lazily(case.load_module(), dynamic, options, case.varying_integers())
         program = case.load_program()
         args, kwargs = pytree.tree_map_only(str, lambda _: None, case.example())
-        return self._compile(program, {"arg_inputs": args, "kwarg_inputs": kwargs}, options, cuda_graphs)
+        return self._compile(
+            program, {"arg_inputs": args, "kwarg_inputs": kwargs}, self._merged(options, not options), cuda_graphs
+        )
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         options = {**options, **self._for_cut(source)}
         if self._route == "compile":
             return self._lazily(source.module, source.dynamic or [()] * len(source.inputs), options)
-        return self._compile(source.exported, {"arg_inputs": self._inputs(source)}, options, cuda_graphs)
+        return self._compile(source.exported, {"arg_inputs": self._inputs(source)}, self._merged(options), cuda_graphs)
+
+    def for_dynamo(self) -> Callable[..., Any]:
+        return dynamo_backend("tensorrt", None, self._options)
 
     def _for_cut(self, source: Source) -> dict[str, Any]:
         """Options that must change to mean in a cut what they mean in the user's program."""
@@ -106,8 +114,10 @@ class TensorRT(Backend):
             options["autocast_calibration_dataloader"] = torch.utils.data.DataLoader([source.inputs], batch_size=None)  # type: ignore[arg-type]
         return options
 
-    def _merged(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        merged = {"timing_cache_path": str(Path(self._folder.name, "timing.bin")), **self._options, **options}
+    def _merged(self, options: Mapping[str, Any], is_users: bool = False) -> dict[str, Any]:
+        merged = {**self._options, **options, "timing_cache_path": str(self._timing_cache)}
+        if self._route or not is_users:  # up to 2.14, the cache's key ignores op arguments, so cuts would collide
+            merged = _uncached(merged)
         for name in merged.keys() & {"torch_executed_ops", _FP32_OPTION}:  # a remedy adds to the user's own
             merged[name] = {item for each in (self._options, options) for item in each.get(name) or ()}
         return merged | {"device": self._device}
@@ -127,7 +137,7 @@ class TensorRT(Backend):
         self, program: ExportedProgram, inputs: Mapping[str, Any], options: Mapping[str, Any], cuda_graphs: str | None
     ) -> Lowered:
         with tensorrt_errors(), inheriting_tags(), torch.cuda.device(self._device):
-            module = self._trt.dynamo.compile(program, **inputs, **self._merged(options))
+            module = self._trt.dynamo.compile(program, **inputs, **options)
         run = tensorrt_errors(running=True)(self._replayed(module, cuda_graphs) if cuda_graphs else module.__call__)
         return Lowered(run, has_engine(module), left_to_pytorch(module))
 
@@ -223,7 +233,8 @@ class TensorRT(Backend):
             yield Rewrite("lowering_pass", step.__name__, partial(after, step))
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
-        chosen = self._options | {"min_block_size": 1}
+        chosen = _uncached(self._options) | {"min_block_size": 1}
+        chosen.pop("timing_cache_path", None)
         if self._route == "compile":
             listed = ", ".join(
                 f"{k!r}: {_code(v)}" for k, v in (chosen | {"pass_through_build_failures": True}).items()
@@ -237,6 +248,10 @@ class TensorRT(Backend):
         elif cuda_graphs:
             body.append("torch_tensorrt.runtime.set_cudagraphs_mode(True)")
         return Snippet(_IMPORTS, tuple(body), as_guard())
+
+
+def _uncached(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _ENGINE_CACHE}
 
 
 def _import() -> Any:

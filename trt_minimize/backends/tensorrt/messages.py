@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 from trt_minimize.errors import summarize
 
@@ -43,8 +45,20 @@ def _joined(lines: list[str]) -> str:
     return "TensorRT: " + "\n".join(list(dict.fromkeys(lines))[:_MOST_LINES])
 
 
+@cache
+def logger(trt: Any) -> Any:
+    """For TensorRT's own API. It logs where Torch-TensorRT does, so that `tensorrt_errors` sees it."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            is_error = severity in (trt.ILogger.INTERNAL_ERROR, trt.ILogger.ERROR)
+            logging.getLogger(_LOG).log(logging.ERROR if is_error else logging.DEBUG, message)
+
+    return Logger()
+
+
 def as_guard() -> str:
     """This module as code for a reproducer."""
     source = inspect.getsource(sys.modules[__name__])
-    own = source[source.index("_LOG = ") : source.index("def as_guard")]
+    own = source[source.index("_LOG = ") : source.index("@cache")]
     return f"{inspect.getsource(summarize)}\n\n{own}def guard():\n    return tensorrt_errors()"

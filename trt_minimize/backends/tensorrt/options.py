@@ -1,6 +1,7 @@
 """Compile options as a command line gives them -> as Torch-TensorRT takes them. Imports no `torch_tensorrt`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,32 +26,47 @@ _INSTEAD = (
 )
 
 
+@dataclass(frozen=True)
+class Version:
+    number: str  # of Torch-TensorRT
+    rtx: bool
+
+
 def converted(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _converted(name, value) for name, value in given.items()}
 
 
-def checked(options: Mapping[str, Any], defaults: Mapping[str, Any], version: str, rtx: bool) -> dict[str, Any]:
+def checked(options: Mapping[str, Any], defaults: Mapping[str, Any], version: Version) -> dict[str, Any]:
     """Raises `InputError` for an option that this version would swallow or ignore."""
     for name in options.keys() - defaults.keys() - set(_WEAK_TYPING):
-        raise unknown(f"Torch-TensorRT {version} option", name, defaults)
-    narrow = any(dtype not in (torch.float32, "dtype.f32") for dtype in map(_named, options.get(_WEAK_TYPING[0], ())))
-    weak = not options.get("use_explicit_typing", True)
-    asked = "enabled_precisions" if narrow else "use_explicit_typing=False"
-    if (narrow or weak) and TorchVersion(version) >= "2.13.0.dev0":
-        raise InputError(f"{asked} does nothing from Torch-TensorRT 2.13 on, and this is {version}.\n{_INSTEAD}")
-    if (narrow or weak) and rtx:
-        raise InputError(f"{asked} does nothing on TensorRT-RTX, whose builds are always strongly typed.\n{_INSTEAD}")
-    if narrow and (options.get("enable_autocast") or not weak):
-        raise InputError(
-            f"on Torch-TensorRT {version}, enabled_precisions needs --option use_explicit_typing=false, and no "
-            f"autocast. From 2.13 on it does nothing.\n{_INSTEAD}"
-        )
+        raise unknown(f"Torch-TensorRT {version.number} option", name, defaults)
+    for why in ignored(options, version):
+        raise InputError(f"{why}\n{_INSTEAD}")
     return {name: value for name, value in options.items() if name in defaults}
 
 
-def rounding(options: Mapping[str, Any]) -> torch.dtype | None:
+def ignored(options: Mapping[str, Any], version: Version) -> list[str]:
+    """Why the options that ask for weak typing do nothing, if they are given and do nothing."""
+    dtypes = map(_named, _converted(_WEAK_TYPING[0], options.get(_WEAK_TYPING[0])) or ())
+    narrow, weak = (
+        any(each not in (torch.float32, "dtype.f32") for each in dtypes),
+        not options.get(_WEAK_TYPING[1], True),
+    )
+    asked = "enabled_precisions" if narrow else "use_explicit_typing=False"
+    if (narrow or weak) and TorchVersion(version.number) >= "2.13.0.dev0":
+        return [f"{asked} does nothing from Torch-TensorRT 2.13 on, and this is {version.number}."]
+    if (narrow or weak) and version.rtx:
+        return [f"{asked} does nothing on TensorRT-RTX, whose builds are always strongly typed."]
+    if narrow and (options.get("enable_autocast") or not weak):
+        return [
+            f"enabled_precisions needs use_explicit_typing=False and no autocast on Torch-TensorRT {version.number}."
+        ]
+    return []
+
+
+def rounding(options: Mapping[str, Any], version: Version) -> torch.dtype | None:
     """The lowest precision to which these options let the builder take floats."""
-    asked = list(options.get("enabled_precisions") or ())
+    asked = [] if ignored(options, version) else list(options.get("enabled_precisions") or ())
     if options.get("enable_autocast"):  # without a low type, it casts nothing
         asked.append(options.get("autocast_low_precision_type"))
     if options.get("truncate_double"):
@@ -69,7 +85,7 @@ def _converted(name: str, value: Any) -> Any:
         return _dtype(value)
     if name not in _COLLECTIONS or value is None:
         return value
-    items = value if isinstance(value, set | frozenset | list | tuple) else [value]  # one word is one item
+    items = value if isinstance(value, set | frozenset | list | tuple | dict) else [value]  # one word is one item
     convert = {"enabled_precisions": _dtype, "torch_executed_ops": _op_name, "autocast_excluded_ops": _op}.get(name)
     return set(map(convert, items) if convert else items)
 

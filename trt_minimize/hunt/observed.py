@@ -1,0 +1,218 @@
+"""What was observed of a script -> a report for each build. Only one that went wrong is hunted. Imports no torch."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from trt_minimize.config.suite_file import Plan, write_capture
+from trt_minimize.errors import InputError
+from trt_minimize.frontend.imports import absolute
+from trt_minimize.hunt.steps import culprit_of
+from trt_minimize.observe.journal import Journal, Miss, Record, Step
+from trt_minimize.outcome import Observed, Outcome, Status
+from trt_minimize.report.merge import NOTHING_LOWERED, settle_unlowered
+from trt_minimize.report.model import Coverage, Entry, Report, Suite, error_of
+from trt_minimize.settings import Settings, stored
+
+Hunting = Callable[[Plan], Entry]
+InScript = Callable[[Callable[[], Entry]], Entry | None]
+
+_UNFINISHED = "{} was compiled, and its process ended before a call of it did. It was built again to be judged."
+_NEEDS_SCRIPT = "It was hunted in the script's own process, with the passes, converters and settings that it has."
+_ONLY_LIVE = "{} went wrong in the script, in a way that a fresh build of the saved graph does not show."
+_NO_CAUSE = {
+    "right": "A fresh build of this graph is right on the calls that were kept, so no node is blamed. The fault may "
+    "need the calls before it, which a larger --max-calls keeps.",
+    "different": "A fresh build of this graph fails in another way, so it cannot show which node is at fault.",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The records of a journal, as the hunts of a suite."""
+
+    journal: Journal
+
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        """By name. Graphs are numbered under their label, so that a name stays the same from run to run."""
+        names, labels, cases, found = dict[Any, str](), Counter[str](), Counter[str](), {}
+        for record in self.journal.records():
+            if not (
+                record.judged
+                or record.misses
+                or record.refusal
+                or record.running
+                or not cases[names.get(record.build.id, "")]
+            ):
+                continue
+            if record.build.id not in names:
+                labels[record.build.label] += 1
+                names[record.build.id] = f"{record.build.label} graph {labels[record.build.label]}"
+            cases[name := names[record.build.id]] += 1
+            found[name + (f", case {cases[name]}" if cases[name] > 1 else "")] = record
+        return found
+
+    def likely_settings(self) -> Settings:
+        """Those of the first hunt."""
+        return self.plan(next(name for name, each in self.records.items() if each.misses)).settings
+
+    def plan(self, name: str) -> Plan:
+        record, folder, flags = self.records[name], self.journal.folder, self.journal.settings
+        settings = record.build.settings(flags, folder)
+        settings = replace(settings, imports=(*flags.imports, *record.imports), trust_inputs=True)
+        return Plan(name, str(folder / (record.model or "")), tuple(folder / each for each in record.samples), settings)
+
+    def suite(self, script: str, hunt: Hunting, in_script: InScript, scan: bool) -> Suite:
+        unjudged, notes = self.journal.notes()
+        unjudged += (_UNFINISHED.format(name) for name, each in self.records.items() if _is_unfinished(each))
+        hunts = [self._entry(name, hunt, in_script, scan) for name in self.records]
+        suite = Suite(script=script, hunts=hunts, notes=unjudged + notes, partial=bool(unjudged))
+        settle_unlowered(suite)
+        return suite
+
+    def save(self, suite: Suite | None) -> None:
+        """List the graphs in a suite file. With no `suite`, the hunts have not ended."""
+        unsaved = [name for name, record in self.records.items() if not _can_be_hunted(record)]
+        only_live = [
+            each.name
+            for each in (suite.hunts if suite else ())
+            if each.report and each.report.verdict == "fail" and self.records[each.name].failed
+            if each.report.fresh_build != "same" or _NEEDS_SCRIPT in each.report.notes
+        ]
+        notes = [*(f"{name} could not be saved." for name in unsaved), *map(_ONLY_LIVE.format, only_live)]
+        tables = [self._table(name, record) for name, record in self.records.items() if name not in unsaved]
+        is_partial = suite is None or suite.partial or bool(notes)
+        write_capture(self.journal.folder / "suite.toml", tables, [*(suite.notes if suite else ()), *notes], is_partial)
+
+    def _table(self, name: str, record: Record) -> dict[str, Any]:
+        flags, build = self.journal.settings, record.build
+        table = {
+            "name": name,
+            "model": record.model,
+            "inputs": record.samples,
+            "route": build.route,
+            "device": build.settings(flags, Path()).device,
+            "backend": build.backend,
+            "options": build.options,
+            "import": [*map(absolute, flags.imports), *record.imports],
+            "trust_inputs": build.route == "export",
+            "metric": dict(flags.metrics),
+        }
+        table |= {key: getattr(flags, key) for key in ("precision", "reference", "rtol", "atol", "cuda_graphs")}
+        return {key: value for key, value in table.items() if value is not False and value not in (None, [], {})}
+
+    def _entry(self, name: str, hunt: Hunting, in_script: InScript, scan: bool) -> Entry:
+        record, plan = self.records[name], self.plan(name)
+        if isinstance(record.refusal, InputError):
+            return Entry(name, error=str(record.refusal))
+        if _is_unfinished(record) and _can_be_hunted(record):
+            return hunt(plan)
+        report, misses = self._as_observed(record, plan), [each for each in record.misses if not each.proven]
+        if record.failed and misses and not _can_be_hunted(record):
+            report.notes.append("It could not be hunted, since its graph or its inputs were not saved.")
+        elif _can_be_hunted(record) and (misses if record.failed else scan and report.verdict == "pass"):
+            plan = replace(plan, observed=self._observed(record, misses))
+            report = self._hunted(plan, record, report, hunt, in_script)
+        if report.verdict != "fail" and any(each.proven for each in record.misses):
+            report = self._as_observed(record, plan)
+        if report.verdict == "fail":
+            self._blame_steps(report, record, misses)
+        report.calls_compared, report.compared_with = record.judged, _reference(record)
+        report.notes = list(dict.fromkeys(record.notes + report.notes))
+        return Entry(name, report)
+
+    def _as_observed(self, record: Record, plan: Plan) -> Report:
+        report = Report(model=plan.model, settings=stored(plan.settings), environment=record.environment)
+        report.samples = [each.name for each in plan.inputs]
+        report.calls = list(report.samples)
+        left = record.in_pytorch
+        report.coverage = Coverage(record.nodes, max(0, record.nodes - len(left)) if record.lowered else 0, left)
+        if record.failed:
+            outcome = record.misses[0].outcome
+            report.verdict, report.failure = "fail", outcome.status.value  # type: ignore[assignment]
+            report.error, report.message = error_of(outcome.gap), outcome.message
+        elif record.refusal or not record.judged:
+            report.message = str(record.refusal or "No call of it could be compared with PyTorch.")
+        elif not record.lowered:
+            report.message = NOTHING_LOWERED
+        else:
+            report.verdict, report.complete = "pass", True
+            report.error = error_of(next(iter(record.means.values()), record.worst))
+        return report
+
+    def _observed(self, record: Record, misses: list[Miss]) -> Observed:
+        if not record.failed:
+            return Observed(Outcome(Status.MATCH, record.worst))
+        first = min(misses, key=lambda each: not each.outcome.status.broke)
+        results = {Path(m.sample).name: self.journal.folder / m.results for m in misses if m.sample and m.results}
+        gaps = (each.outcome.gap for each in misses)
+        is_bounded = record.missed == len(misses) or all(gap and gap.allowed and gap.value for gap in gaps)
+        return Observed(first.outcome, results if len(results) == len(misses) and is_bounded else {})
+
+    def _hunted(self, plan: Plan, record: Record, as_observed: Report, hunt: Hunting, in_script: InScript) -> Report:
+        """By the workers, if they can show the fault. A hunt that cannot run leaves the verdict as it was observed."""
+        entry = None if record.needs_script else hunt(plan)
+        report = entry and entry.report
+        is_settled = report and (report.verdict == "pass" or report.fresh_build == "same" or self._is_stopped(report))
+        has_step = report and report.fresh_build == "right" and self._step(record)
+        if not (is_settled or has_step) and (own := in_script(partial(hunt_in_this_process, plan))) and own.report:
+            if own.report.fresh_build == "same":
+                own.report.notes.append(_NEEDS_SCRIPT)
+            report = own.report if own.report.fresh_build == "same" or report is None else report
+        if report and report.verdict != "inconclusive":
+            return report
+        why = report.message if report else entry.error if entry else "It needs the script's process, which has ended."
+        return replace(as_observed, notes=[f"It could not be hunted: {why}"], finished=not report or report.finished)
+
+    @staticmethod
+    def _is_stopped(report: Report) -> bool:
+        return not report.finished and "Stopped" in " ".join([report.message, *report.notes])
+
+    def _blame_steps(self, report: Report, record: Record, misses: list[Miss]) -> None:
+        def place(miss: Miss) -> tuple[str, int]:
+            sample = Path(miss.sample or f"call-{max(miss.call, 1)}.pt").name
+            report.calls += [] if sample in report.calls else [sample]
+            return sample, report.calls.index(sample) + 1
+
+        report.first_call = place(record.misses[0])[1] if record.misses else report.first_call
+        step = self._step(record) if report.fresh_build == "right" else None
+        blamed = [(step, misses[0])] if step else []
+        proven = {each.step.stage: (each.step, each) for each in reversed(record.misses) if each.proven and each.step}
+        report.culprits += (culprit_of(step, miss, *place(miss)) for step, miss in (*blamed, *proven.values()))
+        report.complete |= bool(step or not misses)
+        if not step and report.fresh_build in _NO_CAUSE:
+            report.notes.append(_NO_CAUSE[str(report.fresh_build)])
+
+    def _step(self, record: Record) -> Step | None:
+        """The first step in the build's life after which it went wrong."""
+        parent = next((each for each in self.records.values() if each.id == record.parent), None)
+        if parent and parent.failed:
+            return self._step(parent)
+        return next((miss.step for miss in record.misses if not miss.proven), None)
+
+
+def _is_unfinished(record: Record) -> bool:
+    return not (record.failed or record.refusal) and (record.running or not record.judged)
+
+
+def _can_be_hunted(record: Record) -> bool:
+    return bool(record.model and (record.samples or record.build.route == "export"))
+
+
+def _reference(record: Record) -> Any:
+    return "program" if record.build.route == "export" else "graph" if record.by_graph else "function"
+
+
+def hunt_in_this_process(plan: Plan) -> Entry:
+    """It may be the script's process, as it ends."""
+    from trt_minimize.executor.pool import InlinePool
+    from trt_minimize.hunt.hunter import Hunter
+    from trt_minimize.quiet import hushed
+    from trt_minimize.torch_private import compiling_afresh
+
+    with hushed(), compiling_afresh(), InlinePool() as pool:
+        return plan.run(Hunter(pool).hunt)

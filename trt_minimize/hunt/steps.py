@@ -1,0 +1,33 @@
+"""A step in the life of a build as a culprit. It has no nodes: a fresh build of the same graph is right."""
+
+from trt_minimize.observe.journal import Miss, Step
+from trt_minimize.report.model import Culprit, error_of
+
+_FRESH = "A fresh build with the same weights is right on the same inputs."
+_ADVICE = {
+    "refit": f"{_FRESH} Build the model again instead of refitting it.",
+    "engine_cache": f"This build came from the compiler's cache. {_FRESH} Clear that cache, or turn it off.",
+    "save_load": f"{_FRESH} Build the model where it runs, or save it in another format.",
+    "copy": f"{_FRESH} Build a second module instead of copying this one.",
+    "weights": f"The weights are no longer those that it was built with. {_FRESH} Compile it again when they change.",
+    "guard": "Call torch.compiler.reset() after such a change, or leave this part uncompiled.",
+    "overwritten_output": "Clone each result before the next call, or let the build allocate new outputs.",
+    "input": "The same build is right for a contiguous copy. Call .contiguous() on that input.",
+    "cuda_graph": f"{_FRESH} Run it without CUDA graphs.",
+    "runtime": f"{_FRESH} Run it without that setting.",
+}
+
+
+def culprit_of(step: Step, miss: Miss, sample: str, first_call: int) -> Culprit:
+    return Culprit(
+        kind=miss.outcome.status.value,  # type: ignore[arg-type]
+        nodes=[],
+        error=error_of(miss.outcome.gap),
+        message=miss.outcome.message,
+        samples=[sample],
+        first_call=first_call,
+        stage=step.stage,
+        explanation=f"{step.detail} {_ADVICE[step.stage]}".strip(),
+        source=step.source or None,
+        code=step.code,
+    )

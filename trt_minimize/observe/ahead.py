@@ -1,0 +1,55 @@
+"""What every compiler that builds an exported program ahead of time has in common."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.observe import overrides
+from trt_minimize.observe.journal import Build, Record
+from trt_minimize.observe.lives import lives_of
+from trt_minimize.observe.patching import Patches
+from trt_minimize.observe.program import ProgramWatch, label_of
+from trt_minimize.observe.values import plain_options
+from trt_minimize.observe.watch import build_failed
+
+
+def start(
+    patches: Patches, program: ExportedProgram, backend: str, options: Mapping[str, Any], device: str
+) -> ProgramWatch:
+    journal = patches.journal
+    backend, options = overrides.chosen(journal, backend, plain_options(options, journal))
+    return ProgramWatch.of(journal, Record(Build(label_of(program), "export", backend, options, device)), program)
+
+
+def build(patches: Patches, watch: ProgramWatch, make: Callable[[], Any]) -> Any:
+    """What `make` gives, or None if it fails. The program is in the journal meanwhile, in case the process dies."""
+    journal, record = patches.journal, watch.record
+    record.running = True
+    journal.write(record)
+    try:
+        with patches.building(record) as facts:
+            built = make()
+    except (InputError, Inconclusive) as error:
+        record.refusal, built = error, None
+    except Exception as error:
+        build_failed(journal, record, error, 0, None)
+        return None
+    else:
+        watch.floor, record.step = facts.rounding or watch.floor, record.step or facts.step
+    record.running = False
+    journal.write(record)
+    return built
+
+
+def module_for(patches: Patches, watch: ProgramWatch, make: Callable[[], Any] | None) -> Any:
+    """The module that the script gets. With no `make`, or if that fails, a module of ours stands in for it."""
+    lives = lives_of(patches)
+    module = build(patches, watch, make or (lambda: overrides.for_program(watch)))
+    watch.stands_in = module is None or patches.journal.overrides
+    if module is None:
+        module = watch.new_module()
+    lives.follow(module, watch)
+    lives.expect_call(watch, module.forward.__wrapped__.__get__(module))
+    return module

@@ -1,0 +1,186 @@
+"""Observing `torch.compile`. Dynamo traces, guards and caches as it always does, and the backend gets every graph."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from trt_minimize import torch_private
+from trt_minimize.backends import describe_compiler
+from trt_minimize.compare import worst
+from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.frontend.case import labelled
+from trt_minimize.observe import keeping, overrides
+from trt_minimize.observe.dynamo_graph import GraphWatch, WeightFiles
+from trt_minimize.observe.frames import step_here, this_thread, unobserved
+from trt_minimize.observe.journal import Build, Miss
+from trt_minimize.observe.keeping import Call
+from trt_minimize.observe.patching import Patches
+from trt_minimize.observe.uncompiled import Uncompiled
+from trt_minimize.observe.values import is_capturing, is_tracing, pickled, plain_options
+from trt_minimize.observe.watch import build_failed
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.torch_private import Traced
+
+_STALE = (
+    "It runs a graph that was traced in an earlier call, and the code has since changed in a way that no guard saw."
+)
+_MISTRACED = "The graph that torch.compile traced is not what the code computes."
+
+
+@dataclass
+class _Entered:
+    """One call of a compiled function."""
+
+    label: str
+    number: int
+    ran: list[tuple[Traced, GraphWatch, Call | None]] = field(default_factory=list)  # each call, if it matched
+    traced: bool = False
+
+
+class _Thread(threading.local):
+    entered: _Entered | None = None
+
+
+_thread = _Thread()
+
+
+def patch(patches: Patches, _: ModuleType) -> None:
+    observer = _Observer(patches)
+    for owner, name, replacement in torch_private.dynamo_patches(observer.function, observer.graph):
+        patches.replace(owner, name, replacement)
+
+
+class _Observer:
+    def __init__(self, patches: Patches) -> None:
+        self._patches, self._journal = patches, patches.journal
+        self._weight_files, self._uncompiled = WeightFiles(), Uncompiled()
+        patches.at_end.append(lambda: self._uncompiled.report(self._journal))
+
+    def function(self, written: Callable[..., Any], owner: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """`compiled` is what dynamo has made of `written`, which is a method of `owner` or a plain function."""
+        label = getattr(written, "__name__", type(written).__name__) if owner is None else type(owner).__name__
+        numbers = itertools.count(1)
+
+        @functools.wraps(compiled)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if this_thread.uncompiled:
+                return written(*args, **kwargs)
+            if this_thread.unobserved or _thread.entered or not self._patches.active:
+                return compiled(*args, **kwargs)
+            entered = _thread.entered = _Entered(label, next(numbers))
+            try:
+                results = compiled(*args, **kwargs)
+            finally:
+                _thread.entered = None
+            with self._journal.guarding(label):
+                if entered.number == 1:
+                    self._uncompiled.see_model(owner)
+                self._compare(entered, written, owner, (args, kwargs), results)
+            return results
+
+        return observed
+
+    def graph(self, traced: Traced, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        """Have the backend build a graph. If it cannot, PyTorch runs the graph."""
+        entered, journal = _thread.entered, self._journal
+        if entered is None or this_thread.unobserved or not self._patches.active:
+            return traced.build(None)
+        watch = None
+        with unobserved():
+            with journal.guarding(entered.label):
+                watch = self._watch(entered, traced, module, examples)
+            if watch is None:
+                return traced.build(None)
+            built = self._built(watch, traced, entered.number, [*examples, *watch.attributes])
+        if built is None:
+            return lambda *inputs: watch.in_pytorch([*inputs, *watch.attributes])
+        entered.traced = True
+
+        def run(*inputs: Any) -> Any:
+            if this_thread.unobserved or not self._patches.active or is_tracing(inputs):
+                return built(*inputs)
+            if is_capturing():
+                journal.unjudged(
+                    f"The script captured {watch.build.label} in a CUDA graph. Its replays were not judged."
+                )
+                return built(*inputs)
+            now = _thread.entered or _Entered(watch.build.label, 1)
+            results, call = watch.call(functools.partial(built, *inputs), [*inputs, *watch.attributes], now.number)
+            now.ran.append((traced, watch, call))
+            with journal.guarding(now.label):
+                self._uncompiled.see_weights([*inputs, *watch.attributes, *watch.module.parameters()])
+                self._note_backward(results, now.label)
+            return results
+
+        return run
+
+    def _watch(self, entered: _Entered, traced: Traced, module: fx.GraphModule, examples: Sequence[Any]) -> GraphWatch:
+        journal = self._journal
+        on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in examples) or "cuda" in module.code
+        backend, options = describe_compiler(traced.backend, traced.options)
+        if not isinstance(backend, str):
+            backend = "" if journal.chose_backend else pickled(backend, "backend", journal)
+        backend, options = overrides.chosen(journal, backend, plain_options(options, journal))
+        build = Build(entered.label, "compile", backend, options, "cuda" if on_gpu else "cpu")
+        watch = GraphWatch(journal, build, module, examples, self._weight_files)
+        watch.guards_outputs = bool(options.get("triton.cudagraphs"))
+        return watch
+
+    def _built(
+        self, watch: GraphWatch, traced: Traced, number: int, examples: Sequence[Any]
+    ) -> Callable[..., Any] | None:
+        """The graph and its first inputs are kept while it builds, in case the build fails or the process dies."""
+        journal, record, before = self._journal, watch.first, watch.copies(examples)
+        keeping.begin(journal, first := Call(number, examples, before, *watch.place(examples, before, False)))
+        cache_hits = torch_private.inductor_cache_hits()
+        try:
+            with self._patches.building(record) as facts:
+                built = traced.build(overrides.for_graph(watch) if journal.overrides else None)
+        except Exception as error:
+            cause = torch_private.backend_error(error)
+            if isinstance(cause or error, InputError | Inconclusive):
+                record.refusal, record.running = cause or error, False
+                journal.write(record)
+            elif cause is None:  # dynamo will trace it again, or run it in PyTorch
+                journal.erase(record)
+                raise
+            else:
+                build_failed(journal, record, cause, number, first.sample)
+            return None
+        watch.step = step_here("engine_cache") if torch_private.inductor_cache_hits() > cache_hits else facts.step
+        watch.lowers_to(facts.rounding)
+        keeping.withdraw(journal, first)
+        return built
+
+    def _compare(self, entered: _Entered, written: Any, owner: Any, arguments: Any, results: Any) -> None:
+        """Call the user's own code too, if dynamo has seen all of it and it changes nothing."""
+        is_one_graph = len(entered.ran) == 1
+        for traced, watch, call in (each for each in entered.ran if each[2]):
+            assert call
+            if not (is_one_graph and traced.is_all_of(written, owner) and watch.is_pure):
+                call.record.by_graph += 1
+            else:
+                with torch.no_grad(), unobserved(uncompiled=True):
+                    expected = labelled(written(*arguments[0], **arguments[1]))
+                    gaps = list(watch.rules.gaps(expected, labelled(results), of_graph=False).values())
+                if not all(gap.ok for gap in gaps):
+                    step = step_here("guard", _MISTRACED if entered.traced else _STALE)
+                    keeping.add_proven(
+                        self._journal,
+                        call,
+                        Miss(call.number, Outcome(Status.MISMATCH, worst(gaps)), step=step, proven=True),
+                    )
+            self._journal.write(call.record)
+
+    def _note_backward(self, results: Any, label: str) -> None:
+        said = f"The script ran the compiled backward pass of {label}. Gradients are not judged."
+        nodes = (x.grad_fn for x in torch_private.pytree.tree_leaves(results) if isinstance(x, Tensor))
+        for node in {node for node in nodes if node and node.name() == "CompiledFunctionBackward"}:
+            node.register_prehook(lambda _: self._journal.unjudged(said))

@@ -1,0 +1,90 @@
+"""Observing the functions that save and load a build, or turn it into another kind of object.
+
+A module that stands in for a build is not what the script asked for. Saving it is skipped, and loading the file that
+the script meant to write gives it back.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from trt_minimize.observe.frames import step_here
+from trt_minimize.observe.lives import lives_of, parts
+from trt_minimize.observe.patching import Patches
+
+_ENGINE = "execute_engine"
+
+
+def patch(patches: Patches, _: ModuleType) -> None:
+    files, scripted = patches.shared(Files), torch.jit.RecursiveScriptModule
+    for owner in (torch, torch.export, torch.jit):
+        patches.wrap(owner, "save", files.saving)
+        patches.wrap(owner, "load", files.loading)
+    for holder, name in ((torch.export, "export"), (torch.jit, "trace"), (ExportedProgram, "module")):
+        patches.wrap(holder, name, files.converting)
+    patches.wrap(scripted, "save", files.saving)
+    patches.replace(torch.jit.ScriptModule, "__call__", lives_of(patches).judging(_call))
+
+
+class Files:
+    def __init__(self, patches: Patches) -> None:
+        self._lives, self._journal = lives_of(patches), patches.journal
+        self._skipped: dict[str, Any] = {}
+
+    def saving(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        value = next(iter((*args, *kwargs.values())))
+        file = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_path"))
+        if any((watch := self._lives.watch_of(part)) and watch.stands_in for _, part in parts(value)):
+            return self.skip(value, file)
+        result = save(*args, **kwargs)
+        with self._journal.guarding(str(file)):
+            self._lives.saved(value, file)
+        return result
+
+    def skip(self, value: Any, file: Any) -> None:
+        self._skipped[_key(file)] = value
+        self._journal.note(said := f"Saving to {file} was skipped, since the script did not get its own build.")
+        print(f"trt-minimize: {said}", file=sys.stderr)
+
+    def loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        file = next(iter((*args, *kwargs.values())), None)
+        if (value := self._skipped.get(_key(file))) is not None:
+            gives_program = load.__module__.startswith(("torch.export", "torch_tensorrt"))
+            return (
+                SimpleNamespace(module=lambda **_: value) if gives_program and isinstance(value, nn.Module) else value
+            )
+        value = load(*args, **kwargs)
+        with self._journal.guarding(str(file)):
+            if any(_is_built(part) for _, part in parts(value)) and not self._lives.loaded(value, file):
+                self._journal.unjudged(f"The script loads a build from {file}, with no model to compare it with.")
+        return value
+
+    def converting(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, given = convert(*args, **kwargs), next(iter((*args, *kwargs.values())))
+        if watch := self._lives.watch_of(given):
+            self._lives.follow(
+                result, watch.followed(None if isinstance(given, ExportedProgram) else step_here("save_load"))
+            )
+        return result
+
+
+def _call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return nn.Module.__call__(module, *args, **kwargs)  # a tracer may have replaced it
+
+
+def _is_built(value: Any) -> bool:
+    if isinstance(value, torch.jit.ScriptModule):
+        return _ENGINE in str(getattr(value, "graph", ""))
+    if isinstance(value, ExportedProgram):
+        return _ENGINE in value.graph_module.code
+    return type(value).__name__.endswith(("TorchTensorRTModule", "AOTICompiledModel"))
+
+
+def _key(file: Any) -> str:
+    return os.path.realpath(file) if isinstance(file, str | os.PathLike) else str(id(file))

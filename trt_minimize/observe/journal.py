@@ -1,0 +1,200 @@
+"""What was observed, as files in one folder. They are always current, so a process that dies loses nothing.
+
+Imports no torch.
+"""
+
+import itertools
+import os
+import pickle
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.outcome import Gap, Outcome
+from trt_minimize.report.model import Stage
+from trt_minimize.settings import MAX_CALLS, MAX_MIB, Settings, is_pickled
+
+Id = tuple[int, int]  # a time and a process
+_numbers = itertools.count(1)
+
+
+def new_id() -> Id:
+    return time.time_ns(), os.getpid()
+
+
+@dataclass(frozen=True)
+class Step:
+    """Something that the script did with a build, and where."""
+
+    stage: Stage
+    source: str = ""
+    code: str = ""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A real call that went wrong."""
+
+    call: int
+    outcome: Outcome
+    sample: str | None = None  # the file of its inputs
+    results: str | None = None  # and of what the build gave
+    step: Step | None = None  # what may be at fault, if a fresh build is right
+    proven: bool = False  # the call itself has shown that `step` is at fault, and no node
+
+
+@dataclass(frozen=True)
+class Build:
+    """What the script asked of a compiler."""
+
+    label: str
+    route: str
+    backend: str
+    options: dict[str, Any]  # as a suite holds them
+    device: str
+    id: Id = field(default_factory=new_id)
+
+    def settings(self, flags: Settings, folder: Path) -> Settings:
+        """Those of a hunt of this build."""
+        device = flags.device or ("cpu" if self.device == "cpu" and self.backend != "tensorrt" else None)
+        options = {
+            key: {"pickle": str(folder / x["pickle"])} if is_pickled(x) else x for key, x in self.options.items()
+        }
+        backend = str(folder / self.backend) if self.backend.endswith(".pickle") else self.backend
+        return replace(flags, backend=backend, options=options, route=self.route, device=device, profile={})
+
+
+@dataclass
+class Record:
+    """The calls that one process made of one build, with one set of weights."""
+
+    build: Build
+    model: str | None = None  # the file of its graph, if that could be saved
+    imports: list[str] = field(default_factory=list)
+    step: Step | None = None  # how it came from `parent`
+    parent: Id | None = None
+    id: Id = field(default_factory=new_id)
+
+    samples: list[str] = field(default_factory=list)
+    running: bool = False  # a build or a call has begun, and has not ended
+    judged: int = 0
+    worst: Gap | None = None  # of the calls that matched
+    misses: list[Miss] = field(default_factory=list)  # the first ones, and each that was worse than all before it
+    missed: int = 0
+    means: dict[str, Gap] = field(default_factory=dict)  # of each of the user's metrics
+    by_graph: int = 0  # the calls for which the reference was a graph, and not the function that was compiled
+    lowered: bool = True
+    in_pytorch: list[str] = field(default_factory=list)
+    nodes: int = 0
+    needs_script: bool = False  # it was built with passes, converters or ops that only this process has
+    refusal: BaseException | None = None  # why the flags cannot build it
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    def sibling(self, step: Step | None = None, new_build: bool = False) -> "Record":
+        """A record with no calls yet, of the same build or of one that `step` makes of it."""
+        shared = ("imports", "lowered", "in_pytorch", "nodes", "needs_script", "environment")
+        build = replace(self.build, id=new_id()) if new_build else self.build
+        record = Record(build, None if new_build else self.model, **{name: getattr(self, name) for name in shared})
+        record.step, record.parent = (step, self.id) if step else (self.step, self.parent)
+        return record
+
+    @property
+    def failed(self) -> bool:
+        """A metric that holds on average holds."""
+        gaps = (miss.outcome.gap for miss in self.misses)
+        return any(not (gap and gap.metric in self.means and self.means[gap.metric].ok) for gap in gaps)
+
+
+@dataclass
+class Journal:
+    folder: Path
+    settings: Settings  # the flags
+    chose_backend: bool = False  # `settings.backend` is no mere default
+    keeps_all: bool = False  # calls that match are wanted too, with whatever weights they need
+    max_calls: int = MAX_CALLS  # that match, and as many that do not, for each record
+    max_bytes: int = MAX_MIB * 2**20  # of the inputs that a process keeps
+    owner: int = field(default_factory=os.getpid)
+    spent: int = 0
+    _has_missed: bool = False
+
+    @property
+    def overrides(self) -> bool:
+        """Whether the flags ask for another build than the script's."""
+        settings = self.settings
+        return self.chose_backend or any(
+            (settings.precision, settings.options, settings.cuda_graphs, settings.experimental_rt)
+        )
+
+    def new_file(self, kind: str, suffix: str) -> Path:
+        return self.folder / f"{kind}-{os.getpid()}-{next(_numbers)}{suffix}"
+
+    def put(self, name: str, value: Any) -> None:
+        (draft := self.folder / f"{os.getpid()}-{threading.get_ident()}.draft").write_bytes(pickle.dumps(value))
+        draft.replace(self.folder / f"{name}.entry")
+
+    def take(self, name: str) -> Any:
+        """What was `put` under that name, once; else None."""
+        with suppress(FileNotFoundError):
+            value = pickle.loads((path := self.folder / f"{name}.entry").read_bytes())
+            path.unlink()
+            return value
+        return None
+
+    def write(self, record: Record) -> None:
+        self.put("record-{}-{}".format(*record.id), record)
+        if record.misses and not self._has_missed:
+            self._has_missed = True
+            self.put("missed", True)
+
+    def erase(self, record: Record) -> None:
+        self.take("record-{}-{}".format(*record.id))
+
+    def records(self) -> list[Record]:
+        found: list[Record] = [pickle.loads(path.read_bytes()) for path in self.folder.glob("record-*.entry")]
+        return sorted(found, key=lambda record: (record.build.id, record.id))
+
+    def note(self, text: str) -> None:
+        self._append("notes.txt", text)
+
+    def unjudged(self, text: str) -> None:
+        """Say that something was compiled and not compared, which rules out a pass."""
+        self._append("unjudged.txt", text)
+
+    def notes(self) -> tuple[list[str], list[str]]:
+        """What `unjudged` was told, and what `note` was."""
+        return self._lines("unjudged.txt"), self._lines("notes.txt")
+
+    @contextmanager
+    def guarding(self, label: str, needed: bool = True) -> Iterator[None]:
+        """What cannot be observed must not stop the script. Unless it is `needed`, the calls are still judged."""
+        try:
+            yield
+        except Exception as error:
+            with suppress(OSError):
+                cause = str(error) if isinstance(error, InputError | Inconclusive) else summarize(error, 200)
+                if needed:
+                    self.unjudged(f"Part of {label} was not judged: {cause}")
+                else:
+                    self.note(f"A graph of {label} could not be saved: {cause}")
+
+    def clear(self) -> None:
+        """Leave only the graphs and their inputs."""
+        for pattern in ("*.entry", "*.draft", "*.txt", "results-*"):
+            for path in self.folder.glob(pattern):
+                path.unlink()
+
+    def _append(self, name: str, text: str) -> None:
+        if (line := " ".join(text.split())) not in self._lines(name):
+            with (self.folder / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(line, file=file)
+
+    def _lines(self, name: str) -> list[str]:
+        path = self.folder / name
+        return list(dict.fromkeys(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []

@@ -1,0 +1,229 @@
+"""Making a real call, and comparing it with PyTorch on copies of its inputs."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_minimize.compare import Rule, compare, worst
+from trt_minimize.errors import Inconclusive
+from trt_minimize.executor.reply import OutOfMemory, failure
+from trt_minimize.frontend.case import labelled
+from trt_minimize.graph.layout import identical, storage_of
+from trt_minimize.observe import keeping
+from trt_minimize.observe.frames import step_here, unobserved
+from trt_minimize.observe.journal import Build, Journal, Miss, Record, Step
+from trt_minimize.observe.keeping import Call, Inputs, Results
+from trt_minimize.observe.overwrites import Overwrites, Report
+from trt_minimize.observe.rules import Rules
+from trt_minimize.observe.values import is_plain
+from trt_minimize.outcome import Gap, Outcome, Status
+from trt_minimize.torch_private import pytree
+
+_CHANGED_INPUT = "It leaves another value in an input than PyTorch does."
+
+
+class Watch(ABC):
+    """One build. What goes wrong in judging it is noted in the journal, and never reaches the script."""
+
+    rules: Rules
+    guards_outputs = False  # the build itself raises when a result that it has overwritten is read
+    draws: bool | None = None  # whether PyTorch draws random numbers in it, once that is known
+    writes = False  # PyTorch has been seen to write to one of its inputs
+
+    def __init__(self, journal: Journal, build: Build) -> None:
+        self.journal, self.build = journal, build
+        self._lock, self._overwrites = threading.RLock(), Overwrites()
+
+    @abstractmethod
+    def copies(self, inputs: Inputs) -> Inputs:
+        """With a copy of each input that a call may write to."""
+
+    @abstractmethod
+    def reference(self, inputs: Inputs) -> Any:
+        """The result that is expected. It writes to `inputs` as the user's code does."""
+
+    @abstractmethod
+    def place(self, inputs: Inputs, before: Inputs, failed: bool) -> tuple[Record, Any]:
+        """The `record` and the `arguments` of a call."""
+
+    @abstractmethod
+    def suspect(self, call: Call, expected: Results) -> tuple[Step | None, bool]:
+        """What sets a call that went wrong apart from a fresh build's, and whether that is shown to be the cause."""
+
+    def in_pytorch(self, inputs: Inputs) -> Any:
+        """What the script gets when the build cannot give it anything."""
+        return self.reference(inputs)
+
+    def is_state(self, expected: Tensor) -> bool:
+        """Whether PyTorch too overwrites this result in later calls."""
+        return False
+
+    def call(self, real: Callable[[], Any], inputs: Inputs, number: int) -> tuple[Any, Call | None]:
+        """Returns what the script gets, and the call if it matched."""
+        call = matched = None
+        with unobserved():
+            with self._bookkeeping():
+                before, random_state = self.copies(inputs), None if self.draws is False else _random_state()
+                held = self._overwrites.before_call([x for x in inputs if is_plain(x)])
+                keeping.begin(self.journal, begun := Call(number, inputs, before, *self.place(inputs, before, False)))
+                call = begun
+            if call is None:
+                return real(), None
+            try:
+                leaves, layout, own = self._make(real, inputs)
+            except Exception as error:
+                return self._instead(call, error), None
+            with self._bookkeeping():
+                call.record.running = False
+                self._overwrites.after_call(held, lambda *seen: self._overwritten(call, *seen))
+                expected = self._expected(before, random_state)
+                got = _results(leaves, inputs, before, expected)
+                matched = call if self._judge(call, expected, got) else None
+                state = {
+                    storage_of(got[each]) for each in got.keys() & expected.keys() if self.is_state(expected[each])
+                }
+                for at, tensor in zip(
+                    own, self._overwrites.handed_over([leaves[at] for at in own], number, state), strict=True
+                ):
+                    leaves[at] = tensor
+        return pytree.tree_unflatten(leaves, layout), matched
+
+    @contextmanager
+    def _bookkeeping(self) -> Iterator[None]:
+        with self._lock, self.journal.guarding(self.build.label), torch.no_grad():
+            yield
+
+    def _make(self, real: Callable[[], Any], inputs: Inputs) -> tuple[list[Any], Any, list[int]]:
+        """The flat results, their layout, and which of them are new views that only we refer to."""
+        leaves, layout = pytree.tree_flatten(real())
+        if self.build.device == "cuda":
+            torch.cuda.synchronize()
+        given = {storage_of(x) for x in inputs if is_plain(x)}
+        new = (at for at, x in enumerate(leaves) if is_plain(x) and not x.requires_grad and storage_of(x) not in given)
+        own = [] if self.guards_outputs else [at for at in new if sum(leaves[at] is x for x in leaves) == 1]
+        for at in own:
+            attributes, leaves[at] = vars(leaves[at]), leaves[at].detach()
+            vars(leaves[at]).update(attributes)
+        return leaves, layout, own
+
+    def _expected(self, before: Inputs, random_state: list[Tensor] | None) -> Results:
+        """With the random numbers that the real call had, and without using up any of the script's."""
+        inputs = self.copies(before)
+        with _rewound(random_state), unobserved(uncompiled=True):
+            outputs = self.reference(inputs)
+            if random_state and self.draws is None:
+                self.draws = not all(map(torch.equal, random_state, _random_state()))
+        expected = _results(outputs, inputs, before, {})
+        self.writes |= any(label.startswith("input") for label in expected)
+        return expected
+
+    def _judge(self, call: Call, expected: Results, got: Results) -> bool:
+        unchanged = {f"input {at}": x for at, x in enumerate(call.before) if f"input {at}" in got}
+        gaps = self.rules.gaps(expected | {k: x for k, x in unchanged.items() if k not in expected}, got)
+        if not (wrong := [label for label, gap in gaps.items() if not gap.ok]):
+            keeping.add_match(self.journal, call.record, gaps)
+        elif self.draws:
+            keeping.withdraw(self.journal, call)
+            raise Inconclusive("it draws random numbers, and the build draws other ones than PyTorch.")
+        else:
+            said = _CHANGED_INPUT if wrong[0].startswith("input") else ""
+            self._missed(call, Outcome(Status.MISMATCH, worst(list(gaps.values())), said), gaps, expected, got)
+        return not wrong
+
+    def _missed(self, call: Call, outcome: Outcome, gaps: dict[str, Gap], expected: Results, got: Results) -> None:
+        miss = Miss(call.number, outcome)
+        if keeping.is_news(self.journal, call.record, outcome):
+            record, arguments = self.place(call.inputs, call.before, True)
+            if record is not call.record:
+                keeping.withdraw(self.journal, call)
+            call.record, call.arguments = record, arguments
+            got = {label: tensor.clone() for label, tensor in got.items()}  # `suspect` may call the build again
+            step, proven = self.suspect(call, expected)
+            miss = replace(miss, step=step, proven=proven)
+        keeping.add_miss(self.journal, call, miss, gaps, got)
+
+    def _instead(self, call: Call, error: Exception) -> Any:
+        """The build raised. If PyTorch does not, that is a finding, and the script goes on with PyTorch's result."""
+        try:
+            if (outcome := failure(error)).status is not Status.CRASH:
+                with torch.no_grad():
+                    for tensor, value in zip(call.inputs, call.before, strict=True):
+                        if tensor is not value and not identical(tensor, value):
+                            tensor.copy_(value)
+                with unobserved(uncompiled=True):
+                    results = self.in_pytorch(call.inputs)
+        except Exception as refusal:
+            with self._bookkeeping():
+                keeping.withdraw(self.journal, call)
+                if isinstance(refusal, OutOfMemory):
+                    raise
+            raise error from None
+        with self._bookkeeping():
+            if outcome.status is Status.CRASH:  # the GPU is lost, and with it every tensor
+                call.arguments = None
+                keeping.add_miss(self.journal, call, Miss(call.number, outcome), {}, {})
+            else:
+                self._missed(call, outcome, {}, labelled(results), {})
+        if outcome.status is Status.CRASH:
+            raise error
+        return results
+
+    def _overwritten(self, call: Call, earlier: int, was: Tensor, now: Tensor) -> Report:
+        record = call.record
+        said = f"Call {call.number} overwrote the result of call {earlier}, which the script still held."
+        outcome = Outcome(Status.MISMATCH, replace(compare(was, now, Rule(was.dtype)), ok=False))
+        miss = Miss(call.number, outcome, step=step_here("overwritten_output", said), proven=True)
+
+        def report(counts: bool) -> None:
+            with self._bookkeeping():
+                record.misses[:] = (each for each in record.misses if each is not miss)
+                if counts:
+                    keeping.add_proven(self.journal, call, miss)
+                else:
+                    self.journal.write(record)
+
+        return report
+
+
+def build_failed(journal: Journal, record: Record, error: BaseException, call: int, sample: str | None) -> None:
+    """Raises `error` again if memory or disk ran out, which is no fault of the build."""
+    try:
+        record.misses.append(Miss(call, failure(error), sample, step=record.step))
+    except (OutOfMemory, Inconclusive):
+        raise error from None
+    finally:
+        record.running = False
+        journal.write(record)
+
+
+def _results(outputs: Any, inputs: Inputs, before: Inputs, also: Results) -> Results:
+    """The outputs, and each input that has changed or is in `also`."""
+    found = labelled(outputs)
+    for at, (now, was) in enumerate(zip(inputs, before, strict=True)):
+        if now is not was and (f"input {at}" in also or not identical(now, was)):
+            found[f"input {at}"] = now
+    return found
+
+
+def _random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+
+
+@contextmanager
+def _rewound(state: list[Tensor] | None) -> Iterator[None]:
+    def restore(values: list[Tensor]) -> None:
+        for set_state, value in zip((torch.set_rng_state, torch.cuda.set_rng_state), values, strict=False):
+            set_state(value)
+
+    now = _random_state() if state else []
+    restore(state or [])
+    try:
+        yield
+    finally:
+        restore(now)
