@@ -584,7 +584,7 @@ never_called = dynamo_compile(torch.export.export(model[:2], (x,)), [x], min_blo
 with torch.no_grad():
     torch.compile(lambda x: x.tanh(), backend="tensorrt")(x)
     converted = torch.export.export(model[:2], (x,)).run_decompositions().module()
-    torch_tensorrt.dynamo._compiler.compile_module(converted, [torch_tensorrt.Input.from_tensor(x)], SETTINGS)
+    torch_tensorrt.dynamo._compiler.compile_module(converted, [torch_tensorrt.Input.from_tensor(x)], {}, SETTINGS)
 """.replace("SETTINGS", "torch_tensorrt.dynamo.CompilationSettings(min_block_size=1)")
 
 

@@ -248,7 +248,9 @@ def _save(
 
     if form is None or (cast and settings.route == "compile" and not given):  # dynamo has written dtypes into its graph
         return SavedModel()
-    ways = [as_module, as_program] if form == "module" or cast else [as_program, as_module]
+    # The dynamo of torch 2.11 cannot trace the calls by which its own graphs open an autocast region.
+    opens_region = settings.route == "compile" and "wrap_with_autocast" in subject.exported.graph_module.code
+    ways = [as_module, as_program] if (form == "module" and not opens_region) or cast else [as_program, as_module]
     errors = []
     for way in (way for way in ways if saved.module or way is as_program):
         try:

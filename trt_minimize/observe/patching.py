@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import wrapt
 
+from trt_minimize.errors import summarize
 from trt_minimize.observe.frames import this_thread, unobserved
 from trt_minimize.observe.journal import Journal, Record, Step
 
@@ -72,15 +73,36 @@ class Patches(ExitStack):
         wrapt.register_post_import_hook(patch, library)
 
     def wrap(self, owner: Any, name: str, around: Around) -> None:
-        """What the function itself calls is part of it, and is not observed again."""
+        """What the function itself calls is part of it, and is not observed again.
+
+        An error of our own rules out a pass. If the function has not yet run, the script still gets its result.
+        """
         original = inspect.getattr_static(owner, name)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if this_thread.unobserved or not self.active:
                 return original(*args, **kwargs)
+            raised: list[Exception | None] = []
+
+            @functools.wraps(original)
+            def theirs(*args: Any, **kwargs: Any) -> Any:
+                raised.append(None)
+                try:
+                    return original(*args, **kwargs)
+                except Exception as error:
+                    raised.append(error)
+                    raise
+
             with unobserved():
-                return around(original, *args, **kwargs)
+                try:
+                    return around(theirs, *args, **kwargs)
+                except Exception as error:
+                    if error not in raised:
+                        self.journal.unjudged(f"A call of {name} was not judged: {summarize(error, 200)}")
+                    if raised:
+                        raise
+                return original(*args, **kwargs)
 
         self.replace(owner, name, wrapper)
 

@@ -92,12 +92,11 @@ class _Observer:
         return engine
 
     def refit(self, refit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(refit).bind(*args, **kwargs).arguments
+        given = dict(zip(("compiled_module", "new_weight_module"), args, strict=False)) | kwargs  # it has no signature
         if (watch := self._lives.watch_of(given["compiled_module"])) is None:
             self._journal.unjudged("The script refitted a module that it did not build, which was not judged.")
             return refit(*args, **kwargs)
-        if given.get("in_place"):
-            self._lives.settle(watch)
+        self._lives.settle(watch)  # the refit may be in place
         after = None
         with self._journal.guarding(watch.build.label):
             after = watch.followed(step_here("refit"), given["new_weight_module"])
