@@ -3,7 +3,7 @@
 `--option faults=[...]` lists them. Each is a dict:
 
 - `at`: the name of the node, or of the op, that goes wrong;
-- `how`: a key of RUN or BUILD; "scale" if left out;
+- `how`: a key of RUN or BUILD, or "skip" to give the first argument back; "scale" if left out;
 - `with`: names of nodes or ops that must be in the same graph;
 - `at_edge`: it goes wrong only if the graph returns its result;
 - `above`: it goes wrong only if its result has an element above this;
@@ -99,6 +99,8 @@ def backend(gm, example_inputs, options=None):
             return super().run(*inputs)
 
         def run_node(self, node):
+            if any(fault.get("how") == "skip" and fault["at"] in _labels(node) for fault in active):
+                return self.env[node.args[0]]
             result = super().run_node(node)
             for fault in active:
                 if fault["at"] in _labels(node) and self.calls >= fault.get("from_call", 1):

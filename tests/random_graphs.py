@@ -1,18 +1,22 @@
 """Seeded random models with planted faults, and what a hunt must and must not say of each.
 
-`python tests/random_graphs.py COUNT` hunts that many, and prints the totals.
+`python tests/random_graphs.py COUNT` hunts that many of each kind, and prints the totals.
 """
 
 import collections
 import itertools
+import os
 import random
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+import random_traps
+from support import hunt
 from trt_minimize import TensorRTMinimizer
 
 # Every step keeps its values near 1 and passes an error on, so that a planted fault reaches the outputs.
@@ -158,18 +162,58 @@ def objections(seed):
         "false fail": not allowed and report.verdict == "fail",
         "innocent node": any(nodes not in allowed for nodes in blamed),
         "miss called complete": report.complete and any(set(fault.nodes) not in blamed for fault in real),
-        "incomplete": not report.complete,
+        # A build that runs out of memory or is wrong at an edge may leave a question open. Nothing else may.
+        "incomplete": not report.complete and all(fault.kind in REAL for fault in faults),
     }
     return {name: f"seed {seed}: {faults} gave {blamed}" for name, holds in found.items() if holds}
 
 
-if __name__ == "__main__":
+BY_OP = [
+    {"at": "tanh"},
+    {"at": "atan"},
+    {"at": "neg", "how": "raise"},
+    {"at": "mul_", "how": "skip"},  # the functional graph has neither this op nor the next
+    {"at": "add_", "how": "skip"},
+]
+HANG = {"at": "lerp", "how": "hang"}
+
+
+def objections_when_registered(seed):
+    """The same for a backend of torch.compile, which gets the user's own module. Every 25th may hang."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    model, x = RandomModel(rng).eval(), torch.randn(4, 8)
+    faults, flags = rng.sample(BY_OP, rng.choice([1, 2, 2])), ["--backend", "planted_compiler", "--import", "planted"]
+    if seed % 25 == 24:
+        faults, flags = [faults[0], HANG], [*flags, "--jobs", 2, "--timeout", 15]
+    calls = [node for node in torch.export.export(model, (x,)).graph.nodes if node.op == "call_function"]
+    faulty = {node.name for node in calls if node.target.__name__.partition(".")[0] in {f["at"] for f in faults}}
+    report = (result := hunt(model, *flags, f"--option=faults={faults}", inputs=[x])).report
+    blamed = {name for names in result.names() for name in names}
+    found = {
+        "false pass": faulty and report["verdict"] == "pass",
+        "false fail": not faulty and report["verdict"] != "pass",
+        "innocent node": blamed - faulty,
+        "miss called complete": report["complete"] and faulty - blamed,
+        "incomplete": not report["complete"],
+    }
+    return {name: f"seed {seed}: {faults} gave {blamed} of {faulty}" for name, holds in found.items() if holds}
+
+
+def _in_own_folder(check, seed):
     torch.set_num_threads(1)
-    totals = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        return check(seed)
+
+
+if __name__ == "__main__":
+    count, totals = int(sys.argv[1]), collections.Counter()
     with ProcessPoolExecutor() as pool:
-        for result in pool.map(objections, range(int(sys.argv[1]))):
-            totals.update(result.keys())
-            for name, detail in result.items():
-                print(f"{name}: {detail}", flush=True)
-    print(f"{sys.argv[1]} hunts: {dict(totals) or 'no objection'}")
-    sys.exit(bool(totals.keys() - {"incomplete"}))
+        for check in (objections, objections_when_registered, random_traps.passed_faults):
+            for result in pool.map(_in_own_folder, [check] * count, range(count)):
+                totals.update(result.keys())
+                for name, detail in result.items():
+                    print(f"{name}: {detail}", flush=True)
+            print(f"{check.__name__}, {count} hunts. So far: {dict(totals) or 'no objection'}", flush=True)
+    sys.exit(bool(totals))

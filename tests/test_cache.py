@@ -2,27 +2,24 @@
 
 import json
 import os
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from support import COMMAND, ENVIRONMENT, chain, planted, process, run, save
-from trt_minimize.store import cache
+from support import chain, planted, run, save
 
 FLAGS = ("--cache", "cache", "--log", "log.jsonl")
 
 
-def built():
-    """The trials of the last hunt that did not come from the cache."""
-    return [each for each in map(json.loads, Path("log.jsonl").read_text().splitlines()) if each["seconds"]]
+def scanned():
+    trials = map(json.loads, Path("log.jsonl").read_text().splitlines())
+    return {name for each in trials if each["kind"] == "Scan" for (name,) in each["trial"]["units"]}
 
 
 def without_stats(result):
-    return {key: value for key, value in result.report.items() if key != "stats"}
+    return {key: value for key, value in result.report.items() if key not in ("stats", "graph")}
 
 
 def layers():
@@ -32,110 +29,57 @@ def layers():
     return model
 
 
-@pytest.mark.parametrize("fault", ["tanh", {"at": "exp", "with": ["mul"]}, {"at": "add", "how": "raise"}])
-def test_second_hunt_builds_only_the_verdict(fault):
+@pytest.mark.parametrize(
+    ("fault", "tried"),
+    [("tanh", {"tanh"}), ({"at": "exp", "with": ["add"]}, {"add", "exp"}), ({"at": "add", "how": "raise"}, {"add"})],
+)
+def test_second_hunt_tries_only_what_was_wrong(fault, tried):
     arguments = (*save(chain), *planted(fault), *FLAGS)
     first, second = run(*arguments), run(*arguments)
     assert first.report["complete"] and without_stats(first) == without_stats(second)
-    assert {each["kind"] for each in built()} == {"Whole"} and second.report["stats"]["cached"] > 1
+    assert scanned() <= tried and second.report["stats"]["cached"] == 6 - len(tried)
 
 
-def test_explain_afterwards_repeats_no_trial():
-    arguments = (*save(chain), *planted("tanh"), *FLAGS)
-    run(*arguments)
-    before = {each["hash"] for each in built() if each["kind"] != "Whole"}
-    assert run(*arguments, "--explain").field("stage") == ["engine"]
-    assert before and before.isdisjoint(each["hash"] for each in built())
-
-
-def test_after_an_edit_only_what_it_touches_is_scanned():
+def test_new_weights_are_still_steered():
     model, x = layers(), torch.randn(4, 8)
     run(*save(model, x), *planted("tanh_5"), *FLAGS).found("tanh_5")
     model[8].weight.data *= 2
     run(*save(model, x), *planted("tanh_5"), *FLAGS).found("tanh_5")
-    scanned = {name for each in built() if each["kind"] == "Scan" for (name,) in each["trial"]["units"]}
-    assert scanned == {"linear_4", "tanh_4", "linear_5", "tanh_5"}
+    assert scanned() == {"tanh_5"}
 
 
-def test_a_change_to_the_options_the_inputs_or_the_code_is_a_miss():
-    files = save(chain)
-    run(*files, *planted("tanh"), *FLAGS).found("tanh")
-    run(*files, *planted("exp"), *FLAGS).found("exp")
-
+def test_new_inputs_show_a_fault_in_a_node_that_was_right():
     fault = planted({"at": "mul", "above": 1}, "neg")
     run(*save(chain, torch.full((4, 8), -1.0)), *fault, *FLAGS).found("neg")
     run(*save(chain, torch.full((4, 8), 1.0)), *fault, *FLAGS).found("mul", "neg")
 
-    Path("plug.py").write_text(
-        "def backend(gm, inputs):\n import which, planted\n return planted.backend(gm, inputs, which.OPTIONS)"
-    )
-    for name in ("sin", "tanh"):
-        Path("which.py").write_text(f"OPTIONS = {{'faults': [{{'at': '{name}'}}]}}")
-        process(*files, "--backend", "plug.py:backend", "--device", "cpu", "--jobs", 0, *FLAGS).found(name)
 
-
-PLUG_IN = """import json, os, pathlib, planted
+PLUG_IN = """import json, os, planted
 def backend(gm, inputs):
     is_canary = any(node.name == "canary" for node in gm.graph.nodes)
-    return gm if is_canary else planted.backend(gm, inputs, {"faults": [json.loads(%s)]})
+    return gm if is_canary else planted.backend(gm, inputs, {"faults": json.loads(os.environ["FAULTS"])})
 """
 
 
-def test_a_change_to_a_data_file_of_the_plug_in_is_a_miss():
-    """Both faults make the same error at the outputs, so the verdict cannot tell them apart."""
-    Path("reads_file.py").write_text(PLUG_IN % "pathlib.Path('fault.json').read_text()")
-    files = save(chain)
-    for name in ("exp", "neg"):
-        Path("fault.json").write_text(json.dumps({"at": name}))
-        run(*files, "--backend", "reads_file.py:backend", *FLAGS).found(name)
-
-
-def test_a_change_that_only_the_verdict_shows_is_a_miss(monkeypatch):
-    Path("reads_variable.py").write_text(PLUG_IN % "os.environ['FAULT']")
+@pytest.mark.parametrize("how", ["scale", "nan"])
+def test_edit_that_no_key_can_see_blames_no_innocent_node(how, monkeypatch):
+    Path("reads_variable.py").write_text(PLUG_IN)
     arguments = (*save(chain), "--backend", "reads_variable.py:backend", *FLAGS)
-    for name, recalls in (("sin", False), ("exp", False), ("exp", True), ("sin", False)):
-        monkeypatch.setenv("FAULT", json.dumps({"at": name}))
-        assert bool(run(*arguments).found(name).report["stats"]["cached"]) == recalls
+    for names in (["sin"], ["exp"], ["exp", "neg"][: 1 + (how == "scale")], ["sin"]):
+        monkeypatch.setenv("FAULTS", json.dumps([{"at": name, "how": how} for name in names]))
+        run(*arguments).found(*names)
+    monkeypatch.setenv("FAULTS", "[]")
+    run(*arguments).passed()
 
 
-def test_torn_and_foreign_entries_are_misses_and_the_size_is_bounded(monkeypatch):
+def test_damaged_cache_is_a_miss():
     arguments = (*save(chain), *planted("tanh"), *FLAGS)
-    first, entries = run(*arguments), sorted(Path("cache").rglob("*.trial"))
-    contents = [entry.read_bytes() for entry in entries]
-    for at, entry in enumerate(entries):
-        entry.write_bytes([contents[at][:-3], contents[at - 1], b"", os.urandom(64)][at % 4])
+    first = run(*arguments)
+    for file in Path("cache").rglob("cache.db*"):
+        file.unlink()
+    Path("cache/nodes-v1/cache.db").write_bytes(os.urandom(4096))
     second = run(*arguments)
     assert without_stats(first) == without_stats(second) and second.report["stats"]["cached"] == 0
-
-    monkeypatch.setattr(cache, "MAX_BYTES", 2 * 4096)
-    Path("cache/mine.txt").write_text("kept")
-    cache.TrialCache(Path("cache"))
-    assert len(list(Path("cache").rglob("*.trial"))) == 2 and Path("cache/mine.txt").exists()
-
-
-def test_unknown_outcomes_are_not_kept():
-    arguments = (*save(chain), *planted({"at": "sin", "how": "oom", "with": ["sin"]}), *FLAGS)
-    run(*arguments)
-    unknown = {each["hash"] for each in built() if "unknown" in json.dumps(each["outcome"])}
-    run(*arguments)
-    assert len(unknown) > 1 and unknown <= {each["hash"] for each in built()}
-
-
-def test_killed_hunt_goes_on():
-    arguments = [
-        *save(layers()),
-        *planted({"at": "tanh_4", "with": ["tanh_1"]}),
-        "--device",
-        "cpu",
-        "--jobs",
-        "1",
-        *FLAGS,
-    ]
-    with subprocess.Popen([*COMMAND, *arguments], env=ENVIRONMENT, stdout=subprocess.DEVNULL) as hunt:
-        while hunt.poll() is None and len(list(Path("cache").rglob("*.trial"))) < 4:
-            time.sleep(0.01)
-        hunt.kill()
-    assert process(*arguments, "--jobs", 0).found(["tanh_1", "tanh_4"]).report["stats"]["cached"] > 0
 
 
 def test_memory_cap():

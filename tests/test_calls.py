@@ -2,7 +2,6 @@
 
 import json
 import threading
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,6 @@ from torch import nn
 from fixtures import agreement
 from support import TESTS, Net, chain, hunt, planted, run, save
 from trt_minimize import TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
-from trt_minimize.backends import generic
 
 STATELESS = ("--backend", "planted_stateless", "--import", "planted")
 
@@ -58,15 +56,23 @@ def test_second_call_fault_beside_a_number_that_pytorch_computes():
     ]
 
 
-@pytest.mark.parametrize(("by", "kinds"), [(1.0, ["wrong_value"]), (1.00005, ["drift", "wrong_value"])])
-def test_verification_in_parts_still_adds_up_their_errors(by, kinds, monkeypatch):
-    """A plug-in is given the trait that TensorRT has. Each half of the chain matches alone."""
-    monkeypatch.setattr(generic, "Traits", partial(generic.Traits, partitions=True))
+def test_small_errors_of_all_the_other_nodes_add_up_in_the_verification():
     model = nn.Sequential(*(Net(torch.tanh if at == 60 else torch.abs) for at in range(121)))
-    result = hunt(model, *planted("tanh", {"at": "abs", "by": by}), "--log", "log", inputs=[torch.rand(4, 8) / 9])
-    assert (sorted(result.field("kind")), result.report["complete"]) == (kinds, True)
-    held = [len(json.loads(line)["trial"]["held"]) for line in Path("log").read_text().splitlines() if "Verify" in line]
-    assert held[:2] == [61, 61]
+    result = hunt(model, *planted("tanh", {"at": "abs", "by": 1.00005}), inputs=[torch.rand(4, 8) / 9])
+    assert (sorted(result.field("kind")), result.report["complete"]) == (["drift", "wrong_value"], True)
+
+
+def test_write_that_is_dropped_beside_a_wrong_node():
+    """Only the user's own graph has the write, so the functional graph does not go wrong as their build does."""
+
+    def model(x):
+        y = x.sin()
+        y[:, :4].mul_(3)
+        return y.tanh() + 1
+
+    faults = "--option", "faults=[{'at': 'tanh'}, {'at': 'mul_', 'how': 'skip'}]"
+    result = hunt(model, "--backend", "planted_compiler", "--import", "planted", *faults)
+    assert (sorted(result.names()), result.report["verified_by"]) == ([["mul_"], ["tanh"]], "rebuilt_graph")
 
 
 def test_verification_does_not_cut_through_a_unit():

@@ -103,7 +103,7 @@ def test_multi_output_op_is_named_without_its_getitems():
 def test_one_wrong_element_in_a_large_tensor():
     fault = {"at": "sin", "how": "element"}
     result = hunt(lambda x: x.sin() * 2, *planted(fault), inputs=[torch.randn(1000, 1000)]).found("sin")
-    assert result.field("error")[0]["metric"] == "element"
+    assert result.report["error"]["metric"] == "element"
 
 
 @pytest.mark.parametrize(("how", "metric"), [("nan", "non_finite"), ("dtype", "dtype"), ("shape", "shape")])
@@ -162,7 +162,7 @@ def test_node_that_is_right_in_place_is_not_blamed_beside_a_real_fault(jobs):
 
 
 def test_rounding_that_only_adds_up_is_drift():
-    result = hunt(lambda x: long_chain(x.sin()).neg(), *planted({"at": "abs", "by": 1.0008}))
+    result = hunt(lambda x: long_chain(x.sin(), 48).neg(), *planted({"at": "abs", "by": 1.00015}))
     assert (result.code, result.field("kind"), result.report["complete"]) == (1, ["drift"], True)
     assert {node["op"] for node in result.field("nodes")[0]} == {"aten.abs.default"}
 
@@ -223,14 +223,14 @@ def test_magnified_fp16_sums_are_drift():
 )
 def test_allowance_follows_the_length_of_an_fp16_sum(op, function, shapes):
     """Each of these sums takes 576 steps of up to 16 products, which explains an error of 3.6e-3."""
-    flags = (*planted({"at": op, "by": 1.005}), "--precision", "fp16")
+    flags = (*planted({"at": op, "how": "noise", "by": 0.008}), "--precision", "fp16")
     result = hunt(function, *flags, inputs=[torch.randn(shape) for shape in shapes]).passed()
     assert result.report["graph"][0]["allowed"] == pytest.approx(math.hypot(4e-3, 1.5 * 3.56e-3), rel=0.05)
 
 
 def test_near_tie_is_drift_and_not_the_argmax():
-    x = torch.tensor([[1.0001, 0.5, 1.0]])
-    fault = {"at": "mul", "how": "noise", "by": 4e-4}
+    x = torch.tensor([[1.00003, 0.5, 1.0]])
+    fault = {"at": "mul", "how": "noise", "by": 1e-4}
     hunt(lambda x: (x * 2).argmax(1) + 1, *planted(fault), inputs=[x]).found("mul", kind="drift")
 
 

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from support import Net, hunt, planted
-from trt_minimize.trial import context
+from trt_minimize.trial import oracles
 
 FAR_PAIR = {"at": "tanh_30", "with": ["tanh_1"]}
 
 
 @pytest.fixture(autouse=True)
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr(context, "LARGE", 0)
+    monkeypatch.setattr(oracles, "LARGE", 0)
 
 
 class Residual(nn.Module):
@@ -27,10 +27,10 @@ class Residual(nn.Module):
         return x + self.linear(x).tanh().neg() * 0.5
 
 
-def hunt_layers(*faults, head=lambda x: x):
+def hunt_layers(*faults, head=lambda x: x, flags=()):
     """Returns the result, and the kinds of trial that were built."""
     torch.manual_seed(0)
-    result = hunt(nn.Sequential(*(Residual() for _ in range(32)), Net(head)), *planted(*faults), "--log", "log")
+    result = hunt(nn.Sequential(*(Residual() for _ in range(32)), Net(head)), *planted(*faults), "--log", "log", *flags)
     return result, {json.loads(line)["kind"] for line in Path("log").read_text().splitlines()}
 
 
@@ -40,7 +40,8 @@ def hunt_layers(*faults, head=lambda x: x):
 def test_culprit_that_reproduces_the_build_needs_no_second_one(fault, names):
     result, kinds = hunt_layers(fault)
     result.found(names)
-    assert "Reproduce" in kinds and "Verify" not in kinds and "not built a second time" in result.out
+    assert "Reproduce" in kinds and "Verify" not in kinds
+    assert result.report["verified_by"] == "reproduction" and "by reproduction" in result.out
 
 
 @pytest.mark.parametrize("by", [1.5, 100])
@@ -66,3 +67,10 @@ def test_nan_is_verified_in_full():
     result, kinds = hunt_layers({"at": "tanh_9", "how": "nan"})
     result.found("tanh_9")
     assert "Verify" in kinds
+
+
+def test_baseline_is_met_only_after_a_whole_build():
+    hunt_layers("tanh_9")
+    Path("report.json").rename("known.json")
+    result, kinds = hunt_layers("tanh_9", flags=["--baseline", "known.json"])
+    assert (result.code, result.report["verified_by"], "Verify" in kinds) == (0, "rebuilt_graph", True)

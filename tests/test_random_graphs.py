@@ -1,10 +1,21 @@
-"""A short run of `random_graphs`. `make random` is the long one."""
+"""A short run of the random hunts. `make random` is the long one."""
 
 import pytest
 
-from random_graphs import objections
+from random_graphs import objections, objections_when_registered
+from random_traps import METRICS, TRAPS, passed_faults
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_no_false_pass_no_innocent_node_and_no_miss_called_complete(seed):
-    assert {name: detail for name, detail in objections(seed).items() if name != "incomplete"} == {}
+def test_plug_in(seed):
+    assert objections(seed) == {}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_registered_backend(seed):
+    assert objections_when_registered(seed) == {}
+
+
+@pytest.mark.parametrize("seed", range(len(TRAPS) * len(METRICS)))
+def test_gross_fault_beside_an_excuse(seed):
+    assert passed_faults(seed) == {}

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trt_minimize.outcome import Effect, Outcome, Status
+from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
 from trt_minimize.search.problem import Progress, Topology
 from trt_minimize.search.shrink import shrink
@@ -21,7 +22,7 @@ SLOW, NO_MEMORY = Outcome(Status.TIMEOUT, message="no answer"), Outcome(Status.U
 class Formula:
     """An oracle for which a graph fails as `bug(nodes)` says. It counts the distinct builds asked of it."""
 
-    faithful = True
+    is_users_graph, allows_reproduction = True, False
 
     def __init__(self, size, bug):
         self.everything, self.bug, self.builds = frozenset(range(size)), bug, set()
@@ -41,7 +42,7 @@ class Formula:
     def left(self, whole):
         return frozenset()
 
-    def verify(self, held, attempt=0, in_parts=True):
+    def verify(self, held, attempt=0):
         return self.probe(self.everything - held, attempt)
 
     def scan(self, pack):
@@ -73,6 +74,10 @@ def search(size, bug, producers=None, families=None, oracle=None):
     return hunt.findings(), len(oracle.builds)
 
 
+def is_complete(found):
+    return classify(found.whole, [found]).verified_by is not None
+
+
 @st.composite
 def graphs_with_faults(draw):
     size = draw(st.integers(1, 80))
@@ -92,7 +97,7 @@ def test_finds_exactly_the_planted_faults(case):
     size, producers, faults = case
     found, _ = search(size, any_of(faults), producers, families=[f"op{node % 3}" for node in range(size)])
     assert {finding.nodes: finding.outcome for finding in found.culprits} == faults
-    assert found.complete and not found.latent and not found.unscanned
+    assert is_complete(found) and not found.latent and not found.unscanned
 
 
 class SlowVerdict(Formula):
@@ -133,7 +138,7 @@ def test_pair_is_not_blamed_if_only_the_users_own_build_fails():
 
     oracle = OwnBuild(40, lambda nodes: WRONG if {20, 21} <= nodes and len(nodes) < 30 else RIGHT)
     found, _ = search(40, None, oracle=oracle)
-    assert not found.culprits and not found.complete
+    assert not found.culprits and not is_complete(found)
 
 
 def test_pair_is_narrowed_down_before_the_verdict():
@@ -166,7 +171,7 @@ def test_node_that_fails_only_when_cut_out_is_not_blamed():
     for other in (WRONG, BROKEN):
         found, _ = search(9, lambda nodes, other=other: other if 1 in nodes else BROKEN if nodes == {6} else RIGHT)
         assert [[each.nodes for each in group] for group in (found.culprits, found.unscanned)] == [[{1}], [{6}]]
-        assert found.complete
+        assert is_complete(found)
 
 
 def test_nodes_that_are_wrong_only_when_cut_out_are_not_listed():
@@ -177,7 +182,7 @@ def test_nodes_that_are_wrong_only_when_cut_out_are_not_listed():
 
     found, _ = search(9, bug, families="abcabcaba")
     assert [[each.nodes for each in group] for group in (found.culprits, found.latent)] == [[{1}], []]
-    assert found.complete
+    assert is_complete(found)
 
 
 def test_neighbours_that_a_cut_needs_are_not_blamed():
@@ -186,7 +191,7 @@ def test_neighbours_that_a_cut_needs_are_not_blamed():
             9, lambda nodes, needed=needed: RIGHT if 4 not in nodes else WRONG if needed <= nodes else BROKEN
         )
         assert [(each.nodes, each.support) for each in found.culprits] == [({4}, needed)]
-        assert found.complete and not found.unscanned
+        assert is_complete(found) and not found.unscanned
 
 
 def test_node_that_only_turns_a_wrong_result_into_an_error_is_not_blamed():
@@ -199,7 +204,7 @@ def test_failure_that_never_repeats_fails_and_blames_nobody():
     first = oracle.answer("first", WRONG)
     oracle.whole = lambda attempt=0: oracle.probe(oracle.everything, attempt) if attempt else first
     found, _ = search(9, None, oracle=oracle)
-    assert found.whole.status.failed and not found.culprits and not found.complete
+    assert found.whole.status.failed and not found.culprits and not is_complete(found)
 
 
 def blamed(found):
@@ -208,12 +213,12 @@ def blamed(found):
 
 def test_pair_that_fails_only_at_an_edge_is_not_blamed_beside_a_real_pair():
     found, _ = search(40, lambda nodes: WRONG if {30, 31} <= nodes or ({8, 9} <= nodes and 10 not in nodes) else RIGHT)
-    assert blamed(found) == [{30, 31}] and found.complete
+    assert blamed(found) == [{30, 31}] and is_complete(found)
 
 
 def test_one_of_many_like_nodes_that_is_wrong_only_at_an_edge_is_not_blamed():
     found, _ = search(40, lambda nodes: WRONG if 20 in nodes or (10 in nodes and 11 not in nodes) else RIGHT)
-    assert blamed(found) == [{20}] and found.complete
+    assert blamed(found) == [{20}] and is_complete(found)
 
 
 def test_node_that_fails_only_beside_a_held_culprit_is_not_blamed():
@@ -222,7 +227,7 @@ def test_node_that_fails_only_beside_a_held_culprit_is_not_blamed():
         return Outcome(Status.MISMATCH, effect=Effect(size=size)) if size else RIGHT
 
     found, _ = search(9, bug)
-    assert (blamed(found), [each.nodes for each in found.obstacles], found.complete) == ([{5}], [{4}], False)
+    assert (blamed(found), [each.nodes for each in found.obstacles], is_complete(found)) == ([{5}], [{4}], False)
 
 
 @pytest.mark.parametrize("most", [150, 20, 3])
@@ -234,12 +239,25 @@ def test_slow_is_not_hung(most):
 
 def test_pair_that_hangs():
     found, _ = search(200, lambda nodes: SLOW if {70, 71} <= nodes else RIGHT)
-    assert blamed(found) == [{70, 71}] and found.complete
+    assert blamed(found) == [{70, 71}] and is_complete(found)
 
 
 def test_suspects_stay_suspects_when_the_whole_model_runs_out_of_memory():
     found, _ = search(9, lambda nodes: NO_MEMORY if len(nodes) == 9 else WRONG if 3 in nodes else RIGHT)
     assert (found.culprits, found.latent, [each.nodes for each in found.undecided]) == ([], [], [{3}])
+
+
+@pytest.mark.parametrize("silence", [SLOW, NO_MEMORY, Outcome(Status.ERROR, message="the disk is full")])
+def test_build_without_an_answer_convicts_nobody(silence):
+    """Node 6 is wrong only when cut out, and the build that would show that gives no result."""
+
+    def bug(nodes):
+        if len(nodes) == 8 and 1 not in nodes:
+            return silence
+        return WRONG if 1 in nodes or (6 in nodes and len(nodes) < 8) else RIGHT
+
+    found, _ = search(9, bug, families="abcdefghi")
+    assert (blamed(found), is_complete(found)) == ([{1}], False)
 
 
 def test_running_out_of_memory_is_no_try():
@@ -252,7 +270,7 @@ def test_running_out_of_memory_is_no_try():
 
 def test_verification_that_runs_out_of_memory_says_so():
     found, _ = search(9, lambda nodes: WRONG if 3 in nodes else NO_MEMORY if len(nodes) == 8 else RIGHT)
-    assert (blamed(found), found.complete) == ([{3}], False) and "out of memory" in found.notes[0]
+    assert (blamed(found), is_complete(found)) == ([{3}], False) and "out of memory" in found.notes[0]
 
 
 def test_build_error_keeps_its_signature_while_it_shrinks():
@@ -268,7 +286,7 @@ def test_build_error_keeps_its_signature_while_it_shrinks():
 def test_build_error_of_the_whole_model_needs_a_culprit_with_its_signature():
     """Holding the node that is wrong alone also stops the pair that it is part of."""
     found, _ = search(9, lambda nodes: BROKEN if {2, 6} <= nodes else WRONG if 2 in nodes else RIGHT)
-    assert [(each.witness, each.outcome) for each in found.culprits] == [({2, 6}, BROKEN)] and found.complete
+    assert [(each.witness, each.outcome) for each in found.culprits] == [({2, 6}, BROKEN)] and is_complete(found)
 
 
 @pytest.mark.parametrize(("faults", "culprits"), [({2, 6}, [{6}]), ({2}, [{2}])])
@@ -276,7 +294,7 @@ def test_node_that_the_real_build_leaves_to_pytorch_is_blamed_only_if_nothing_el
     oracle = Formula(9, lambda nodes: WRONG if faults & nodes else RIGHT)
     oracle.left = lambda _: frozenset([2])
     found, _ = search(9, None, oracle=oracle)
-    assert (blamed(found), found.latent, found.complete) == (culprits, [], True)
+    assert (blamed(found), found.latent, is_complete(found)) == (culprits, [], True)
 
 
 def test_drift_range_is_the_shortest():
@@ -287,7 +305,7 @@ def test_drift_range_is_the_shortest():
     oracle = Formula(100, bug)
     oracle.only_rounds = lambda *_: True
     found, _ = search(100, None, oracle=oracle)
-    assert [(each.nodes, each.drift) for each in found.culprits] == [({99}, True)] and found.complete
+    assert [(each.nodes, each.drift) for each in found.culprits] == [({99}, True)] and is_complete(found)
 
 
 def test_search_imports_no_torch():

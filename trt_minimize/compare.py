@@ -1,6 +1,8 @@
 """Two results -> match or not, and by how much. docs/judging.md states the rule and its reasons."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +16,8 @@ from trt_minimize.outcome import Gap
 _GRAPH_ALLOWANCE = {torch.float64: 1e-6, torch.float32: 5e-3, torch.float16: 8e-3, torch.bfloat16: 4e-2}
 _NARROWER_ALLOWANCE = 0.25  # 8-bit floats
 _NODE_SHARE = 0.5  # one node on exact inputs gets this share of a graph's allowance
+_POINTWISE_ALLOWANCE = 4e-4  # for a part of an fp32 model that has no product, and so no TF32
+_BIAS_SHARE, _LEAST_FOR_BIAS = 0.4, 256  # of its allowance, one node may be off in one direction, over so many elements
 _ELEMENT_FACTOR = 10.0  # one element may be this much further off than the tensor as a whole
 _BULK_FACTOR = 50.0  # and this much, what is left when outliers are set aside
 _LEAST_BULK, _BULK_FLOOR = 16, 1e-3  # the elements, and the share of the scale, that make the rest worth judging
@@ -22,7 +26,9 @@ _SIMULATED_FACTOR = 1.5  # and over a simulated error, which varies little
 MOST_GROWTH = 5.0  # of an allowance for fp16 sums: from that of fp16 to that of bf16
 _CHUNK = 2**21  # elements that are compared at a time, which bounds the memory that a comparison takes
 _SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
-_MASK_SIZE, _MASK_GAP = 9e3, 100.0  # what sets mask values such as -1e4 and -1e9 apart from data
+_LEAST_FILL, _FILL_SHARE = 2**9, 1 / 16  # a mask's value is at least so large, and fills so much of a tensor
+_HUGE_FILL = 2**13  # or it is this large, and far from all other values
+_MOST_BULK = 0.5
 
 Chunks = Callable[[], Iterator[tuple[Tensor, Tensor]]]  # each call goes through two tensors' elements, as doubles
 
@@ -40,10 +46,13 @@ class Rule:
     summing: float = 0.0  # the relative L2 error that keeping sums in fp16 was measured to cause here
     stepping: float = 0.0  # and that of values on a boundary, which may take either quantization step
     peak: float = 0.0  # how many times such an error the worst element had
+    pointwise: bool = False  # it went through nothing but elementwise ops
 
     @property
     def allowance(self) -> float:
-        own = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE) * (_NODE_SHARE if self.one_node else 1)
+        own = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE)
+        own = _POINTWISE_ALLOWANCE if self.pointwise and self.rounding is torch.float32 else own
+        own *= _NODE_SHARE if self.one_node else 1
         own = min(math.hypot(own, _SIMULATED_FACTOR * self.summing), MOST_GROWTH * own)
         return math.hypot(own, min(_SIMULATED_FACTOR * self.stepping, _NARROWER_ALLOWANCE))
 
@@ -134,7 +143,7 @@ def compare(expected: Tensor, got: Any, rule: Rule) -> Gap:
         if wrong := sum(int((~agree).sum()) for agree in agreeing):
             return Gap(False, "non_finite", detail=f"NaN or inf differs in {wrong} of {got.numel()} elements")
         chunks = where(chunks, Tensor.isfinite)
-    return worst([_compare_floats(part, rule, floor) for part in _apart_from_masks(chunks)])
+    return worst([_compare_floats(part, rule, floor) for part in apart_from_fills(chunks)])
 
 
 def compare_parts(expected: Tensor, got: Tensor, rule: Rule, labels: Tensor) -> Gap | None:
@@ -154,11 +163,25 @@ def _compare_integers(expected: Tensor, got: Tensor) -> Gap:
     return Gap(False, "exact", wrong / expected.numel(), 0.0, _ratio(error.rms, size.rms), error.peak, detail)
 
 
-def _apart_from_masks(chunks: Chunks) -> list[Chunks]:
-    """Split off huge fill values, which would otherwise set the scale and hide any error in the data."""
-    huge, rest = where(chunks, lambda a: a.abs() >= _MASK_SIZE), where(chunks, lambda a: a.abs() < _MASK_SIZE)
-    least = min((float(a.abs().min()) for a, _ in huge() if a.numel()), default=0.0)
-    return [huge, rest] if least and least >= _MASK_GAP * sizes(rest)[0].peak > 0 else [chunks]
+def apart_from_fills(chunks: Chunks) -> list[Chunks]:
+    """Split off the fill values of masks, which would set the scale and hide any error in the data. The data is last.
+
+    Values are counted by their power of two. A fill is the topmost run of those, if a gap lies below it.
+    """
+    if sizes(chunks)[0].peak < _LEAST_FILL:
+        return [chunks]
+    counts: Counter[int] = Counter()
+    for a, _ in chunks():
+        powers, found = torch.frexp(a[a != 0]).exponent.unique(return_counts=True)
+        counts.update(dict(zip(powers.tolist(), found.tolist(), strict=True)))
+    order, total = sorted(counts, reverse=True), sum(a.numel() for a, _ in chunks())
+    for at, (power, below) in enumerate(itertools.pairwise(order), 1):
+        least, gap = 2.0 ** (power - 1), power - below
+        is_even = at <= 2 and least >= _LEAST_FILL and sum(counts[each] for each in order[:at]) >= _FILL_SHARE * total
+        if (is_even and gap >= 3) or (least >= _HUGE_FILL and gap >= 7):
+            fills, rest = where(chunks, lambda a: a.abs() >= least), where(chunks, lambda a: a.abs() < least)  # noqa: B023
+            return [fills, *apart_from_fills(rest)]
+    return [chunks]
 
 
 def _compare_floats(chunks: Chunks, rule: Rule, floor: float) -> Gap:
@@ -184,12 +207,24 @@ def _compare_floats(chunks: Chunks, rule: Rule, floor: float) -> Gap:
     if not (whole.ok and element.ok):
         return element if whole.ok else whole
 
+    is_tight = rule.pointwise and rule.rounding.itemsize > 2
+    if rule.one_node and size.count >= _LEAST_FOR_BIAS and not is_tight:
+        bias = gap("bias", _ratio(_bias(chunks, size), scale), _BIAS_SHARE * rule.allowance)
+        if not bias.ok:
+            return bias
     # A few outliers may have set the scale. The rest must not be grossly wrong, if they are data and not noise.
     bulk, bulk_error = sizes(where(chunks, lambda a: (a.abs() < scale) & (a != 0)))
     if bulk.count >= max(_LEAST_BULK, 0.9 * size.count) and bulk.rms >= _BULK_FLOOR * scale:
-        rest = gap("bulk", _ratio(bulk_error.rms, bulk.rms + slack / _BULK_FACTOR), _BULK_FACTOR * rule.allowance)
+        limit = min(_BULK_FACTOR * rule.allowance, max(_MOST_BULK, 4 * rule.allowance))
+        rest = gap("bulk", _ratio(bulk_error.rms, bulk.rms + slack / _BULK_FACTOR), limit)
         return whole if rest.ok else rest
     return whole
+
+
+def _bias(chunks: Chunks, size: Size) -> float:
+    """The part of the error that is an offset or a gain. Rounding has next to none."""
+    sums = torch.stack([torch.stack([(b - a).sum(), (b - a) @ (a / (size.rms or 1))]) for a, b in chunks()])
+    return float(sums.sum(0).abs().max()) / size.count
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:

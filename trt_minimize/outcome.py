@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
+from typing import Literal
 
 TRIES = 5  # of anything whose steadiness is in question
+Basis = Literal["build", "rebuilt_graph", "reproduction"]  # the user's own build, or one of the two that stand for it
 _SIGNATURE_WORDS = 12
 _VARIABLE_TEXT = re.compile(r"\[[^][]*\]|'[^']*'|\"[^\"]*\"|[^\s:]*[\d_/][^\s:]*")  # shapes, names, numbers and paths
 
@@ -94,6 +96,7 @@ class Outcome:
     static: bool = False  # built for fixed shapes, although its inputs are dynamic
     left: frozenset[str] = frozenset()  # nodes that the backend left to PyTorch
     agreement: Agreement = Agreement()
+    basis: Basis = "rebuilt_graph"
 
     @property
     def visible(self) -> bool:
@@ -111,9 +114,8 @@ class Observed:
     """What a script's own build did. It gives the verdict, and a build of ours only explains it."""
 
     outcome: Outcome
-    results: Mapping[str, Path] = field(
-        default_factory=dict
-    )  # what it gave for each sample that missed, if all are kept
+    results: Mapping[str, Path] = field(default_factory=dict)  # for each sample that missed, if all are kept
+    has_step: bool = False  # something that the script did with the build sets it apart from a fresh one
 
 
 def signature(kind: str, message: str) -> str:

@@ -7,6 +7,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from trt_minimize import registry
 from trt_minimize.errors import InputError, unknown
 
 STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "defined")
@@ -40,7 +41,7 @@ APPLIED = (
     "reference",
 )
 
-_NOT_STORED = ("timeout", "trust_inputs")
+_NOT_STORED = ("timeout", "trust_inputs", "thorough")
 
 Shape = tuple[int, ...]
 Profile = Mapping[str, tuple[Shape, Shape, Shape]]  # input name -> its min, opt and max shapes
@@ -55,7 +56,7 @@ def is_pickled(option: Any) -> bool:
 class Settings:
     """One hunt's settings. Each field is the flag of the same name, unless a comment says otherwise."""
 
-    backend: str = "tensorrt"
+    backend: str = registry.DEFAULT
     experimental_rt: bool = False
     precision: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -77,6 +78,7 @@ class Settings:
     skip: tuple[str, ...] = ()
     level: str = "aten"
     verdict_only: bool = False
+    thorough: bool = False  # no flag: with a baseline, the culprits are verified by a build of the whole model
     find_all: bool = True  # these three have no flag: they are the classic traversals' own
     find_last_node: bool | None = None
     accumulate_error: bool = False
@@ -109,12 +111,17 @@ class Settings:
                 raise InputError(f"the limit of {metric} cannot be {limit}. Those of top1 and cosine lie from 0 to 1.")
         if not 0 < self.timeout < math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}.")
-        if self.save_fix and self.backend not in ("tensorrt", "eager"):
-            raise InputError(f"--save-fix works with tensorrt and eager. {self.backend} has no format to save in.")
+        if self.save_fix and not self.compiler.saves:
+            able = ", ".join(name for name, each in registry.BACKENDS.items() if each.saves)
+            raise InputError(f"--save-fix works with {able}. {self.backend} has no format to save in.")
         if self.fix and self.level != "aten":
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
-        if self.experimental_rt and self.backend != "tensorrt":
+        if self.experimental_rt and not self.compiler.has_runtimes:
             raise InputError(f"--experimental-rt picks a TensorRT runtime, but the backend is {self.backend!r}.")
+
+    @property
+    def compiler(self) -> registry.Description:
+        return registry.describe(self.backend)
 
     def for_trials(self) -> dict[str, Any]:
         """The settings that can change the outcome of a trial."""

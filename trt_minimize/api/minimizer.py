@@ -21,6 +21,7 @@ from trt_minimize.frontend.subject import choose_device, load_subject
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt.hunter import Hunter
 from trt_minimize.hunt.scope import between
+from trt_minimize.hunt.single import run_range
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Status
 from trt_minimize.quiet import hushed
@@ -44,7 +45,7 @@ class TensorRTMinimizerSetting:
     all_outputs: bool = False  # every output is always compared
     return_intermediate: bool = False
 
-    backend: str = "tensorrt"
+    backend: str = Settings.backend
     precision: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     device: str | None = None
@@ -175,8 +176,7 @@ class TensorRTMinimizer:
     def run_nodes(self, start: str | None = None, end: str | None = None) -> bool:
         """Lower the nodes from `start` to `end` as one graph. Returns whether it matches PyTorch."""
         with self._hunter(start, end, (), None) as (hunter, settings):
-            hunt = hunter.prepare(self.module, self.sample_input, settings)
-            outcome = hunt.run_range(self.settings.return_intermediate)
+            outcome = run_range(self.module, self.sample_input, settings, hunter, self.settings.return_intermediate)
         if outcome.status in (Status.UNKNOWN, Status.NOT_LOWERED):
             raise Inconclusive(f"The nodes were not lowered. {outcome.message}".strip())
         detail = wording.describe_error(error_of(outcome.gap)) or outcome.message

@@ -89,7 +89,8 @@ class Traits:
     environment: dict[str, Any] = field(default_factory=dict)
     rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own, outputs included
     rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
-    partitions: bool = False  # nodes on either side of one that PyTorch runs go into different engines
+    on_build_error: str = ""  # a note for a hunt whose build fails
+    call: str = ""  # the code by which users build a model, with {} for the options
     notes: tuple[str, ...] = ()  # on the options that it was given
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
     rounding_remedies: tuple[str, ...] = ()  # those of them that make it round less

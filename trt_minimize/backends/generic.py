@@ -15,6 +15,7 @@ from trt_minimize.backends.cuda_graphs import Replayed
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.imports import find_function, load_pickle
+from trt_minimize.registry import BACKENDS
 from trt_minimize.settings import MODE_OPTION, RULES, Settings
 
 _GRAPH = "program.module(check_guards=False)"
@@ -105,7 +106,7 @@ class Compiler(Function):
         name, known = settings.backend, torch.compiler.list_backends(exclude_tags=())
         function = load_pickle(name) if name.endswith(".pickle") else name
         if function is name and name not in known:
-            raise unknown("backend", name, [*known, "tensorrt", "nvfuser"])
+            raise unknown("backend", name, {*known, *BACKENDS})
         for option in settings.options if name == "inductor" else ():
             if option not in torch_private.inductor_options():
                 raise unknown("inductor option", option, torch_private.inductor_options())

@@ -17,6 +17,7 @@ from trt_minimize.errors import Inconclusive, InputError, Stopped, summarize
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.report.files import new_folder
 from trt_minimize.report.model import Entry, Report
+from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
 
 T = TypeVar("T")
@@ -145,8 +146,8 @@ def _hunt(plan: Plan, folder: Path, home: Path, flags: Mapping[str, Any]) -> _Re
             "save_fix": plan.settings.save_fix and out / "fixed.pt2",
         }
         moved |= {str(path): str(getattr(plan.settings, key)) for key, path in outputs.items() if path}
-        log = TrialLog(Path(name, "log"), flags["cache"] and home / flags["cache"])
-        entry = replace(local, settings=replace(local.settings, **outputs)).run(Hunter(pool, log=log).hunt)
+        log, cache = TrialLog(Path(name, "log")), NodeCache(flags["cache"] and home / flags["cache"])
+        entry = replace(local, settings=replace(local.settings, **outputs)).run(Hunter(pool, log=log, cache=cache).hunt)
 
         def as_typed(text: str) -> str:
             for here in sorted(moved, key=len, reverse=True):

@@ -21,7 +21,7 @@ _PACKAGES = ("torch", *_FRONT_ENDS, "tensorrt", "tensorrt-cu13", "tensorrt-rtx",
 
 
 @command()
-@click.option("--backend", default="tensorrt", metavar="NAME", help="The backend to try (default tensorrt).")
+@click.option("--backend", default=Settings.backend, metavar="NAME", help="The backend to try (default tensorrt).")
 def doctor(backend: str) -> int:
     """Print versions and GPUs, and lower one trivial graph. Exits 0 if that works, and 3 if not."""
     with open_pool(1) as pool:  # in a worker, since a mismatched install may crash on import
@@ -46,7 +46,7 @@ def doctor(backend: str) -> int:
             facts["canary"] = f"FAILED. {str(error).partition(chr(10))[0]}"
     for name, fact in facts.items():
         click.echo(inert(printable(f"{name + ':':20}{fact}")))
-    for advice in mismatches(versions) if backend == "tensorrt" else ():
+    for advice in mismatches(versions) if settings.compiler.library == "torch_tensorrt" else ():
         click.echo(f"Advice: {advice}")
     return 0 if facts["canary"] == "passed" else 3
 

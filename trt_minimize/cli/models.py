@@ -14,13 +14,13 @@ from trt_minimize import __version__
 from trt_minimize.cli import cluster
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
-from trt_minimize.config.flags import GROUPS, PATH, check_has_culprits, command, settings_from
+from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
 from trt_minimize.config.suite_file import Plan, read_suite
 from trt_minimize.errors import InputError
 from trt_minimize.frontend.imports import function_source
+from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.report import baseline
 from trt_minimize.report.files import check_writable, read_report
-from trt_minimize.report.merge import settle_unlowered
 from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.settings import Settings
 
@@ -50,7 +50,7 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     settings = settings_from(flags)
     outputs, earlier = Outputs(flags, _sources(model, inputs, settings)), baseline_of(flags, Report)
     if earlier:
-        check_has_culprits(settings)
+        settings = for_baseline(settings)
     if settings.repro:
         check_writable(settings.repro, folder=True)
     with open_session(flags) as session:
@@ -94,19 +94,18 @@ def hunt_all(
     """A broken entry is reported, and the rest still run."""
     plans = [_comparable(plan) if earlier else plan for plan in plans]
     entries = elsewhere(plans) if elsewhere else [plan.run(session.hunt) for plan in plans]
+    settle_unlowered(entries)
     for plan, entry in zip(plans, entries, strict=True):
         if entry.report and plan.baseline:
             baseline.compare(plan.baseline, entry.report)
-    settle_unlowered(Suite(hunts=entries))
     return entries
 
 
 def _comparable(plan: Plan) -> Plan:
     try:
-        check_has_culprits(plan.settings)
+        return replace(plan, settings=for_baseline(plan.settings))
     except InputError as error:
         return replace(plan, error=str(error))
-    return plan
 
 
 def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[str | Path]:

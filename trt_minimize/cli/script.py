@@ -16,7 +16,7 @@ from click.core import ParameterSource
 from trt_minimize.cli.models import baseline_of, finish
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
-from trt_minimize.config.flags import GROUPS, PATH, check_has_culprits, command, settings_from
+from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.observed import Findings
@@ -64,7 +64,7 @@ def run_script(
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
     outputs, earlier = Outputs(flags, [*script, *settings.imports]), baseline_of(flags, Suite)
     if earlier:
-        check_has_culprits(settings)
+        settings = for_baseline(settings)
     for folder in filter(None, (save, settings.repro)):
         check_writable(folder, folder=True)
     if save and save.is_dir() and any(save.iterdir()):

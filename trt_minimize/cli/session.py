@@ -27,13 +27,16 @@ from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
+from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
 
 
 class Session:
-    def __init__(self, start_pool: Callable[[], Pool], progress: Progress, alarm: Alarm, log: TrialLog) -> None:
+    def __init__(
+        self, start_pool: Callable[[], Pool], progress: Progress, alarm: Alarm, log: TrialLog, cache: NodeCache
+    ) -> None:
         self._start_pool, self.progress, self._alarm, self.log = start_pool, progress, alarm, log
-        self._hints = dict[Any, Any]()
+        self._cache = cache
         self._warming: Thread | None = None
 
     @cached_property
@@ -50,7 +53,7 @@ class Session:
                 (self._warming or _import_in_background()).join()
                 from trt_minimize.hunt.hunter import Hunter
 
-                hunter = Hunter(pool, self.progress, self.log, hints=self._hints)
+                hunter = Hunter(pool, self.progress, self.log, self._cache)
                 return hunter.hunt(model, list(inputs) if inputs else None, settings, observed)
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
@@ -121,7 +124,7 @@ def open_session(flags: Mapping[str, Any]) -> Iterator[Session]:
             (pool := stack.enter_context(open_pool(jobs, verbose))).cap = flags["max_memory"]
             return pool
 
-        yield Session(start_pool, progress, alarm, TrialLog(flags["log"], flags["cache"]))
+        yield Session(start_pool, progress, alarm, TrialLog(flags["log"]), NodeCache(flags["cache"]))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,7 @@ GROUPS = {
             "--backend",
             "tensorrt (default), eager, nvfuser, a torch.compile backend, or module:function.",
             metavar="NAME",
-            default="tensorrt",
+            default=Settings.backend,
         ),
         _flag("--experimental-rt", "Use Torch-TensorRT's C++ runtime."),
         _flag("--precision", "Cast the lowered side only.", type=click.Choice(PRECISIONS)),
@@ -135,7 +135,7 @@ GROUPS = {
         _flag("--jobs", "Worker processes; 0 runs trials in this one.", type=click.IntRange(0, 1024), metavar="N"),
         _flag("--time-limit", "Stop after this long, and report what was found.", type=_SECONDS, metavar="SECONDS"),
         _flag("--max-memory", "A cap, as 24G or as host=32G,gpu=16G.", metavar="SIZE", callback=_memory),
-        _flag("--cache", "Keep outcomes here, and repeat no trial that is there.", type=PATH, metavar="DIR"),
+        _flag("--cache", "Keep what each node did here, and try the known faults first.", type=PATH, metavar="DIR"),
         _flag("--log", "Write each trial and its outcome as a line of JSON.", type=PATH, metavar="PATH"),
         _flag("-v --verbose", "Show the backend's own output."),
     ],
@@ -171,7 +171,8 @@ def settings_from(flags: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def check_has_culprits(settings: Settings) -> None:
-    """For a hunt that has a baseline."""
+def for_baseline(settings: Settings) -> Settings:
+    """Known culprits make the exit code 0, so no shortcut may verify them."""
     if settings.verdict_only:
         raise InputError("--baseline compares culprits, and --verdict-only looks for none. Drop one of the two.")
+    return replace(settings, thorough=True)

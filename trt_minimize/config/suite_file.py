@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from trt_minimize.config.flags import GROUPS, HUNT_GROUPS, check_has_culprits, settings_from
+from trt_minimize.config.flags import GROUPS, HUNT_GROUPS, for_baseline, settings_from
 from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.outcome import Observed
@@ -171,7 +171,7 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
         raise InputError(f"{table['baseline']} is the report of a suite. Pass it to the command as --baseline.")
     settings = settings_from(flags)
     if earlier:
-        check_has_culprits(settings)
+        settings = for_baseline(settings)
     resources = table.get("resources", {})
     if not isinstance(resources, dict) or not all(type(n) in (int, float) and n >= 0 for n in resources.values()):
         raise InputError(f"resources must be a table of amounts, such as {{GPU = 1, CPU = 8}}, not {resources!r}.")

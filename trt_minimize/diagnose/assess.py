@@ -12,7 +12,6 @@ from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.settings import PLAIN
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.direct import Model, partly_lowered, run_model, users_build
-from trt_minimize.trial.specs import Trial
 
 _TIMED_RUNS = 10
 
@@ -24,27 +23,20 @@ class Assessment:
     latency_ms: float | None
 
 
-@dataclass(frozen=True)
-class Assess(Trial):
+def assess(context: Context, changes: Changes) -> Assessment | Outcome:
     """Gives an `Assessment` if the model matches with these changes, and otherwise how it fails."""
-
-    changes: Changes
-
-    def run(self, context: Context) -> Assessment | Outcome:
-        changes, program = self.changes, context.program
-        held = with_elements(program, [*changes.pytorch_nodes, *changes.original_nodes])
-        outcome, model = run_model(context, partial(partly_lowered, context, held, variant_of(program, changes)))
-        if outcome.status not in (Status.MATCH, Status.NOT_LOWERED) or not (model and model.hybrid):
-            return outcome
-        return Assessment(outcome, model.hybrid.in_pytorch(), _milliseconds(context, model))
+    program = context.program
+    held = with_elements(program, [*changes.pytorch_nodes, *changes.original_nodes])
+    outcome, model = run_model(context, partial(partly_lowered, context, held, variant_of(program, changes)))
+    if outcome.status not in (Status.MATCH, Status.NOT_LOWERED) or not (model and model.hybrid):
+        return outcome
+    return Assessment(outcome, model.hybrid.in_pytorch(), _milliseconds(context, model))
 
 
-@dataclass(frozen=True)
-class UnfixedLatency(Trial):
-    def run(self, context: Context) -> float | None:
-        with suppress(Failed), context.lowered_side():
-            return _milliseconds(context, users_build(context, PLAIN))
-        return None
+def unfixed_latency(context: Context) -> float | None:
+    with suppress(Failed), context.lowered_side():
+        return _milliseconds(context, users_build(context, PLAIN))
+    return None
 
 
 def _milliseconds(context: Context, model: Model) -> float | None:
@@ -54,7 +46,7 @@ def _milliseconds(context: Context, model: Model) -> float | None:
         return None
     with suppress(Failed):
         for _ in range(1 + _TIMED_RUNS):
-            args, kwargs = case.arguments(case.calls[0], model.cast)
+            args, kwargs = case.arguments(case.calls[0], cast=not model.hybrid)
             with context.lowered_side():
                 for name, tensor in model.hybrid.state.items() if model.hybrid else ():
                     tensor.copy_(context.program.weight(name))

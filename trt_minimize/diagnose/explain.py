@@ -18,7 +18,7 @@ from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import FunctionalOracle
-from trt_minimize.trial.specs import Probe, Trial
+from trt_minimize.trial.probes import probe
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,14 @@ def _find_cause(inquiry: Inquiry, fault: Fault) -> _Cause:
     names = oracle.names(fault.first.witness)
     tried = None if fault.first.drift else names  # drift shows only at the model's outputs
     if not oracle.program.original:
-        if oracle.program.precision and oracle.submit(Probe(tried, Variant(eager=True))).result().status.failed:
+        if (
+            oracle.program.precision
+            and oracle.submit(probe, tried, Variant(eager=True), lowers=tried).result().status.failed
+        ):
             return _precision(fault, names, str(inquiry.settings.precision))
         other = inquiry.traits.other_runtime
-        switched = other and oracle.submit(Probe(tried, Variant(options=(other,))))
-        if isinstance(rewrite := oracle.submit(Rewrites(tried, fault.call, outcome.status.broke)).result(), _Cause):
+        switched = other and oracle.submit(probe, tried, Variant(options=(other,)), lowers=tried)
+        if isinstance(rewrite := oracle.submit(_rewrites, tried, fault.call, outcome.status.broke).result(), _Cause):
             return rewrite
         if switched and switched.result().status is Status.MATCH:
             return _Cause("runtime", f"Only the {inquiry.traits.environment['runtime']} runtime gets it wrong.")
@@ -78,36 +81,29 @@ def _precision(fault: Fault, names: Collection[str], precision: str) -> _Cause:
     return _Cause("precision", f"PyTorch itself fails in {precision}, although every value between nodes is in range.")
 
 
-@dataclass(frozen=True)
-class Rewrites(Trial):
-    """Finds the step of the backend after which the graph stays wrong in PyTorch."""
-
-    nodes: frozenset[str] | None
-    call: Call
-    breaks: bool  # the fault is an exception, so a step that raises counts
-
-    def run(self, context: Context) -> _Cause | None:
-        engine = context.engine(context.cut(self.nodes))
-        inputs = engine.inputs(context.program.reader(self.call))
-        cause = None
-        for rewrite in context.backend.rewrites(engine.source(inputs)):
-            step = f"the lowering pass {rewrite.name}" if rewrite.name else "the backend's decompositions"
-            stage: Any = rewrite.stage
-            module = None
-            try:
-                with context.lowered_side():
-                    module = rewrite.apply()
-                    got = engine.named(module(*(tensor.clone() for tensor in engine.arguments(inputs))))
-            except Failed:
-                if self.breaks:
-                    cause = cause or _Cause(stage, f"The graph breaks in {step}.", rewrite.name)
-                if module is None:
-                    break
-            else:
-                right = all(gap.ok for gap in context.judge.gaps(engine.cut, self.call, got).values())
-                text = f"After {step}, the graph is already wrong when PyTorch runs it."
-                cause = None if right else cause or _Cause(stage, text, rewrite.name)
-        return cause
+def _rewrites(context: Context, nodes: frozenset[str] | None, call: Call, breaks: bool) -> _Cause | None:
+    """Finds the step of the backend after which the graph stays wrong in PyTorch, or if the fault `breaks`, raises."""
+    engine = context.engine(context.cut(nodes))
+    inputs = engine.inputs(context.program.reader(call))
+    cause = None
+    for rewrite in context.backend.rewrites(engine.source(inputs)):
+        step = f"the lowering pass {rewrite.name}" if rewrite.name else "the backend's decompositions"
+        stage: Any = rewrite.stage
+        module = None
+        try:
+            with context.lowered_side():
+                module = rewrite.apply()
+                got = engine.named(module(*(tensor.clone() for tensor in engine.arguments(inputs))))
+        except Failed:
+            if breaks:
+                cause = cause or _Cause(stage, f"The graph breaks in {step}.", rewrite.name)
+            if module is None:
+                break
+        else:
+            right = all(gap.ok for gap in context.judge.gaps(engine.cut, call, got).values())
+            text = f"After {step}, the graph is already wrong when PyTorch runs it."
+            cause = None if right else cause or _Cause(stage, text, rewrite.name)
+    return cause
 
 
 def _descend(oracle: FunctionalOracle, fault: Fault) -> Descent:

@@ -10,16 +10,16 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 import torch
 
-from trt_minimize.diagnose.assess import Assess, Assessment, UnfixedLatency
+from trt_minimize.diagnose.assess import Assessment, assess, unfixed_latency
 from trt_minimize.diagnose.faults import Fault, Inquiry
 from trt_minimize.diagnose.recipes import modules_of, start_recipe
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Status
 from trt_minimize.report.model import Changes, Fix, error_of
@@ -29,7 +29,6 @@ from trt_minimize.search.evidence import nodes_of
 from trt_minimize.settings import APPLIED
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import OriginalOracle
-from trt_minimize.trial.specs import Trial
 
 _PLANS = (0, 0.2, 0.5, 1)  # from the culprit's own nodes to all of them, on a log scale
 _MOST_OF_LIMIT = 0.8  # a plan should leave room for samples that the hunt has not seen
@@ -39,7 +38,7 @@ Curve = list[list[float]]  # the share of the nodes in fp32 and the model's erro
 
 def find_fix(inquiry: Inquiry) -> Fix:
     report, first, last = inquiry.report, inquiry.searches[0], inquiry.searches[-1].oracle
-    unfixed = first.oracle.verdict.submit(UnfixedLatency()) if report.error else None
+    unfixed = first.oracle.verdict.submit(unfixed_latency) if report.error else None
     curve: Curve = [[0.0, report.error.value]] if report.error and report.error.value is not None else []
     ladders = [list(_remedies(inquiry, fault, curve)) for fault in inquiry.faults()]
     # What the last resort costs. Excluding an op by name must not cost more.
@@ -51,7 +50,7 @@ def find_fix(inquiry: Inquiry) -> Fix:
             changes = Changes(original_nodes=changes.original_nodes + oracle.program.listed(oracle.names(oracle.given)))
         elif changes.pytorch_nodes:
             changes.pytorch_nodes += oracle.program.listed(oracle.names(nodes_of(first.findings.obstacles)))
-        answer = oracle.submit(Assess(changes))
+        answer = oracle.submit(assess, changes)
         if answer.done() and not isinstance(answer.result(), Assessment):
             continue
         recipe, result = start_recipe(inquiry, changes), answer.result()
@@ -87,7 +86,7 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
         yield from [Changes(functional=True)] * (oracle is not inquiry.searches[0].oracle)
         yield Changes(original_nodes=names)
         return
-    plan = Plan(program)
+    plan = Dtypes(program)
     touched = (each for name in names for each in (name, *program.nodes[name].operands))
     is_narrow = any(plan.dtype(each) in (torch.float16, torch.bfloat16) for each in touched)
     remedies = (
@@ -100,7 +99,7 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
     if first.drift:
         # Only the whole model shows drift. If it is the only fault, the next remedies are built beside the plans.
         for each in (*candidates, Changes(pytorch_nodes=names)) if len(inquiry.suspects) == 1 else ():
-            oracle.submit(Assess(each))
+            oracle.submit(assess, each)
         if is_narrow and (fewest := _fewest_in_fp32(inquiry, fault, curve)):
             yield fewest
         yield from candidates
@@ -112,7 +111,7 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
             candidates.append(Changes(fp32_nodes=names))
         answers = [oracle.probe(first.witness, variant=variant_of(program, each)) for each in candidates]
         option = inquiry.traits.exclusion_option
-        seen = option and oracle.submit(OpsAfterRewrites(oracle.names(first.nodes), fault.call))
+        seen = option and oracle.submit(_ops_after_rewrites, oracle.names(first.nodes), fault.call)
         for changes, answer in zip(candidates, answers, strict=True):
             if answer.result().status is Status.MATCH and answer.result().left <= first.outcome.left:
                 yield changes
@@ -138,7 +137,7 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> Changes | N
     options = {name: value for name, value in inquiry.traits.remedies if name in inquiry.traits.for_fp32}
     chosen = (_whole_modules(program, oracle.names(frozenset(ranked[:length]))) for length in lengths)
     plans = [Changes(options, fp32_nodes=program.listed(others | names)) for names in dict.fromkeys(chosen)]
-    answers, matching = [oracle.submit(Assess(plan)) for plan in plans], []
+    answers, matching = [oracle.submit(assess, plan) for plan in plans], []
     for plan, answer in zip(plans, answers, strict=True):
         outcome = result.outcome if isinstance(result := answer.result(), Assessment) else result
         if outcome.gap and outcome.gap.value is not None:
@@ -223,18 +222,12 @@ def _code(inquiry: Inquiry, changes: Changes, graph: str) -> str:
     return f"import trt_minimize\n\nfixed = trt_minimize.apply_fix(\n{arguments},\n)"
 
 
-@dataclass(frozen=True)
-class OpsAfterRewrites(Trial):
+def _ops_after_rewrites(context: Context, nodes: frozenset[str], call: Call) -> list[str]:
     """The ops that these nodes have become by the time the backend decides what to leave to PyTorch."""
-
-    nodes: frozenset[str]
-    call: Call
-
-    def run(self, context: Context) -> list[str]:
-        engine = context.engine(context.cut(self.nodes))
-        with suppress(Failed), context.lowered_side():
-            source = engine.source(engine.inputs(context.program.reader(self.call)))
-            module = [source.module, *(rewrite.apply() for rewrite in context.backend.rewrites(source))][-1]
-            ops = {op_name(node.target) for node in module.graph.nodes if node.op == "call_function"}
-            return sorted(f"torch.ops.{op}" for op in ops - {GETITEM} if ":" not in op)
-        return []
+    engine = context.engine(context.cut(nodes))
+    with suppress(Failed), context.lowered_side():
+        source = engine.source(engine.inputs(context.program.reader(call)))
+        module = [source.module, *(rewrite.apply() for rewrite in context.backend.rewrites(source))][-1]
+        ops = {op_name(node.target) for node in module.graph.nodes if node.op == "call_function"}
+        return sorted(f"torch.ops.{op}" for op in ops - {GETITEM} if ":" not in op)
+    return []

@@ -12,7 +12,7 @@ from trt_minimize.backends.generic import Eager
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.functional import decompose, decompositions
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import record, store_weights
 from trt_minimize.graph.shapes import Symbols
@@ -25,7 +25,8 @@ from trt_minimize.search.problem import NodeSet
 from trt_minimize.search.scan import scan
 from trt_minimize.settings import LEVELS
 from trt_minimize.store.tensors import TensorStore
-from trt_minimize.trial.oracles import FunctionalOracle
+from trt_minimize.trial.oracles import DecomposedOracle, FunctionalOracle
+from trt_minimize.trial.runner import Runner
 
 
 def refine(oracle: FunctionalOracle, nodes: NodeSet | None, level: str, breaks: bool) -> tuple[FunctionalOracle, str]:
@@ -96,7 +97,7 @@ def _decomposed(
         raise Inconclusive(f"torch cannot decompose this to {level}: {summarize(error, 200)}") from error
 
     judge = Judge(
-        coarse, Plan(coarse), replace(settings, rtol=None, atol=None, metrics={}), Hooks(), Traits(), lambda *_: {}
+        coarse, Dtypes(coarse), replace(settings, rtol=None, atol=None, metrics={}), Hooks(), Traits(), lambda *_: {}
     )
     for call in calls:
         got = engine.named([fine.reader(call)(name) for name in fine.graph.outputs])
@@ -116,4 +117,5 @@ def _decomposed(
                 parents[name] = op
     fine = replace(fine, origins=origins)
     finer = replace(context, settings=settings, functional=fine, searched=fine, is_whole_model=False)
-    return FunctionalOracle(oracle.runner.with_context(finer), None, faithful=True), parents
+    runner = Runner(finer, oracle.runner.pool, oracle.runner.log)
+    return DecomposedOracle(runner, runner), parents

@@ -4,7 +4,8 @@ import glob
 import inspect
 import pprint
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,18 +18,18 @@ from trt_minimize.report.model import Changes
 from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.specs import Trial, Whole
+from trt_minimize.trial.direct import whole
 
 
 def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
     """Start the user's own build with the recipe for `changes`. The result gives the code, or "" if it misses."""
     oracle = inquiry.searches[0].oracle
     program, saved = oracle.program, oracle.context.case.saved
-    if changes == Changes(options=changes.options) and inquiry.settings.backend == "tensorrt":
+    if changes == Changes(options=changes.options) and inquiry.traits.call:
         answer = oracle.whole(variant=variant_of(program, changes))
         options = inquiry.traits.environment["compile_options"] | changes.options
         arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
-        code = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
+        code = inquiry.traits.call.format(arguments)
         return lambda: code if answer.result().status is Status.MATCH else ""
 
     if changes.unquantized_nodes:  # the graph without those nodes is the very one that ModelOpt then exports
@@ -44,12 +45,11 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
         and "" not in modules
     ):
         # A module's result may be too large for the narrow dtype, and then it must stay wide.
-        trials = [
-            Mixed(tuple(modules), dtype, variant_of(program, changes).options) for dtype in (saved.cast, torch.float32)
-        ]
-        oracle.verdict.submit(trials[0])
-        matching = (each for each in trials if oracle.verdict.submit(each).result().status is Status.MATCH)
-        return lambda: next((each.code(saved.cast) for each in matching), "")
+        added, dtypes = variant_of(program, changes).options, (saved.cast, torch.float32)
+        build = partial(oracle.verdict.submit, _mixed, tuple(modules), added)
+        build(dtypes[0])
+        matching = (each for each in dtypes if build(each).result().status is Status.MATCH)
+        return lambda: next((_mixed_code(modules, added, dtypes[0], each) for each in matching), "")
     return lambda: ""
 
 
@@ -69,20 +69,14 @@ def outermost(paths: list[str]) -> list[str]:
     return [path for path in paths if not any(path.startswith(f"{other}.") for other in paths)]
 
 
-@dataclass(frozen=True)
-class Mixed(Trial):
+def _mixed(context: Context, modules: tuple[str, ...], options: Any, output_dtype: torch.dtype) -> Outcome:
     """The user's module under `mixed_precision`, built and called as they would."""
+    saved = replace(context.case.saved, in_fp32=modules, output_dtype=output_dtype)
+    return whole(replace(context, case=replace(context.case, saved=saved)), Variant(options))
 
-    modules: tuple[str, ...]
-    output_dtype: torch.dtype
-    options: tuple[tuple[str, Any], ...]
 
-    def run(self, context: Context) -> Outcome:
-        saved = replace(context.case.saved, in_fp32=self.modules, output_dtype=self.output_dtype)
-        return Whole(Variant(self.options)).run(replace(context, case=replace(context.case, saved=saved)))
-
-    def code(self, dtype: torch.dtype | None) -> str:
-        source = inspect.getsource(mixed).partition("\n\n")[2]
-        listed = pprint.pformat(list(self.modules), width=100, compact=True)
-        lines = [f"in_fp32 = {listed}", f"model = mixed_precision(model, {dtype}, in_fp32, {self.output_dtype})"]
-        return "\n".join([source, "", *lines, *(f"# Compile it with {key}={value!r}." for key, value in self.options)])
+def _mixed_code(modules: list[str], options: Any, dtype: torch.dtype, output_dtype: torch.dtype) -> str:
+    source = inspect.getsource(mixed).partition("\n\n")[2]
+    listed = pprint.pformat(modules, width=100, compact=True)
+    lines = [f"in_fp32 = {listed}", f"model = mixed_precision(model, {dtype}, in_fp32, {output_dtype})"]
+    return "\n".join([source, "", *lines, *(f"# Compile it with {key}={value!r}." for key, value in options)])

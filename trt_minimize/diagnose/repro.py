@@ -37,7 +37,6 @@ from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import PRELOADED
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.specs import Trial
 
 _SEEDS, _MOST_ARGUMENTS = 3, 6
 _MOST_ALONE = 16  # tensors that are tried one by one when they cannot all be random
@@ -118,7 +117,7 @@ def _copy_plug_in(inquiry: Inquiry, folder: Path) -> list[str]:
 
 def _new_process(settings: Settings) -> "subprocess.Popen[str]":
     """It imports the libraries while the script shrinks, and then runs the script whose path it is sent."""
-    libraries = ", ".join(PRELOADED) + ", torch_tensorrt" * (settings.backend == "tensorrt")
+    libraries = ", ".join(filter(None, [*PRELOADED, settings.compiler.library]))
     code = f"""import json, os, runpy, sys, {libraries}
 sys.path[:] = map(os.path.abspath, sys.path)
 sys.path[0] = os.path.dirname(path := os.path.abspath(json.loads(input())))
@@ -146,7 +145,7 @@ def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple
     oracle = fault.oracle
     names = None if nodes is None else oracle.names(nodes)
     specimen = take_specimen(oracle.context, names, fault.call, bool(fault.entry.needs_dynamic), inquiry.traits)
-    snippet, rules = oracle.submit(Ingredients(names, fault.call, bool(specimen.dynamic))).result()
+    snippet, rules = oracle.submit(_ingredients, names, fault.call, bool(specimen.dynamic)).result()
     imports = [line for spec in inquiry.settings.imports for line in ("import importlib", import_line(spec))]
     script = Script(
         snippet=replace(snippet, imports=(*imports, *snippet.imports)),
@@ -200,7 +199,7 @@ class _Shrinker:
 
     def _start(self, candidates: Sequence[Specimen]) -> list[Future[Any]]:
         folders = (Path(tempfile.mkdtemp(dir=self._oracle.program.folder)) for _ in candidates)
-        return [self._oracle.submit(RunScript(path)) for path in map(self._script.write, candidates, folders)]
+        return [self._oracle.submit(_run_script, path) for path in map(self._script.write, candidates, folders)]
 
     def _first(self, candidates: Sequence[Specimen]) -> Specimen | None:
         pairs = zip(candidates, self._symptoms(candidates), strict=True)
@@ -217,41 +216,31 @@ class _Shrinker:
                 answer.cancel()
 
 
-@dataclass(frozen=True)
-class Ingredients(Trial):
+def _ingredients(
+    context: Context, nodes: frozenset[str] | None, call: Call, dynamic: bool
+) -> tuple[Snippet | None, list[Rule]]:
     """The backend's code for a script, and the rule for each output of the cut, as the hunt would judge it."""
-
-    nodes: frozenset[str] | None
-    call: Call
-    dynamic: bool
-
-    def run(self, context: Context) -> tuple[Snippet | None, list[Rule]]:
-        cut, settings = context.cut(self.nodes), context.settings
-        rules = context.lowering.plan.rules(cut, settings, context.backend.traits.rounding)
-        if not context.program.original:
-            read = context.judge.reader(cut, self.call)
-            rules = context.judge.allowing_for_sums(cut, read, context.judge.run(cut, read))
-            rules = context.judge.allowing_for_steps(cut, read, rules)
-        return context.backend.snippet(settings.cuda_graphs, self.dynamic), [rules[name] for name in cut.graph.outputs]
+    cut, settings = context.cut(nodes), context.settings
+    rules = context.lowering.plan.rules(cut, settings, context.backend.traits.rounding)
+    if not context.program.original:
+        read = context.judge.reader(cut, call)
+        rules = context.judge.allowing_for_sums(cut, read, context.judge.run(cut, read))
+        rules = context.judge.allowing_for_steps(cut, read, rules)
+    return context.backend.snippet(settings.cuda_graphs, dynamic), [rules[name] for name in cut.graph.outputs]
 
 
-@dataclass(frozen=True)
-class RunScript(Trial):
+def _run_script(context: Context, path: Path) -> str | None:
     """Gives the signature of what the script finds, which does not change as it shrinks; "" if the fault is gone."""
-
-    path: Path
-
-    def run(self, context: Context) -> str | None:
-        tally.builds += 1
-        try:
-            with torch.random.fork_rng(devices=[]):
-                said = runpy.run_path(str(self.path))["check"]()
-        except Exception as error:
-            failure(error)
-            return None
-        if said:
-            failure(RuntimeError(said))  # notes a corrupted CUDA context
-        return _symptom(said or "")
+    tally.builds += 1
+    try:
+        with torch.random.fork_rng(devices=[]):
+            said = runpy.run_path(str(path))["check"]()
+    except Exception as error:
+        failure(error)
+        return None
+    if said:
+        failure(RuntimeError(said))  # notes a corrupted CUDA context
+    return _symptom(said or "")
 
 
 def _symptom(said: str) -> str:

@@ -4,14 +4,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.executor.reply import tally
-from trt_minimize.frontend.case import Case
+from trt_minimize.frontend.case import Case, labelled
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Report
@@ -19,8 +19,7 @@ from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.runtime.saving import fixed_program
 from trt_minimize.torch_private import pytree
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.direct import Model, run_model
-from trt_minimize.trial.specs import Trial
+from trt_minimize.trial.direct import judge_results
 
 _NEEDS_MODELOPT = "Import modelopt.torch.quantization before you load the saved model."
 _LOADER = f"""
@@ -46,7 +45,7 @@ def save_fix(inquiry: Inquiry, path: Path) -> Report:
         why = "the model writes to its buffers or inputs, which only apply_fix can do for it"
     else:
         draft = Path(tempfile.mkdtemp(dir=program.folder), "fixed.pt2")
-        outcome: Outcome = oracle.submit(SaveFix(fix.changes, draft)).result()
+        outcome: Outcome = oracle.submit(_save_fix, fix.changes, draft).result()
         why = outcome.message or "the saved model does not match when it is loaded"
         if outcome.status is Status.MATCH:
             shutil.move(draft, path)
@@ -65,29 +64,20 @@ def _how_to_call(case: Case) -> list[str]:
     return [f"Pass the saved model its arguments in exactly this form: model({listed})."] * (len(case.names) > 1)
 
 
-@dataclass(frozen=True)
-class SaveFix(Trial):
-    changes: Changes
-    path: Path
-
-    def run(self, context: Context) -> Outcome:
-        program, case = context.program, context.case
-        variant, results = variant_of(program, self.changes), self.path.with_name("results.pt")
-        tally.builds += 1
-        try:
-            with context.lowered_side():
-                held = with_elements(program, self.changes.pytorch_nodes)
-                library = context.backend.save(
-                    *fixed_program(program, case, variant), dict(variant.options), held, self.path
-                )
-        except Failed as failed:
-            return failed.outcome
-        modules = " ".join([*case.output_modules, *(spec for spec in context.settings.imports if "/" not in spec)])
-        calls = [case.arguments_file(call) for call in case.calls]
-        command = [sys.executable, "-c", _LOADER, library, modules, self.path, results, *calls]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")  # type: ignore[arg-type]
-        if done.returncode:
-            return Outcome(Status.ERROR, message="loading it fails with " + done.stderr.strip().rpartition("\n")[2])
-        outputs = iter(torch.load(results, weights_only=False))
-        replay = Model(lambda *_, **__: next(outputs), lambda: (True, frozenset()))
-        return run_model(context, lambda: replay)[0]
+def _save_fix(context: Context, changes: Changes, path: Path) -> Outcome:
+    program, case = context.program, context.case
+    variant, results = variant_of(program, changes), path.with_name("results.pt")
+    tally.builds += 1
+    try:
+        with context.lowered_side():
+            held = with_elements(program, changes.pytorch_nodes)
+            library = context.backend.save(*fixed_program(program, case, variant), dict(variant.options), held, path)
+    except Failed as failed:
+        return failed.outcome
+    modules = " ".join([*case.output_modules, *(spec for spec in context.settings.imports if "/" not in spec)])
+    calls = [case.arguments_file(call) for call in case.calls]
+    command = [sys.executable, "-c", _LOADER, library, modules, path, results, *calls]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")  # type: ignore[arg-type]
+    if done.returncode:
+        return Outcome(Status.ERROR, message="loading it fails with " + done.stderr.strip().rpartition("\n")[2])
+    return judge_results(context, enumerate(map(labelled, torch.load(results, weights_only=False))))

@@ -11,7 +11,7 @@ from trt_minimize.backends.base import Traits
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Graph, Node, call, execute, preferring, resolve
 from trt_minimize.graph.layout import flat_storage, storage_of
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Bounds, Call, boxed
 from trt_minimize.graph.record import exactly
 from trt_minimize.graph.shapes import resized
@@ -101,7 +101,7 @@ def take_specimen(
 ) -> Specimen:
     program = context.program
     cut = context.cut(program.nodes.keys() - program.helpers if names is None and program.original else names)
-    typed = Plan(program).apply(cut)
+    typed = Dtypes(program).apply(cut)
     read = _as_first_read(context, cut) if program.original else program.reader(each)
     literals = {name: read(name).item() for name in cut.graph.inputs if program.values[name].number}
     graph, lowered = (whole.with_literals(literals) for whole in (cut.graph, typed.graph))

@@ -8,7 +8,7 @@ from trt_minimize.executor.memory import Memory
 from trt_minimize.executor.reply import OutOfMemory, Reply
 from trt_minimize.outcome import TRIES, Outcome, Status
 
-FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash that says nothing about the task
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash that says nothing about the task
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Task:
         if isinstance(reply, Outcome):
             if reply.status is Status.CRASH and not self._tries:
                 self._tries = 1
-                self.crash = "" if any(sign in reply.message for sign in FROM_OUTSIDE) else reply.message
+                self.crash = "" if any(sign in reply.message for sign in _FROM_OUTSIDE) else reply.message
                 return True
             self.future.set_result(replace(reply, rate=(2, self._tries)) if self.crash and self._tries > 2 else reply)
         elif isinstance(reply.error, OutOfMemory):

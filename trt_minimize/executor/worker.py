@@ -81,7 +81,7 @@ def work_until_orphaned(connection: Connection, folder: Path, log: Path | None, 
 
 def _preload() -> None:
     gc.disable()  # imports make no garbage worth the scans
-    for module in ("trt_minimize.trial.specs", *importlib.import_module("trt_minimize.torch_private").PRELOADED):
+    for module in ("trt_minimize.trial.oracles", *importlib.import_module("trt_minimize.torch_private").PRELOADED):
         importlib.import_module(module)
     gc.freeze()
     gc.enable()

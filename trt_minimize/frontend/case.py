@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import cloudpickle
 import torch
@@ -23,7 +23,6 @@ from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.store.tensors import TensorStore
 from trt_minimize.torch_private import pytree
 
-Form = Literal["program", "module"]
 LATER_CALLS = 4  # an output is looked at again after this many more calls, or after the last
 
 
@@ -95,9 +94,12 @@ class Case:
         """Those outputs of the call at `index` that PyTorch itself overwrites in later calls."""
         return TensorStore(self.folder / f"later-{index}", self.device)
 
-    def built(self, index: int) -> TensorStore:
-        """What the user's own build gave in the call at `index`."""
-        return TensorStore(self.folder / f"built-{index}", self.device)
+    def reference(self, call: Call) -> dict[str, Tensor]:
+        return {label: self.expected(call)[label] for label in self.labels[call.values]}
+
+    def kept(self, build: str, index: int) -> TensorStore:
+        """What the build of that name gave in the call at `index`."""
+        return TensorStore(self.folder / f"kept-{build}-{index}", self.device)
 
     def example(self, cast: bool = True) -> Arguments:
         """What the model is built for."""

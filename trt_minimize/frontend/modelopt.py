@@ -45,14 +45,33 @@ def switch_off(model: nn.Module) -> nn.Module:
     return model
 
 
-def check_runs(graph: Graph, backend: str, device: torch.device) -> None:
+def check_runs(graph: Graph, in_tensorrt: bool, device: torch.device) -> None:
     """Raises `Inconclusive` for a block format, such as FP4, that this machine cannot run."""
     for node in (node for node in graph.nodes if node.op.startswith(BLOCK_QUANTIZE)):
         name = "FP4" if node.args[3] == 4 else "a block format"
         if device.type != "cuda":
             raise Inconclusive(f"The model is quantized to {name}, which ModelOpt runs only on a CUDA GPU.")
-        if name == "FP4" and backend == "tensorrt" and torch.cuda.get_device_capability(device)[0] < _FIRST_WITH_FP4:
+        if name == "FP4" and in_tensorrt and torch.cuda.get_device_capability(device)[0] < _FIRST_WITH_FP4:
             raise Inconclusive(
                 f"The model is quantized to FP4, which TensorRT runs only on Blackwell GPUs and later ones, and this "
                 f"is an {torch.cuda.get_device_name(device)}. `--backend eager --reference float` can rank its layers."
             )
+
+
+def has_quantizers(model: nn.Module | None) -> bool:
+    parts = model.modules() if model and PACKAGE in sys.modules else ()
+    return any(isinstance(part, sys.modules[PACKAGE].nn.TensorQuantizer) for part in parts)
+
+
+def is_on_a_grid(weight: torch.Tensor) -> bool:
+    """Whether a weight holds only the values of INT8, INT4 or FP8, as it does once its quantizer is folded into it."""
+    if weight.dim() < 2 or not weight.is_floating_point() or weight[:8].unique().numel() < 12:
+        return False
+    rows = weight[:8].detach().flatten(1).double()
+    for peak in (rows.abs().amax(1, keepdim=True), weight.detach().abs().max().double()):
+        for top, narrow in ((127, torch.int8), (7, torch.int8), (448, torch.float8_e4m3fn)):
+            steps = (rows / peak * top).nan_to_num()
+            nearest = steps.to(narrow).double() if narrow.is_floating_point else steps.round()
+            if torch.allclose(steps, nearest, rtol=4 * torch.finfo(weight.dtype).eps, atol=1e-4):
+                return weight.dtype.itemsize > 2 or top == 7  # half precision is itself too coarse to tell
+    return False

@@ -16,7 +16,7 @@ from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
 from trt_minimize.frontend import modelopt, saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
-from trt_minimize.frontend.case import Case, Form, SavedModel, outputs_among
+from trt_minimize.frontend.case import Case, SavedModel, outputs_among
 from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.moving import export, moved_module, moved_program
@@ -24,18 +24,21 @@ from trt_minimize.frontend.reference import CannotRun, run_reference
 from trt_minimize.frontend.subject import NotExportable, Subject
 from trt_minimize.frontend.widening import HALVES, following_casts
 from trt_minimize.graph.capture import DTYPES, Capture, capture
-from trt_minimize.graph.functional import tagged
+from trt_minimize.graph.functional import calls_of, tagged
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
-from trt_minimize.graph.precision import narrow_extreme
+from trt_minimize.graph.precision import Dtypes, narrow_extreme
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import record, store_weights
 from trt_minimize.graph.shapes import Symbols
+from trt_minimize.registry import Form
 from trt_minimize.report.model import Quantization
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 from trt_minimize.torch_private import OpOverload, pytree, with_weights
+
+_QUANTIZED_AGREEMENT = 0.99
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,11 @@ class Prepared:
     original: Callable[[], Program]  # made when it is needed
     rewritten: bool  # the two graphs differ in more than in-place ops on values that nothing else sees
     has_effects: bool  # it writes to an input or a buffer, or an input is not contiguous
-    imports: tuple[str, ...]  # what the workers must import to know the model's ops
+    settings: Settings  # with the precision, the metrics and the imports that the model implies
     notes: list[str]
     quantization: Quantization | None = None
+    reference: torch.dtype | None = None  # of the weights with which PyTorch ran it
+    user_nodes: tuple[str, ...] = ()
 
 
 def lowered_precision(subject: Subject, settings: Settings) -> Settings:
@@ -59,9 +64,10 @@ def lowered_precision(subject: Subject, settings: Settings) -> Settings:
 def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: bool, folder: Path) -> Prepared:
     """`form` is how the backend takes the user's model. When this returns, no part of the result holds a weight."""
     device, binder = torch.device(settings.device or "cpu"), Binder(subject.exported)
+    settings = lowered_precision(subject, settings)
     own = capture(subject.exported, subject.graph, settings, functional=False)
-    modelopt.check_runs(own.graph, settings.backend, device)
-    quantization = _quantization(own, settings)
+    modelopt.check_runs(own.graph, settings.compiler.needs_gpu, device)
+    quantization = _quantization(own, subject, settings)
     symbols = Symbols(own, settings.profile)
     model, problem = _functional(subject, settings)
 
@@ -109,6 +115,12 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
             problem = f"PyTorch cannot run the model's functional form: {error}"
     if quantization == "loss" and problem:
         raise Inconclusive(f"The model's quantizers could not be turned off: {problem}. Hunt its export instead.")
+    if functional and not case.saved.cast:
+        notes += Dtypes(functional).notes()
+    if quantization == "loss" and not settings.metrics:
+        settings = replace(settings, metrics=(implied := _default_metrics(case)))
+        said = " and ".join(f"{name}={limit}" for name, limit in implied.items())
+        notes.append(f"No --metric says how much loss is too much, so {said} was used.")
     strided = any(not x.is_contiguous() for x in inputs_of(case.calls[0]).values() if isinstance(x, Tensor))
     return Prepared(
         case=case,
@@ -117,9 +129,11 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         original=lambda: original_program(own, inputs_of(case.calls[0]), read, symbols, case.calls, settings, folder),
         rewritten=model is None or model.rewritten or bool(model.mutations),
         has_effects=strided or model is None or bool(model.mutations),
-        imports=_op_modules(own, subject),
-        notes=notes,
+        settings=replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *_op_modules(own, subject))))),
+        notes=subject.notes + notes,
         quantization=quantization,
+        reference=torch.float32 if subject.given else subject.dtype,
+        user_nodes=tuple(calls_of(subject.graph)),
     )
 
 
@@ -136,12 +150,18 @@ def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool,
     def original() -> Program:
         raise RuntimeError("torch.export refuses it.")
 
-    return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, (), notes)
+    return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, settings, notes)
 
 
-def _quantization(model: Capture, settings: Settings) -> Quantization | None:
+def _quantization(model: Capture, subject: Subject, settings: Settings) -> Quantization | None:
     """Which question a hunt of a quantized model answers."""
     ops = [node.op for node in model.graph.nodes if node.is_quantization]
+    asks_for_loss = settings.reference and (ops or modelopt.has_quantizers(subject.module) or not settings.precision)
+    for path in (path for path, x in model.tensors.items() if asks_for_loss and modelopt.is_on_a_grid(x)):
+        raise InputError(
+            f"--reference float needs the unquantized weights, and {path} is already rounded to a few steps.\n"
+            "Pass the model as it was before its quantizers were folded, or drop the flag."
+        )
     if not ops or settings.reference != "float":
         return "engine" if ops else None
     for op in (op for op in ops if not quantization_is_simulated(op)):
@@ -152,6 +172,12 @@ def _quantization(model: Capture, settings: Settings) -> Quantization | None:
     if settings.level != "aten" or settings.strategy != "auto":
         raise InputError("--reference float ranks whole quantized layers, so it takes no --level or --strategy.")
     return "loss"
+
+
+def _default_metrics(case: Case) -> dict[str, float]:
+    """For the loss from quantization: one for the outputs that are floats, and one for those that are labels."""
+    outputs = case.reference(case.calls[0]).values()
+    return {"cosine" if each.is_floating_point() else "top1": _QUANTIZED_AGREEMENT for each in outputs}
 
 
 def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, str]:

@@ -1,4 +1,4 @@
-"""The data files that a plug-in or an --import module reads, on which cached outcomes and reproducers depend."""
+"""The data files that a plug-in or an --import module reads, which a reproducer needs beside it."""
 
 import inspect
 import itertools

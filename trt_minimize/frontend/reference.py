@@ -39,7 +39,7 @@ def run_reference(
 
     With `repeat`, the samples are called at least twice over. If no two have the same shapes, a varied call ends it.
     """
-    run = _Run(case, new_model, stateful)
+    run = _Reference(case, new_model, stateful)
     for sample in samples:
         run.call(sample)
     for sample in list(samples) * (max(2, math.ceil(_LEAST_CALLS / len(samples))) - 1) if repeat else ():
@@ -52,7 +52,7 @@ def run_reference(
     return case, run.notes + _weaknesses(case)
 
 
-class _Run:
+class _Reference:
     def __init__(self, case: Case, new_model: Callable[[], Any], stateful: bool) -> None:
         self.calls: list[Call] = []
         self.labels: dict[int, tuple[str, ...]] = {}
@@ -96,7 +96,7 @@ class _Run:
     def call_varied(self, sample: Sample) -> None:
         """Take the first variation that PyTorch accepts and that changes the outputs, as far as that can be tried."""
         given = self._case.arguments(first := self._first[sample.name])
-        before = {label: self._case.expected(first)[label] for label in self.labels[first.values]}
+        before = replace(self._case, labels=self.labels).reference(first)
         for vary in _VARIATIONS:
             arguments = copied(given, partial(_varied, vary))
             if all(map(identical, pytree.tree_leaves(given), pytree.tree_leaves(arguments))):

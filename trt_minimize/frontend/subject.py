@@ -197,7 +197,7 @@ def choose_device(settings: Settings) -> torch.device:
     if device.type not in ("cpu", "cuda"):
         raise InputError(f"unsupported device {settings.device!r}. Use cpu, cuda or cuda:N.")
     if device.type == "cpu":
-        if settings.device and settings.backend == "tensorrt" and torch.cuda.is_available():
+        if settings.device and settings.compiler.needs_gpu and torch.cuda.is_available():
             raise InputError("TensorRT does not run on the CPU. Drop --device, or choose another --backend.")
         return torch.device("cpu")
     if (device.index or 0) >= (count := torch.cuda.device_count()):

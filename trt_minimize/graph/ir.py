@@ -71,6 +71,10 @@ class Node:
         return self.kind in ("dropout", "clone") or (self.is_aliasing and self.kind != "to" and self.kind[-1:] != "_")
 
     @property
+    def is_elementwise(self) -> bool:
+        return self.has_tag(torch.Tag.pointwise) or self.only_moves
+
+    @property
     def is_quantization(self) -> bool:
         """Whether this quantizes, dequantizes or does both, as ops of ModelOpt, of torchao and of torch itself do."""
         return "quantize_" in self.kind

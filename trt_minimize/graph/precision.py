@@ -33,7 +33,7 @@ class Typed:
     edges: dict[str, torch.dtype]  # the dtype of each input, constant and output of the cut that is a float
 
 
-class Plan:
+class Dtypes:
     def __init__(self, program: Program, variant: Variant = PLAIN) -> None:
         self._program, self._widen, self._unquantized = program, variant.widen, variant.unquantized
         self._recorded = {n: v.dtype for n, v in program.values.items() if v.dtype.is_floating_point and not v.number}
@@ -72,7 +72,14 @@ class Plan:
         own = (node.name for node in graph.nodes if node.name in self._program.nodes)
         one_node = not cut.whole and len(self._program.listed(own)) == 1
         grids = {} if cut.whole else {name: self._round_trip(name, rounding) for name in graph.outputs}
-        return {n: Rule(rounding[n], one_node, settings.rtol, settings.atol, grids.get(n)) for n in graph.outputs}
+        mixed = set(rounding) if cut.whole else set()  # the values that are more than elementwise in the cut's inputs
+        for node in graph.nodes:
+            if not (node.is_elementwise and mixed.isdisjoint(node.operands)):
+                mixed.add(node.name)
+        rule = Rule(one_node=one_node, rtol=settings.rtol, atol=settings.atol)
+        return {
+            n: replace(rule, rounding=rounding[n], grid=grids.get(n), pointwise=n not in mixed) for n in graph.outputs
+        }
 
     def _round_trip(self, name: str, inside: Collection[str]) -> torch.dtype | None:
         """The narrow dtype, if `name` is a cast down and back up. There, rounding is what the model asks for."""

@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,35 +10,24 @@ import torch
 
 from trt_minimize import torch_private
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.executor.pool import Pool
 from trt_minimize.frontend.subject import NotExportable
+from trt_minimize.hunt.loading import Resources
 from trt_minimize.hunt.observed import Findings
-from trt_minimize.hunt.single import Hints, Hunt
-from trt_minimize.judge.hooks import Hooks
+from trt_minimize.hunt.single import hunt_one
+from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
 from trt_minimize.outcome import Observed
-from trt_minimize.report.merge import as_one, settle_unlowered
+from trt_minimize.report.merge import as_one
 from trt_minimize.report.model import Entry, Report, Suite
-from trt_minimize.search.problem import Progress
 from trt_minimize.settings import MAX_CALLS, Settings, stored
-from trt_minimize.store.log import TrialLog
 
 
 @dataclass(frozen=True)
-class Hunter:
-    pool: Pool
-    progress: Progress = field(default_factory=Progress)
-    log: TrialLog = field(default_factory=TrialLog)
-    hooks: Hooks = field(default_factory=Hooks)
-    hints: Hints = field(default_factory=dict)
-
-    def prepare(self, model: Any, inputs: Any, settings: Settings, observed: Observed | None = None) -> Hunt:
-        return Hunt(model, inputs, settings, self.hooks, self.pool, self.progress, self.log, self.hints, observed)
-
+class Hunter(Resources):
     def hunt(self, model: Any, inputs: Any, settings: Settings, observed: Observed | None = None) -> Report:
         try:
-            return self.prepare(model, inputs, settings, observed).run()
+            return hunt_one(model, inputs, settings, self, observed)
         except NotExportable as refusal:
             report = self._by_graph(refusal, settings)
         report.model = str(model) if isinstance(model, str | Path) else type(model).__name__
@@ -59,14 +48,14 @@ class Hunter:
         except Exception as error:
             raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
         findings, hunts = Findings(journal), list[Entry]()
-        options = {"min_block_size": 1} if settings.backend == "tensorrt" else {}
+        options = settings.compiler.small_graphs
         for plan in itertools.takewhile(lambda _: not self.progress.stopped, map(findings.plan, findings.records)):
             own = {"route": "compile", "profile": {}, "imports": (*settings.imports, *plan.settings.imports)}
             chosen = replace(settings, **own, options={**options, **settings.options}, trust_inputs=True)  # type: ignore[arg-type]
             hunts.append(replace(plan, settings=chosen).run(self.hunt))
         unjudged, notes = journal.notes()
         suite = Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(findings.records))
-        settle_unlowered(suite)
+        settle_unlowered(hunts)
         report = as_one(suite, [sample.name for sample in samples])
         reason = str(refusal).partition("\n")[0]
         report.notes.insert(0, f"It was hunted as torch.compile splits it, graph by graph, because {reason}")

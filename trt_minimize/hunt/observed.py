@@ -11,10 +11,11 @@ from trt_minimize.config.suite_file import Plan, write_capture
 from trt_minimize.errors import InputError
 from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.steps import culprit_of
+from trt_minimize.hunt.verdict import concluded, settle_unlowered
 from trt_minimize.observe.journal import Journal, Miss, Record, Step
 from trt_minimize.outcome import Observed, Outcome, Status
-from trt_minimize.report.merge import NOTHING_LOWERED, settle_unlowered
-from trt_minimize.report.model import Coverage, Entry, Report, Suite, error_of
+from trt_minimize.report.model import Coverage, Entry, Report, Suite
+from trt_minimize.search.classify import classify
 from trt_minimize.settings import Settings, stored
 
 Hunting = Callable[[Plan], Entry]
@@ -70,9 +71,8 @@ class Findings:
         unjudged, notes = self.journal.notes()
         unjudged += (_UNFINISHED.format(name) for name, each in self.records.items() if _is_unfinished(each))
         hunts = [self._entry(name, hunt, in_script, scan) for name in self.records]
-        suite = Suite(script=script, hunts=hunts, notes=unjudged + notes, partial=bool(unjudged))
-        settle_unlowered(suite)
-        return suite
+        settle_unlowered(hunts)
+        return Suite(script=script, hunts=hunts, notes=unjudged + notes, partial=bool(unjudged))
 
     def save(self, suite: Suite | None) -> None:
         """List the graphs in a suite file. With no `suite`, the hunts have not ended."""
@@ -117,8 +117,8 @@ class Findings:
         elif _can_be_hunted(record) and (misses if record.failed else scan and report.verdict == "pass"):
             plan = replace(plan, observed=self._observed(record, misses))
             report = self._hunted(plan, record, report, hunt, in_script)
-        if report.verdict != "fail" and any(each.proven for each in record.misses):
-            report = self._as_observed(record, plan)
+        if report.verdict != "fail" and (proven := [each for each in record.misses if each.proven]):
+            report = self._as_observed(replace(record, misses=proven), plan)
         if report.verdict == "fail":
             self._blame_steps(report, record, misses)
         report.calls_compared, report.compared_with = record.judged, _reference(record)
@@ -133,16 +133,12 @@ class Findings:
         report.coverage = Coverage(record.nodes, max(0, record.nodes - len(left)) if record.lowered else 0, left)
         if record.failed:
             outcome = record.misses[0].outcome
-            report.verdict, report.failure = "fail", outcome.status.value  # type: ignore[assignment]
-            report.error, report.message = error_of(outcome.gap), outcome.message
-        elif record.refusal or not record.judged:
-            report.message = str(record.refusal or "No call of it could be compared with PyTorch.")
-        elif not record.lowered:
-            report.message = NOTHING_LOWERED
-        else:
-            report.verdict, report.complete = "pass", True
-            report.error = error_of(next(iter(record.means.values()), record.worst))
-        return report
+            return concluded(report, outcome, classify(outcome, by_step=all(each.proven for each in record.misses)))
+        if record.refusal or not record.judged:
+            return replace(report, message=str(record.refusal or "No call of it could be compared with PyTorch."))
+        if not record.lowered:
+            return concluded(report, Outcome(Status.NOT_LOWERED))
+        return concluded(report, Outcome(Status.MATCH, next(iter(record.means.values()), record.worst)))
 
     def _observed(self, record: Record, misses: list[Miss]) -> Observed:
         if not record.failed:
@@ -151,7 +147,8 @@ class Findings:
         results = {Path(m.sample).name: self.journal.folder / m.results for m in misses if m.sample and m.results}
         gaps = (each.outcome.gap for each in misses)
         is_bounded = record.missed == len(misses) or all(gap and gap.allowed and gap.value for gap in gaps)
-        return Observed(first.outcome, results if len(results) == len(misses) and is_bounded else {})
+        kept = results if len(results) == len(misses) and is_bounded else {}
+        return Observed(first.outcome, kept, has_step=self._step(record) is not None)
 
     def _hunted(self, plan: Plan, record: Record, as_observed: Report, hunt: Hunting, in_script: InScript) -> Report:
         """By the workers, if they can show the fault. A hunt that cannot run leaves the verdict as it was observed."""
@@ -183,7 +180,6 @@ class Findings:
         blamed = [(step, misses[0])] if step else []
         proven = {each.step.stage: (each.step, each) for each in reversed(record.misses) if each.proven and each.step}
         report.culprits += (culprit_of(step, miss, *place(miss)) for step, miss in (*blamed, *proven.values()))
-        report.complete |= bool(step or not misses)
         if not step and report.fresh_build in _NO_CAUSE:
             report.notes.append(_NO_CAUSE[str(report.fresh_build)])
 

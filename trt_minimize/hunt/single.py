@@ -1,333 +1,267 @@
-"""One hunt from start to finish: prepare, canary, search, diagnose, report."""
+"""One hunt from start to finish: load, observe, search, classify, diagnose."""
 
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import torch
-
-from trt_minimize.backends import preferred_form, versions
-from trt_minimize.backends.base import Traits
+from trt_minimize.backends import versions
 from trt_minimize.diagnose import diagnose
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
-from trt_minimize.errors import Inconclusive, Stopped, no_room
-from trt_minimize.executor.pool import Pool
-from trt_minimize.frontend.prepare import Prepared, lowered_precision, prepare, prepare_unexported
-from trt_minimize.frontend.subject import NotExportable, choose_device, input_paths, load_subject
-from trt_minimize.frontend.widening import weights_of
-from trt_minimize.graph.functional import calls_of
+from trt_minimize.errors import Inconclusive, InputError, Stopped, no_room, summarize
+from trt_minimize.frontend.subject import choose_device, input_paths
 from trt_minimize.graph.ir import dtype_name
-from trt_minimize.graph.precision import Plan
-from trt_minimize.graph.program import Program
 from trt_minimize.hunt import describe
-from trt_minimize.hunt.scope import between, find_scope
-from trt_minimize.judge.hooks import Hooks
+from trt_minimize.hunt.loading import Loaded, Resources, loaded
+from trt_minimize.hunt.scope import find_scope
+from trt_minimize.hunt.verdict import concluded
 from trt_minimize.outcome import Observed, Outcome, Status
 from trt_minimize.report.model import Report, Stats
 from trt_minimize.search.classic import traverse
-from trt_minimize.search.classify import without_search
+from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
-from trt_minimize.search.evidence import Suspect, nodes_of
-from trt_minimize.search.problem import Progress
-from trt_minimize.settings import Settings, stored
-from trt_minimize.store.log import TrialLog
-from trt_minimize.trial import budget
-from trt_minimize.trial.cached import with_cache
-from trt_minimize.trial.canary import Canary
-from trt_minimize.trial.context import Context
-from trt_minimize.trial.large import LargeOracle
+from trt_minimize.search.findings import without_search
+from trt_minimize.search.problem import NodeSet
+from trt_minimize.settings import PLAIN, Settings, stored
+from trt_minimize.store.log import digest
+from trt_minimize.trial import direct, probes
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle, Searched
 from trt_minimize.trial.quantization import QuantizationOracle
-from trt_minimize.trial.runner import Runner
-from trt_minimize.trial.specs import Probe, Rejudge, Whole
-
-_QUANTIZED_COSINE = 0.99
-# The ops of a script's graph -> its culprits. A recompile for other shapes likely has the same.
-Hints = dict[tuple[str, ...], frozenset[int]]
 
 
-class Hunt:
-    def __init__(
-        self,
-        model: Any,
-        inputs: Any,
-        settings: Settings,
-        hooks: Hooks,
-        pool: Pool,
-        progress: Progress,
-        log: TrialLog,
-        hints: Hints,
-        observed: Observed | None,
-    ) -> None:
-        self._observed = observed
-        self._model, self._inputs, self._settings, self._hooks = model, inputs, settings, hooks
-        self._pool, self._progress, self._log, self._hints = pool, progress, log, hints
-        self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        self._report = Report(model=self._path or type(model).__name__, settings=stored(settings))
-        self._started = time.monotonic()
-        self._user_names: list[str] = []
-        self._traits = Traits()
+def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, observed: Observed | None) -> Report:
+    """Raises `InputError`. Every other end gives a report, with what was found by then."""
+    path, pool = os.fspath(model) if isinstance(model, str | os.PathLike) else None, shared.pool
+    report = Report(model=path or type(model).__name__, settings=stored(settings))
+    started, builds, ended = time.monotonic(), pool.builds, ""
+    try:
+        report.environment = versions(choose_device(settings))
+        with loaded(model, inputs, settings, shared) as ready:
+            hunt = _Hunt(ready, shared, observed, started)
+            try:
+                hunt.search()
+            finally:
+                report = hunt.report(report)
+            for fuller in hunt.diagnose(report, path, [str(each) for each in input_paths(inputs)]):
+                report = fuller
+    except (Inconclusive, Stopped) as reason:
+        shared.progress.stopped |= isinstance(reason, Stopped)
+        is_undecided = isinstance(reason, Stopped) and report.verdict == "inconclusive"
+        ended = f"{reason} There is no verdict yet." if is_undecided else str(reason)
+    except InputError:
+        raise
+    except Exception as error:  # an instrument that fails takes nothing from the verdict
+        if not (ended := no_room(error)) and report.verdict == "inconclusive":
+            raise
+        ended = ended or f"The hunt could not go on, which is a bug in trt-minimize: {summarize(error, 200)}"
+    notes = [ended] if ended and report.verdict != "inconclusive" else []
+    if settings.save_fix and report.fix is None:
+        why = {"pass": "there is no fault to fix", "fail": "no culprit was found"}.get(
+            report.verdict, "there is no verdict"
+        )
+        notes.append(f"{settings.save_fix} was not written, since {why}.")
+    if settings.repro and report.verdict == "fail" and not report.culprits:
+        notes.append("No reproducer was written, since no culprit was found.")
+    notes, pool.notes = report.notes + notes + pool.notes, []
+    seconds, message = round(time.monotonic() - started, 2), ended if report.verdict == "inconclusive" else ""
+    stats = replace(report.stats, builds=pool.builds - builds, seconds=seconds, jobs=pool.size)
+    return replace(report, finished=not ended, message=message or report.message, notes=notes, stats=stats)
+
+
+def run_range(model: Any, inputs: Any, settings: Settings, shared: Resources, every_value: bool) -> Outcome:
+    """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
+    with loaded(model, inputs, settings, shared, build=False) as ready:
+        if (oracle := _functional_oracle(ready)) is None:
+            raise Inconclusive(f"The nodes cannot be cut out: {ready.prepared.problem}.")
+        names = oracle.names(frozenset(find_scope(oracle.program, ready.prepared.user_nodes, settings).nodes))
+        outcome: Outcome = oracle.submit(probes.probe, names, PLAIN, names if every_value else ()).result()
+        return outcome
+
+
+def _functional_oracle(ready: Loaded) -> FunctionalOracle | None:
+    kind = QuantizationOracle if ready.prepared.quantization == "loss" else FunctionalOracle
+    program = ready.runner.context.functional
+    return kind(ready.runner.on(program), ready.runner) if program else None
+
+
+class _Hunt:
+    """It gathers evidence. `report` says what that shows, whenever it is asked."""
+
+    def __init__(self, ready: Loaded, shared: Resources, observed: Observed | None, started: float) -> None:
+        self._ready, self._prepared, self._settings = ready, ready.prepared, ready.prepared.settings
+        self._shared, self._progress, self._script, self._started = shared, shared.progress, observed, started
+        self._whole = ready.runner.submit(direct.whole, PLAIN, True)
+        self._observed: Outcome | None = None  # unless the first search tells it
         self._searches: list[tuple[GraphOracle, Search]] = []
+        self._notes: list[str] = []
+        self._fresh_build: Any = None
+        self._stats, self._has_ended = Stats(), False
 
-    def run(self) -> Report:
-        """Raises `InputError`. Every other end gives a report, with what was found by then."""
-        builds, recalled, ended = self._pool.builds, self._log.recalled, ""
-        try:
-            with self._preparing() as (prepared, verdict):
-                self._hunt(prepared, verdict)
-        except (Inconclusive, Stopped) as reason:
-            self._progress.stopped |= isinstance(reason, Stopped)
-            undecided = isinstance(reason, Stopped) and self._report.verdict == "inconclusive"
-            ended = str(reason) + " There is no verdict yet." * undecided
-        except Exception as error:
-            if not (ended := no_room(error)):
-                raise
-        report = self._report
-        if ended and report.verdict == "inconclusive":
-            report.message = ended
-        elif ended:
-            report.notes.append(ended)
-            report.complete = False
-        if self._settings.save_fix and report.fix is None:
-            report.notes.append(f"{self._settings.save_fix} was not written, since no fault was found to fix.")
-        if self._settings.repro and report.verdict == "fail" and not report.culprits:
-            report.notes.append("No reproducer was written, since no culprit was found.")
-        report.finished = not ended
-        report.notes += self._pool.notes
-        self._pool.notes.clear()
-        seconds = round(time.monotonic() - self._started, 2)
-        report.stats = Stats(self._pool.builds - builds, seconds, self._pool.size, report.stats.first_suspect_seconds)
-        report.stats.cached = self._log.recalled - recalled
+    def search(self) -> None:
+        settings, oracle = self._settings, _functional_oracle(self._ready)
+        if self._script and not self._rebuild(self._script):
+            self._has_ended = True
+            return
+        if (settings.verdict_only or settings.level != "aten" or oracle is None) and not self._observed:
+            self._progress.step("compiling the whole model")
+            self._observed = without_search(self._whole.result())
+        if oracle is None:
+            self._notes.append(f"The search of the functional graph could not run: {self._prepared.problem}.")
+        if settings.verdict_only or (settings.level != "aten" and classify(self._observed).verdict == "inconclusive"):
+            self._has_ended = True
+            return
+        if oracle:
+            self._search_functional(oracle if settings.level == "aten" else self._refined(oracle))
+        if why_not := self._search_original() if self._needs_original() else "":
+            self._notes.append(f"The search of the original graph could not run: {why_not}")
+        self._has_ended = not why_not
+
+    def report(self, blank: Report) -> Report:
+        prepared, traits, settings, found = self._prepared, self._ready.traits, self._settings, self._found()
+        observed = self._observed or (found[0].findings.whole if found else None)
+        by_step = self._script is not None and self._script.has_step and self._fresh_build == "right"
+        conclusion = classify(
+            observed, [each.findings for each in found], cut_short=not self._has_ended, by_step=by_step
+        )
+        report = replace(
+            blank,
+            environment=blank.environment | traits.environment,
+            samples=list(dict.fromkeys(call.sample for call in prepared.case.calls)),
+            calls=describe.calls(prepared.case.calls),
+            reference=dtype_name(prepared.reference) if prepared.reference else None,
+            quantization=prepared.quantization,
+            fresh_build=self._fresh_build,
+            notes=[*prepared.notes, *traits.notes, *self._notes],
+            stats=self._stats,
+        )
+        report = concluded(describe.with_findings(report, found, settings), observed, conclusion)
+        program = found[0].oracle.program if found and settings.level == "aten" else prepared.functional
+        if observed and program:
+            report.coverage = describe.coverage(program, observed)
+        if report.failure == "build_error" and traits.on_build_error:
+            report.notes.append(traits.on_build_error)
+        if not conclusion.blames and settings.level != "aten":
+            state = "right" if report.verdict == "fail" else "wrong"
+            report.notes.append(f"Decomposed to {settings.level}, the model is {state}. Hunt it with --level aten.")
+        elif report.verdict == "fail" and not report.complete and found and found[-1].evidence.finished:
+            report.notes += describe.why_incomplete(report, found[-1].findings, settings)
         return report
 
-    def run_range(self, every_value: bool) -> Outcome:
-        """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
-        with self._preparing(start_whole=False) as (prepared, verdict):
-            if (oracle := self._functional_oracle(prepared, verdict)) is None:
-                raise Inconclusive(f"The nodes cannot be cut out: {prepared.problem}.")
-            names = oracle.names(frozenset(find_scope(oracle.program, self._user_names, self._settings).nodes))
-            outcome: Outcome = oracle.submit(Probe(names, also=names if every_value else frozenset())).result()
-            return outcome
-
-    @contextmanager
-    def _preparing(self, start_whole: bool = True) -> Iterator[tuple[Prepared, Runner]]:
-        """Gives what was loaded, and the runner of the user's own build."""
-        device = choose_device(self._settings)
-        settings = self._settings = replace(self._settings, device=str(device))
-        if settings.cuda_graphs and device.type != "cuda":
-            raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
-        canary = Canary(settings, self._hooks, self._pool)  # the workers start while the model loads
-        budget.limit_workers(self._pool, device)
-        folder = Path(tempfile.mkdtemp(dir=self._pool.folder))
-        with ExitStack() as stack:
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            stack.callback(self._pool.abandon)
-            if device.type == "cuda":  # as it is in a worker, since trials may run here
-                stack.enter_context(torch.cuda.device(device))
-            self._report.environment = versions(device)
-            prepared = self._load(device, folder)
-            verdict = self._verdict_runner(prepared)
-            budget.allot(self._pool, budget.need(verdict.context.searched, None, self._settings), device)
-            if start_whole:  # the longest trial need not wait for the canary
-                verdict.submit(Whole())
-            self._progress.step("checking the backend")
-            self._traits = canary.traits()
-            self._report.environment |= self._traits.environment
-            self._report.notes += self._traits.notes
-            if start_whole and self._log.cache and verdict.context.searched:
-                verdict = with_cache(verdict, self._log.cache)
-            yield prepared, verdict
-
-    def _load(self, device: torch.device, folder: Path) -> Prepared:
-        """When this returns, nothing in this process holds the weights of a model that came from a file."""
-        settings, report = self._settings, self._report
-        self._progress.step("loading the model")
-        form, repeat = None if self._hooks.lower else preferred_form(settings), not self._hooks.builds_on_each_run
-        try:
-            subject = load_subject(self._model, self._inputs, settings, device)
-        except NotExportable as refusal:
-            if not settings.route:
-                raise
-            if form != "module":
-                raise Inconclusive(f"This backend takes only exported graphs, and {refusal}") from refusal
-            report.samples = [sample.name for sample in refusal.samples]
-            prepared = prepare_unexported(refusal, settings, repeat, folder)
-        else:
-            budget.check_weights(self._pool, weights_of(subject.exported), settings)
-            self._user_names = list(calls_of(subject.graph))
-            between(self._user_names, settings.start, settings.end, settings.skip)
-            report.samples = [sample.name for sample in subject.samples]
-            report.notes += subject.notes
-            self._progress.step("running the model in PyTorch")
-            settings = lowered_precision(subject, settings)
-            report.reference = dtype_name(torch.float32 if subject.given else subject.dtype)
-            prepared = prepare(subject, settings, form, repeat, folder)
-        self._settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *prepared.imports))))
-        report.quantization = prepared.quantization
-        if prepared.quantization == "loss" and not settings.metrics:
-            self._settings = replace(self._settings, metrics={"cosine": _QUANTIZED_COSINE})
-            report.notes.append(f"No --metric says how much loss is too much, so cosine={_QUANTIZED_COSINE} was used.")
-        report.calls = describe.calls(prepared.case.calls)
-        report.notes += prepared.notes
-        if prepared.functional and not prepared.case.saved.cast:
-            report.notes += Plan(prepared.functional).notes()
-        return prepared
-
-    def _verdict_runner(self, prepared: Prepared) -> Runner:
-        agreeing = None if prepared.problem else prepared.functional
-        context = Context(prepared.case, self._settings, self._hooks, agreeing, prepared.functional)
-        if context.builds_our_graph and self._takes_any_graph and prepared.has_effects:
-            context = context.with_program(prepared.original())
-        if context.builds_our_graph and context.searched is None:
-            raise Inconclusive(f"A plug-in takes functional graphs, and {prepared.problem}")
-        return Runner(context, self._pool, self._log)
-
-    @cached_property
-    def _takes_any_graph(self) -> bool:
-        return not self._hooks.lower and preferred_form(self._settings) is not None
-
-    def _functional_oracle(self, prepared: Prepared, verdict: Runner) -> FunctionalOracle | None:
-        if (program := verdict.context.functional) is None:
-            return None
-        runner = (
-            verdict
-            if verdict.context.searched is program
-            else verdict.with_context(verdict.context.with_program(program))
-        )
-        faithful = not (prepared.rewritten or prepared.has_effects or prepared.case.saved.cast)
-        if prepared.quantization == "loss":
-            return QuantizationOracle(runner, verdict, faithful)
-        kind = LargeOracle if runner.context.is_large else FunctionalOracle
-        return kind(runner, verdict, faithful, self._traits.partitions)
-
-    def _hunt(self, prepared: Prepared, verdict: Runner) -> None:
-        settings, report = self._settings, self._report
-        oracle, whole = self._functional_oracle(prepared, verdict), verdict.submit(Whole())
-        if self._observed and not self._is_reproduced(self._observed, verdict):
-            return
-        if settings.verdict_only or settings.level != "aten" or oracle is None:
-            self._progress.step("compiling the whole model")
-            describe.give_verdict(report, prepared.functional, without_search(whole.result()))
-            report.complete = report.verdict == "pass"
-        if oracle is None:
-            report.notes.append(f"The search of the functional graph could not run: {prepared.problem}.")
-        if settings.verdict_only or (settings.level != "aten" and report.verdict == "inconclusive"):
-            return
-        try:
-            if oracle:
-                self._search_functional(oracle if settings.level == "aten" else self._refined(oracle, whole.result()))
-            if self._has_lead(prepared, whole.result()):
-                self._search_original(prepared, verdict)
-        finally:
-            found = [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
-            describe.fill(report, found, settings)
-            if self._observed and self._observed.outcome.status.right:
-                describe.give_verdict(report, prepared.functional, self._observed.outcome)
-                report.suspects, report.culprits, report.complete = report.suspects + report.culprits, [], True
+    def diagnose(self, report: Report, model: str | None, inputs: list[str]) -> Iterator[Report]:
         if report.verdict == "fail" and report.culprits:
-            paths = [str(path) for path in input_paths(self._inputs)]
+            found = self._found()
             suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
-            inquiry = Inquiry(found, suspects, self._traits, report, self._path, paths, self._progress)
-            for diagnosed in diagnose(inquiry):
-                self._report = diagnosed
+            yield from diagnose(Inquiry(found, suspects, self._ready.traits, report, model, inputs, self._progress))
 
-    def _is_reproduced(self, observed: Observed, verdict: Runner) -> bool:
-        """Give the verdict on what a script's own build did. Returns whether a search can add to it."""
-        report, outcome = self._report, observed.outcome
-        if observed.results and outcome.status is Status.MISMATCH:
-            again = verdict.submit(Rejudge(tuple(observed.results.items()))).result()
-            outcome = again if again.status is Status.MATCH and not (again.gap and again.gap.unexcused) else outcome
-        describe.give_verdict(report, verdict.context.functional, outcome)
-        report.complete = outcome.status.right
-        if outcome.status.right:
-            return observed.outcome.status.right
-        self._progress.step("building the graph afresh")
-        fresh = verdict.submit(Whole()).result().status
-        if fresh is not Status.UNKNOWN:
-            report.fresh_build = (
-                "right" if fresh.right else "same" if fresh.broke == outcome.status.broke else "different"
-            )
-        return report.fresh_build == "same"
+    def _found(self) -> list[Searched]:
+        return [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
 
-    def _refined(self, oracle: FunctionalOracle, whole: Outcome) -> FunctionalOracle:
+    def _rebuild(self, script: Observed) -> bool:
+        """A script's own build gives the verdict. Returns whether a search can add to that."""
+        self._observed = outcome = script.outcome
+        if script.results and outcome.status is Status.MISMATCH:
+            again = self._ready.runner.submit(direct.rejudge, dict(script.results), lowers=()).result()
+            if without_search(again).status is Status.MATCH:
+                self._observed = again
+                return False
+        if outcome.status.failed:
+            self._progress.step("building the graph afresh")
+            if (fresh := self._whole.result().status) is not Status.UNKNOWN:
+                is_same = fresh.broke == outcome.status.broke
+                self._fresh_build = "right" if fresh.right else "same" if is_same else "different"
+        return outcome.status.right or self._fresh_build == "same"
+
+    def _refined(self, oracle: FunctionalOracle) -> FunctionalOracle:
         self._progress.step(f"decomposing to {self._settings.level}")
         try:
-            return refine(oracle, None, self._settings.level, whole.status.broke)[0]
+            return refine(oracle, None, self._settings.level, self._whole.result().status.broke)[0]
         except Inconclusive as reason:
-            self._report.notes.append(f"It was hunted at the ATen level: {reason}")
+            self._notes.append(f"It was hunted at the ATen level: {reason}")
             return oracle
 
     def _search_functional(self, oracle: FunctionalOracle) -> None:
-        settings, scope = self._settings, find_scope(oracle.program, self._user_names, self._settings)
-        search = self._start(oracle, scope.nodes)
+        settings, scope = self._settings, find_scope(oracle.program, self._prepared.user_nodes, self._settings)
+        keys = self._cache_keys(oracle)
+        known_right = {node for node, key in keys.items() if self._shared.cache.was_right(key)}
+        search = self._start(oracle, scope.nodes, keys)
         if isinstance(oracle, QuantizationOracle):
             search.attribute_loss(oracle)
         elif settings.strategy == "auto":
-            ops = tuple(node.op for node in oracle.program.graph.nodes)
-            search.auto(self._hints.get(ops) if settings.route else None, scan_rest=True)
-            self._hints[ops] = nodes_of(search.findings().culprits) | self._hints.get(ops, frozenset())
+            search.auto(set(scope.nodes) - known_right, scan_rest=True)
+            self._stats.cached = (
+                len(known_right - search.evidence.scanned.keys()) if self._shared.cache.is_lasting else 0
+            )
         else:
             self._progress.step(f"{settings.strategy} traversal")
             search.check(traverse(settings, scope.steps, scope.skipped, oracle))
 
-    def _has_lead(self, prepared: Prepared, whole: Outcome) -> bool:
+    def _cache_keys(self, oracle: GraphOracle) -> dict[int, str]:
+        """A script's graph that is compiled again for other shapes likely has the same culprits."""
+        program, is_lasting = oracle.program, self._shared.cache.is_lasting
+        if not (is_lasting or self._settings.route):
+            return {}
+        set_up = digest([self._settings.for_trials(), self._ready.traits.environment, versions(program.device)])
+        ops = digest([node.op for node in program.graph.nodes])
+
+        def key(at: int, name: str) -> str:
+            node, origin = program.nodes[name], program.origins[name]
+            shapes = [program.values.get(each) for each in node.operands]
+            return digest([set_up, (node.op, origin.module, origin.occurrence, shapes) if is_lasting else (ops, at)])
+
+        return {at: key(at, unit[0]) for at, unit in enumerate(program.units)}
+
+    def _needs_original(self) -> bool:
         """Whether the user's build may fail for a reason that the functional graph does not have."""
-        settings = self._settings
-        if prepared.quantization == "loss" or not (
-            self._takes_any_graph and whole.status.failed and (settings.strategy, settings.level) == ("auto", "aten")
-        ):
+        settings, prepared = self._settings, self._prepared
+        is_plain_hunt = (settings.strategy, settings.level) == ("auto", "aten") and prepared.quantization != "loss"
+        if not (is_plain_hunt and self._ready.takes_any_graph and self._whole.result().status.failed):
             return False
         if not self._searches:
             return True
         found = self._searches[0][1].findings()
-        unexplained = whole.status.broke and whole.signature not in {each.outcome.signature for each in found.culprits}
-        in_doubt = prepared.has_effects or not found.culprits or (unexplained and prepared.rewritten)
-        return found.matched and in_doubt and bool(found.whole and found.whole.status.failed)
+        if not (found.matched and found.whole and found.whole.status.failed):
+            return False
+        may_differ = prepared.has_effects or (prepared.rewritten and not found.alike)
+        return may_differ or found.alike is False or not found.culprits
 
-    def _search_original(self, prepared: Prepared, verdict: Runner) -> None:
-        """Search on in the graph as the user has it, with the culprits that are known in PyTorch."""
+    def _search_original(self) -> str:
+        """Search on in the graph as the user has it, with the known culprits in PyTorch. Returns why it cannot."""
         self._progress.step("searching the graph with its writes and layouts")
         try:
-            program = prepared.original()
+            program = self._prepared.original()
         except RuntimeError as error:
-            self._report.notes.append(f"The search of the original graph could not run: {error}")
-            return
-        oracle = OriginalOracle(verdict.with_context(verdict.context.with_program(program)), verdict)
+            return str(error)
+        oracle = OriginalOracle(self._ready.runner.on(program), self._ready.runner)
         if not (check := oracle.verify(oracle.everything).result()).status.right:
-            reason = check.message or "the exported graph does not give the model's own results"
-            self._report.notes.append(f"The search of the original graph could not run: {reason}.")
-            return
+            return f"{check.message or 'the exported graph does not give the results of the model'}."
         explained: frozenset[str] = frozenset()
-        for functional, search in self._searches:
-            found = search.findings()
-            origins = functional.program.origins
-            oracle.given = oracle.made_from({origins[name].name for name in functional.names(found.held)})
-            explained = frozenset(each.outcome.signature for each in found.culprits)
+        for each in self._found():
+            origins = each.oracle.program.origins
+            oracle.given = oracle.made_from({origins[name].name for name in each.oracle.names(each.findings.held)})
+            explained = frozenset(culprit.outcome.signature for culprit in each.findings.culprits)
         leads, seen_outside = oracle.differences()
-        scope = [
-            node for node in find_scope(program, self._user_names, self._settings).nodes if node not in oracle.given
-        ]
-        search = self._start(oracle, scope, leads if self._searches else ())
+        scope = find_scope(program, self._prepared.user_nodes, self._settings).nodes
+        search = self._start(oracle, [n for n in scope if n not in oracle.given], {}, leads if self._searches else ())
         search.evidence.explained = explained
         search.auto(seen_outside)
+        return ""
 
-    def _start(self, oracle: GraphOracle, scope: list[int], leads: Collection[int] = ()) -> Search:
+    def _start(
+        self, oracle: GraphOracle, scope: list[int], keys: dict[int, str], leads: Collection[int] = ()
+    ) -> Search:
         topology = replace(oracle.topology(), leads=frozenset(leads))
-        search = Search(topology, oracle, scope, self._progress, partial(self._announce, oracle.program))
+        search = Search(topology, oracle, scope, self._progress, partial(self._on_tried, oracle, keys))
         self._searches.append((oracle, search))
         return search
 
-    def _announce(self, program: Program, suspect: Suspect) -> None:
-        stats = self._report.stats
-        if stats.first_suspect_seconds is None:
-            stats.first_suspect_seconds = round(time.monotonic() - self._started, 2)
-        names = dict.fromkeys(node.name for node in describe.nodes(program, suspect.nodes))
-        self._progress.suspect(", ".join(list(names)[:4]))
+    def _on_tried(self, oracle: GraphOracle, keys: dict[int, str], nodes: NodeSet, outcome: Outcome) -> None:
+        for node in nodes & keys.keys():
+            self._shared.cache.note(keys[node], outcome.status.right)
+        if outcome.status.failed:
+            first = self._stats.first_suspect_seconds
+            self._stats.first_suspect_seconds = first or round(time.monotonic() - self._started, 2)
+            names = dict.fromkeys(node.name for node in describe.nodes(oracle.program, nodes))
+            self._progress.suspect(", ".join(list(names)[:4]))

@@ -14,7 +14,7 @@ from trt_minimize.compare import MOST_GROWTH, Rule, compare, compare_parts, lowe
 from trt_minimize.errors import summarize
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Node, call, execute, preferring, refs
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Call, Program, Reader, boxed
 from trt_minimize.graph.record import exactly
 from trt_minimize.judge import noise, steps, ties
@@ -23,28 +23,19 @@ from trt_minimize.judge.hooks import Hooks
 from trt_minimize.judge.metrics import by_metrics, looks_like_scores
 from trt_minimize.judge.parts import labelling, part_labels
 from trt_minimize.judge.sums import HalfSums
+from trt_minimize.judge.varied import on_varied_call
 from trt_minimize.outcome import Gap
 from trt_minimize.settings import Settings
 
 Values = Mapping[str, Any]
 Alone = Callable[[str, Reader], Values]  # (a node, its inputs) -> what the backend gives for that node by itself
 
-_BY_ALLOWANCE = ("relative_l2", "element", "bulk")
-_VARIED_HEADROOM, _VARIED_SHARE = 4.0, 0.1  # allowances for floats, and the share of integers that may differ
-
-
-def on_varied_call(gap: Gap, expected: Tensor, got: Any, rule: Rule) -> Gap:
-    """The user never gave these inputs, so only a gross error counts: that of a build which ignores its inputs."""
-    if gap.ok:
-        return gap
-    own = compare(expected, got, replace(rule, rtol=None, atol=None, grid=None))
-    slight = own.severity[1] <= _VARIED_HEADROOM if own.metric != "exact" else (own.value or 0) <= _VARIED_SHARE
-    return replace(gap, ok=True) if slight or own.metric == "non_finite" else gap
+_BY_ALLOWANCE = ("relative_l2", "element", "bulk", "bias")
 
 
 class Judge:
     def __init__(
-        self, program: Program, plan: Plan, settings: Settings, hooks: Hooks, traits: Traits, alone: Alone
+        self, program: Program, plan: Dtypes, settings: Settings, hooks: Hooks, traits: Traits, alone: Alone
     ) -> None:
         self._program, self._plan, self._settings, self._hooks = program, plan, settings, hooks
         self._traits, self._alone = traits, alone
@@ -80,8 +71,8 @@ class Judge:
         def missed(near: bool = True) -> list[str]:
             return [name for name, gap in gaps.items() if not gap.ok and (gap.metric in _BY_ALLOWANCE or not near)]
 
-        def retry(exception: str, name: str, rule: Rule) -> None:
-            second = self._compare(cut, name, each, expected[name], got[name], rule)
+        def retry(exception: str, name: str, rule: Rule, reference: Tensor | None = None) -> None:
+            second = self._compare(cut, name, each, expected[name] if reference is None else reference, got[name], rule)
             if second.ok or not rule.noise:
                 gaps[name] = replace(second, rules=(*second.rules, *gaps[name].rules, exception))
 
@@ -104,12 +95,13 @@ class Judge:
                 retry("steps", name, rules[name])
                 gaps[name] = replace(gaps[name], unexcused=before if gaps[name].ok else None)
         if "cancellation" in claimed and missed():
-            most = noise.most_cancellation(map(read, cut.graph.inputs))
-            near = [name for name in missed() if (gaps[name].max_abs or math.inf) < 100 * most]
+            most, with_fills = noise.most_cancellation(map(read, cut.graph.inputs))
+            near = [name for name in missed() if (gaps[name].max_abs or math.inf) < 100 * with_fills]
             precise = self.in_double(cut, read) if near else {}
             for name in near:
                 if level := min(noise.distance(expected[name], precise.get(name)), most):
-                    retry("cancellation", name, replace(rules[name], noise=level))
+                    nearest = noise.between(expected[name], precise[name], got[name])
+                    retry("cancellation", name, replace(rules[name], noise=level), nearest)
         contraction = len(cut.graph.nodes) == 1 and cut.graph.nodes[0].is_contraction and not cut.whole
         for name in missed() if "tf32" in claimed and contraction and self._program.device.type == "cuda" else ():
             rounded = self.run(cut, lambda operand: noise.as_tf32(read(operand)))[name]

@@ -2,19 +2,40 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_minimize.compare import Size, furthest, in_chunks, sizes, where
+from trt_minimize.compare import Chunks, Size, apart_from_fills, furthest, in_chunks, sizes, where
 
+_LEAST_MASK = 500.0
 _CANCELLATION_ULPS = 16  # fp32 noise is believed up to this many last places of the inputs' norm
 
 
-def most_cancellation(inputs: Iterable[Tensor]) -> float:
-    floats = (x for x in inputs if x.is_floating_point())
-    norm = max((sizes(where(in_chunks(x, x), Tensor.isfinite))[0].norm for x in floats), default=1.0)
-    return _CANCELLATION_ULPS * torch.finfo(torch.float32).eps * norm
+def most_cancellation(inputs: Iterable[Tensor]) -> tuple[float, float]:
+    """The most noise that the inputs' data can explain; and that they can, with the fills of their masks."""
+    data, everything = [], []
+    for chunks in (where(in_chunks(x, x), Tensor.isfinite) for x in inputs if x.is_floating_point()):
+        everything.append(sizes(chunks)[0].norm)
+        size = sizes(rest := apart_from_fills(chunks)[-1])[0]
+        data.append(0.0 if size.count > 1 and _is_flat(size, rest) and size.peak > _LEAST_MASK else size.norm)
+    unit = _CANCELLATION_ULPS * torch.finfo(torch.float32).eps
+    return unit * (max(data, default=0.0) or 1.0), unit * max(everything, default=1.0)
+
+
+def _is_flat(size: Size, chunks: Chunks) -> bool:
+    """Whether it holds nothing but zeros and one other value, as an additive mask does."""
+    return all(bool(((a == 0) | (a.abs() == size.peak)).all()) for a, _ in chunks())
+
+
+def between(expected: Tensor, precise: Tensor | None, got: Any) -> Tensor:
+    """`expected`, moved toward `got` as far as exact arithmetic lies in that direction, element by element."""
+    if precise is None or precise.shape != expected.shape or not expected.is_floating_point():
+        return expected
+    other = precise.to(expected.dtype)
+    moved = got.to(expected.device).clamp(expected.minimum(other), expected.maximum(other))
+    return torch.where(moved.isfinite() & expected.isfinite(), moved, expected)
 
 
 def distance(first: Tensor, second: Tensor | None) -> float:

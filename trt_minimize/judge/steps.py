@@ -9,7 +9,7 @@ import torch
 
 from trt_minimize.compare import lowest, rms
 from trt_minimize.graph.ir import Graph, Node, call, preferring
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 
 _LEAST_DOUBT = 1e-6  # of a value's size: a division by the scale and a product with its inverse differ by less
 _TF32_DOUBT = 5e-4
@@ -36,7 +36,7 @@ class Nudged:
         return call(node, preferring({node.operands[0]: moved}, read))
 
 
-def doubts(graph: Graph, plan: Plan, floor: torch.dtype | None, tf32: bool) -> dict[str, tuple[float, bool]]:
+def doubts(graph: Graph, plan: Dtypes, floor: torch.dtype | None, tf32: bool) -> dict[str, tuple[float, bool]]:
     """An input of the graph is exact. What the graph has computed from a sum of products has that sum's error."""
     summed, found = set[str](), {}
     for node in graph.nodes:

@@ -16,6 +16,7 @@ from typing import Any
 
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.outcome import Gap, Outcome
+from trt_minimize.registry import describe
 from trt_minimize.report.model import Stage
 from trt_minimize.settings import MAX_CALLS, MAX_MIB, Settings, is_pickled
 
@@ -62,7 +63,7 @@ class Build:
 
     def settings(self, flags: Settings, folder: Path) -> Settings:
         """Those of a hunt of this build."""
-        device = flags.device or ("cpu" if self.device == "cpu" and self.backend != "tensorrt" else None)
+        device = flags.device or ("cpu" if self.device == "cpu" and not describe(self.backend).needs_gpu else None)
         options = {
             key: {"pickle": str(folder / x["pickle"])} if is_pickled(x) else x for key, x in self.options.items()
         }

@@ -15,15 +15,6 @@ def script_call(sample: str) -> int | None:
     return int(match[1]) if (match := _CALL.match(sample)) else None
 
 
-def settle_unlowered(suite: Suite) -> None:
-    """A graph that the backend leaves to PyTorch is right, as long as some other graph of the program was lowered."""
-    reports = [entry.report for entry in suite.hunts if entry.report and "route" in entry.report.settings]
-    if any(report.verdict != "inconclusive" for report in reports):
-        for report in (each for each in reports if each.message == NOTHING_LOWERED):
-            report.verdict, report.complete, report.message = "pass", True, ""
-            report.notes.append("The backend leaves this whole graph to PyTorch.")
-
-
 def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
     """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers."""
     named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
@@ -63,6 +54,8 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         f"{graph}: {'a verified fix is to' if fix.verified else 'no fix:'} {fix.description}" for graph, fix in fixes
     ]
     references = {each.compared_with for each in reports}
+    complete = all(each.complete for each in reports) and bool(reports) and not suite.partial
+    bases = {each.verified_by for each in reports if complete}
     untested = suite.partial and leading.verdict == "pass"
     return replace(
         leading,
@@ -70,7 +63,8 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         message="Every call that was judged matches, but not all of the program was judged."
         if untested
         else leading.message,
-        complete=all(each.complete for each in reports) and bool(reports) and not suite.partial,
+        complete=complete,
+        verified_by=next((each for each in ("reproduction", "rebuilt_graph", "build") if each in bases), None),  # type: ignore[arg-type]
         finished=all(each.finished for each in reports),
         culprits=listed("culprits"),
         latent=listed("latent"),

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from trt_minimize.outcome import Gap
+from trt_minimize.outcome import Basis, Gap
 
 SCHEMA_VERSION = 1
 
@@ -172,7 +172,7 @@ class Stats:
     seconds: float = 0.0
     jobs: int = 0
     first_suspect_seconds: float | None = None
-    cached: int = 0  # trials whose outcomes came from --cache
+    cached: int = 0  # nodes that were not tried, since they were right in an earlier hunt
 
 
 @dataclass
@@ -180,6 +180,7 @@ class Report:
     schema_version: int = SCHEMA_VERSION
     verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
     complete: bool = False
+    verified_by: Basis | None = None  # what showed that it is complete
     finished: bool = True  # False if a signal, the time limit or the machine ended the hunt
     culprits: list[Culprit] = field(default_factory=list)
     latent: list[Culprit] = field(default_factory=list)

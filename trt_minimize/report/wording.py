@@ -6,6 +6,7 @@ import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from trt_minimize import registry
 from trt_minimize.outcome import signature
 from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults, worst_of
 
@@ -58,6 +59,7 @@ _RULES = {
 _MEASURES = {
     "relative_l2": "relative L2 error",
     "element": "worst element's error",
+    "bias": "error in one direction",
     "bulk": "error without outliers",
     "tolerance": "error over tolerance",
     "compare_fn": "compare_fn score",
@@ -254,8 +256,10 @@ def _call(report: Report, number: int) -> str:
 
 
 def backend_name(report: Report) -> str:
-    name = str(report.environment.get("backend") or report.settings.get("backend") or "the backend")
-    return {"tensorrt": "TensorRT", "nvfuser": "nvFuser"}.get(name, f"the {name} backend")
+    name = str(report.environment.get("backend") or report.settings.get("backend") or "")
+    if not name:
+        return "the backend"
+    return registry.describe(name).title or f"the {name} backend"
 
 
 def verdict(report: Report) -> str:
@@ -292,6 +296,11 @@ def summary(report: Report) -> list[str]:
     if report.verdict == "fail":
         if report.complete and not any(each.nodes for each in report.culprits):
             pass
+        elif report.complete and report.verified_by == "reproduction":
+            lines.append(
+                "The list is verified by reproduction, with no second build of the whole model: the culprits alone "
+                "give the same wrong outputs as your build, and each segment of the rest is right."
+            )
         elif report.complete:
             held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
             held = "left unquantized" if report.quantization == "loss" else held

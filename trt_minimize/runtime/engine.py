@@ -15,7 +15,7 @@ from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import to_module
 from trt_minimize.graph.layout import copied
-from trt_minimize.graph.precision import Plan, narrow_extreme
+from trt_minimize.graph.precision import Dtypes, narrow_extreme
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.settings import PLAIN, Variant
@@ -30,8 +30,8 @@ class Lowering:
     cuda_graphs: str | None = None
 
     @cached_property
-    def plan(self) -> Plan:
-        return Plan(self.program)
+    def plan(self) -> Dtypes:
+        return Dtypes(self.program)
 
 
 class Engine:
@@ -46,7 +46,7 @@ class Engine:
         self._variant, self._constants = variant, constants or program.reader(program.calls[0])
         self._backend = Eager() if variant.eager else lowering.backend
         self._cuda_graphs = None if variant.uncaptured or variant.eager else lowering.cuda_graphs
-        self._typed = (lowering.plan if variant == PLAIN else Plan(program, variant)).apply(cut)
+        self._typed = (lowering.plan if variant == PLAIN else Dtypes(program, variant)).apply(cut)
         self._values = {name: program.values[cut.source(name)] for name in cut.graph.inputs}
         self._tensors = [name for name, value in self._values.items() if not value.number]
         self._built: dict[Hashable, Lowered | BaseException] = {}

@@ -13,7 +13,7 @@ from trt_minimize.frontend.moving import export
 from trt_minimize.graph import cuts
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import Ref, to_module
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Program
 from trt_minimize.settings import Variant
 from trt_minimize.torch_private import pytree
@@ -24,7 +24,7 @@ def fixed_program(program: Program, case: Case, variant: Variant) -> tuple[Expor
 
     It is called as the user's model is, and takes and gives the reference's dtypes.
     """
-    typed = Plan(program, variant).apply(cuts.whole(program))
+    typed = Dtypes(program, variant).apply(cuts.whole(program))
     weights = {name: program.weight(name) for name in program.graph.constants}
     for module in case.output_modules:
         import_module(module)

@@ -1,190 +1,35 @@
-"""Evidence -> the verdict, and what each suspect is. It is pure, and nothing else decides these.
+"""All the evidence of a hunt -> its verdict, and whether its list is complete. Nothing else decides these."""
 
-A suspect is a culprit if it is among the fewest that were held in PyTorch in a build that matched. Until some build
-has matched, every suspect whose failure would show, and that no build has cleared, counts as one.
-"""
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-import math
-from dataclasses import dataclass, field, replace
-
-from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Evidence, Suspect, nodes_of
-from trt_minimize.search.problem import NONE, NodeSet
-
-_SAME_EFFECT = 1e-3  # two errors that differ by less than this share are one error
-_TOO_SLOW = "it timed out, but no small part of the model hangs. --timeout is too short for this model."
-_ONLY_STEPS = (
-    "the outputs differ by as much as quantization steps can explain, and so could a wrong layer. "
-    "Only a hunt of every node, with the default strategy and level, can tell which it is."
-)
+from trt_minimize.outcome import Basis, Outcome, Status
+from trt_minimize.search.findings import Findings
 
 
 @dataclass(frozen=True)
-class Findings:
-    whole: Outcome | None = None  # of the user's own build; unknown if it was only slow
-    culprits: list[Suspect] = field(default_factory=list)
-    latent: list[Suspect] = field(default_factory=list)  # wrong in place, but the outputs do not show it
-    unscanned: list[Suspect] = field(default_factory=list)  # it cannot be tried alone
-    obstacles: list[Suspect] = field(default_factory=list)  # it fails only beside nodes that are held in PyTorch
-    cleared: list[Suspect] = field(default_factory=list)  # it is wrong only when cut out
-    undecided: list[Suspect] = field(default_factory=list)  # it fails alone, and there is no verdict
-    held: NodeSet = NONE  # what a verification must keep in PyTorch
-    matched: bool = False  # the model matched with `held` in PyTorch
-    unexplained: Outcome | None = None  # a failure of the whole model that no culprit has
-    complete: bool = False
-    notes: list[str] = field(default_factory=list)
+class Conclusion:
+    verdict: Literal["pass", "fail", "inconclusive"]
+    verified_by: Basis | None = None  # what showed that no culprit is missing, if anything did
+    blames: bool = True  # what the searches found is at fault in the user's build
 
 
-def classify(evidence: Evidence) -> Findings:
-    suspects, whole = standing(evidence), evidence.outcome("whole")
-    untried = [Suspect(frozenset([n]), o) for n, o in sorted(evidence.scanned.items()) if o.status is Status.UNKNOWN]
-    hangs = any(each.outcome.status is Status.TIMEOUT for each in suspects)
-    if whole and whole.status is Status.TIMEOUT and not hangs:
-        whole = Outcome(Status.UNKNOWN, message=f"{_TOO_SLOW} It gave {whole.message}.") if evidence.finished else None
-    if whole and whole.status is Status.MATCH and len(evidence.scanned) < len(evidence.topology.costs):
-        whole = without_search(whole)
-    if whole is None or not (whole.status.failed or whole.status is Status.MATCH):
-        return Findings(whole, unscanned=untried, undecided=suspects)
+def classify(
+    observed: Outcome | None, searches: Sequence[Findings] = (), *, cut_short: bool = False, by_step: bool = False
+) -> Conclusion:
+    """`observed` is what the user's own build did, and alone gives the verdict.
 
-    # A node that was lowered alone, and that the user's build leaves to PyTorch, is innocent. But a lowering pass may
-    # have spoiled it there too, so it stays a suspect if it is the only kind that there is.
-    fallback = [each for each in suspects if _was_lowered(each) and each.nodes <= evidence.left]
-    if whole.status.failed and not any(each.outcome.visible for each in suspects if each not in fallback):
-        fallback = []
-    possible = [each for each in suspects if each not in fallback and not _builds_in_place(each, evidence, whole)]
-    matched = _fewest_that_match(evidence, possible, nodes_of(fallback)) if whole.status.failed else NONE
-    needed = [each for each in possible if (each.outcome.visible if matched is None else each.nodes <= matched)]
-    obstacles = [each for each in needed if _is_obstacle(each, needed, evidence, whole)]
-    culprits = [each for each in needed if each not in obstacles]
-    blamed = nodes_of(needed)
-    rest = [each for each in suspects if each not in needed and not each.nodes <= blamed]
-    latent = [each for each in rest if each in possible and _is_latent(each, evidence, matched is not None)]
-    held = blamed | nodes_of(fallback)
-    unexplained = _unexplained(evidence, whole, culprits)
-
-    notes = []
-    if (last := evidence.outcome("verify", held)) and last.status in (Status.UNKNOWN, Status.TIMEOUT) and held:
-        notes.append(f"The list of culprits could not be verified: {last.message}.")
-    elif last and last.status.failed and matched is None and evidence.finished:
-        said = f" It fails with: {last.message}" if last.status.broke else ""
-        notes.append(f"With the culprits in PyTorch the model still fails, and no node was found to explain it.{said}")
-    if obstacles:
-        notes.append("The list could not be verified with every other node lowered: see `unscanned`.")
-    if unexplained and matched is not None and culprits:
-        notes.append("No culprit fails in the way that the whole model does, so there is another fault.")
-    proven = matched is not None and evidence.finished and not (obstacles or unexplained or _is_unsure(evidence, held))
-    return Findings(
-        whole=whole,
-        culprits=culprits,
-        latent=latent,
-        unscanned=[each for each in (*untried, *rest) if not each.nodes <= blamed and _has_no_result(each)],
-        obstacles=obstacles,
-        cleared=[each for each in rest if each.outcome.status is Status.MISMATCH and each not in latent],
-        held=held,
-        matched=matched is not None,
-        unexplained=unexplained,
-        complete=not whole.status.failed or (proven and bool(culprits or evidence.explained)),
-        notes=notes,
-    )
-
-
-def without_search(whole: Outcome) -> Outcome:
-    """What the user's build shows by itself. A hang may be a slow build, and a quantization step may be a fault."""
-    if whole.status is Status.TIMEOUT:
-        return Outcome(Status.UNKNOWN, message=f"it gave {whole.message}. It hangs, or --timeout is too short.")
-    if whole.status is Status.MATCH and whole.gap and whole.gap.unexcused:
-        return Outcome(Status.UNKNOWN, message=_ONLY_STEPS)
-    return whole
-
-
-def standing(evidence: Evidence) -> list[Suspect]:
-    """The suspects in the graph's order, each with what all its own trials showed, less those that showed no fault."""
-    latest = {each.nodes: each for each in evidence.suspects}.values()
-    updated = (
-        each
-        if each.drift or each.source == "traversal"
-        else replace(each, outcome=evidence.outcome("probe", each.witness) or each.outcome)
-        for each in latest
-    )
-    return sorted((each for each in updated if each.outcome.status.failed), key=lambda each: sorted(each.nodes))
-
-
-def context(suspect: Suspect, evidence: Evidence) -> NodeSet:
-    """The neighbours that can be lowered with a suspect, so that it does not stand at an engine's edge."""
-    unbuildable = nodes_of(each for each in evidence.suspects if each.outcome.status.broke)
-    return (evidence.topology.neighbours(suspect.nodes) | suspect.support) - unbuildable - suspect.nodes
-
-
-def is_right_in_context(suspect: Suspect, evidence: Evidence) -> bool:
-    """Whether lowering it with its neighbours is known to do nothing that they do not do without it."""
-    around = context(suspect, evidence)
-    together, without = evidence.outcome("probe", suspect.nodes | around), evidence.outcome("probe", around)
-    if together is None or not around or suspect.drift or suspect.outcome.rate:
-        return False
-    if together.status is Status.MISMATCH and without and without.status is Status.MISMATCH:
-        sizes = together.effect.size, without.effect.size
-        return suspect.outcome.status.broke or (math.inf not in sizes and math.isclose(*sizes, rel_tol=_SAME_EFFECT))
-    return together.status.right
-
-
-def _builds_in_place(suspect: Suspect, evidence: Evidence, whole: Outcome) -> bool:
-    """Whether a node that cannot be built alone has been built inside the model."""
-    if not suspect.outcome.status.broke or suspect.source == "interaction":
-        return False
-    if not whole.status.broke:
-        return True
-    builds = (evidence.outcome(kind, held) for kind, held in evidence.answers if _lowers(kind, held, suspect))
-    lucky = suspect.outcome.rate or suspect.nodes <= evidence.topology.replaceable
-    return not lucky and any(each and each.status is Status.MISMATCH for each in builds)
-
-
-def _was_lowered(suspect: Suspect) -> bool:
-    return suspect.outcome.status is Status.MISMATCH and not suspect.outcome.left
-
-
-def _lowers(kind: str, held: NodeSet, suspect: Suspect) -> bool:
-    return kind == "verify" and held.isdisjoint(suspect.nodes)
-
-
-def _fewest_that_match(evidence: Evidence, suspects: list[Suspect], fallback: NodeSet) -> NodeSet | None:
-    matches = []
-    for kind, held in evidence.answers:
-        outcome, nodes = evidence.outcome(kind, held), held - fallback
-        is_of_suspects = nodes_of(each for each in suspects if each.nodes <= nodes) == nodes
-        if kind == "verify" and is_of_suspects and outcome and outcome.status.right:
-            matches.append(nodes)
-    return min(matches, key=len, default=None)
-
-
-def _is_obstacle(suspect: Suspect, needed: list[Suspect], evidence: Evidence, whole: Outcome) -> bool:
-    """Whether it had to be held only because holding the others put it at an engine's edge."""
-    if suspect.outcome.status.broke and not whole.status.broke:
-        return True
-    others = nodes_of(each for each in needed if each != suspect)
-    return not others.isdisjoint(evidence.topology.neighbours(suspect.nodes)) and is_right_in_context(suspect, evidence)
-
-
-def _is_latent(suspect: Suspect, evidence: Evidence, matched: bool) -> bool:
-    """A wrong value that would show is not in a build that matches. One that would not may be."""
-    if suspect.outcome.status is not Status.MISMATCH or (suspect.outcome.visible and matched):
-        return False
-    return not (suspect.outcome.effect.on_readers and is_right_in_context(suspect, evidence))
-
-
-def _unexplained(evidence: Evidence, whole: Outcome, culprits: list[Suspect]) -> Outcome | None:
-    signatures = evidence.explained.union(each.outcome.signature for each in culprits)
-    if not whole.status.broke or whole.signature in signatures:
-        return None
-    rebuilt = evidence.outcome("verify", NONE)  # a backend's message may differ between the two forms of a graph
-    shown = rebuilt if rebuilt and rebuilt.status.broke else whole
-    return None if shown.signature in signatures else shown
-
-
-def _is_unsure(evidence: Evidence, held: NodeSet) -> bool:
-    """Whether a test of necessity had no result, so that a culprit may be innocent."""
-    outcomes = (evidence.outcome(kind, nodes) for kind, nodes in evidence.answers if kind == "verify" and nodes < held)
-    return any(each and each.status is Status.UNKNOWN for each in outcomes)
-
-
-def _has_no_result(suspect: Suspect) -> bool:
-    return suspect.outcome.status.broke or suspect.outcome.status is Status.UNKNOWN
+    Each of `searches` holds the culprits of those before it in PyTorch, so the last one speaks for all. A hunt is
+    `cut_short` if it was stopped, or if a search that it needed could not run. With `by_step`, the fault is shown to
+    lie in something that a script did with its build.
+    """
+    if observed is None or not (observed.status.failed or observed.status is Status.MATCH):
+        return Conclusion("inconclusive")
+    searched = searches[0].whole if searches else None
+    blames = searched is None or searched.status.failed == observed.status.failed
+    if observed.status is Status.MATCH or by_step:
+        return Conclusion("fail" if observed.status.failed else "pass", None if cut_short else "build", blames)
+    if cut_short or not (searches and blames) or searches[-1].alike is False or searches[0].obstacles:
+        return Conclusion("fail", None, blames)
+    return Conclusion("fail", None if any(each.undecided for each in searches) else searches[-1].verified_by)

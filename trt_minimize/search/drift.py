@@ -26,7 +26,7 @@ def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, as
         return None
     ranked = [node for node in ranking.order if node in errors]
     order = ranked if ranking.exhaustive else list(dict.fromkeys([*ranked, *nodes]))
-    asker.evidence.ranking, asker.evidence.near_limit = order, True
+    asker.evidence.ranking = order
     likely = _likely_lengths(ranking, order, failure.gap)
     fewest = smallest_of_ranked(order, _matching(held, asker), likely) if order else frozenset()
     if not (fewest and asker.ask("verify", held).status.failed):
@@ -63,7 +63,7 @@ def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     Ranges that match are halved for as long as one of the halves, or the middle, still does. Following several
     keeps a long range that matches early from hiding a short one. At most 9 builds for each halving.
     """
-    asker.evidence.near_limit, first = True, _matching(held, asker)
+    first = _matching(held, asker)
 
     def error(window: Sequence[int]) -> tuple[bool, float]:
         outcome = asker.ask("verify", held.union(window))

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.classify import Findings, classify, context, standing
+from trt_minimize.search.classify import classify
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
+from trt_minimize.search.findings import Findings, context, findings_of, is_reproduced, standing
 from trt_minimize.search.interactions import find_cause, start_finding_cause
+from trt_minimize.search.likeness import check_likeness, start_reproducing
 from trt_minimize.search.necessity import (
     check_necessity,
     in_doubt,
@@ -30,17 +32,17 @@ class Search:
         oracle: Oracle,
         scope: Sequence[int],
         progress: Progress,
-        on_suspect: Callable[[Suspect], None] = lambda _: None,
+        on_tried: Callable[[NodeSet, Outcome], None] = lambda *_: None,
     ) -> None:
         self.evidence = Evidence(topology)
         self._asker = Asker(oracle, self.evidence)
-        self._scope, self._progress, self._on_suspect = scope, progress, on_suspect
+        self._scope, self._progress, self._on_tried = scope, progress, on_tried
         (self._whole,) = self._asker.start("whole")
 
     def findings(self) -> Findings:
         if self._whole.done() and not self._whole.cancelled() and not self._whole.exception():
             self._read_verdict()
-        return classify(self.evidence)
+        return findings_of(self.evidence)
 
     def auto(self, first: Collection[int] | None = None, scan_rest: bool = False) -> None:
         """Scan the nodes in scope, and search on until the model matches.
@@ -50,10 +52,17 @@ class Search:
         self._scan([node for node in self._scope if first is None or node in first])
         if rest := [node for node in self._scope if scan_rest and node not in self.evidence.scanned]:
             self._settle(search_on=False)
-            if not classify(self.evidence).complete:
+            if first and not self._is_settled() and (together := self._asker.ask("probe", frozenset(first))).visible:
+                self._add(find_cause(sorted(first), NONE, together, self._asker))
+                self._settle(search_on=False)
+            if not self._is_settled():
                 self.evidence.finished = False
                 self._scan(rest)
         self._settle(search_on=True)
+
+    def _is_settled(self) -> bool:
+        found = findings_of(self.evidence)
+        return bool(classify(found.whole, [found]).verified_by)
 
     def _scan(self, nodes: Sequence[int]) -> None:
         early = True
@@ -62,7 +71,9 @@ class Search:
             self.evidence.scanned[node] = outcome
             if outcome.status.failed:
                 self._propose(Suspect(frozenset([node]), outcome))
-            elif early and (families := {self._family(each.nodes) for each in self.evidence.suspects}):
+                continue
+            self._on_tried(frozenset([node]), outcome)
+            if early and (families := {self._family(each.nodes) for each in self.evidence.suspects}):
                 # Like nodes share a pack, so the first suspects are often all of them.
                 if early := self._family([node]) in families:
                     continue
@@ -96,15 +107,18 @@ class Search:
     def _propose(self, suspect: Suspect) -> None:
         self.evidence.suspects.append(suspect)
         self.evidence.region = NONE
-        self._on_suspect(suspect)
+        self._on_tried(suspect.nodes, suspect.outcome)
 
     def _speculate(self) -> None:
         """Start the likely next trials, which need not wait for the verdict."""
         visible = [each for each in standing(self.evidence) if each.outcome.visible]
         if self._whole.done() and not self._whole.result().status.failed:
             return
-        if visible and not any(each.outcome.status.broke for each in visible):
+        only_wrong = visible and not any(each.outcome.status.broke for each in visible)
+        if only_wrong and not start_reproducing(visible, self._asker):
             self._asker.start("verify", nodes_of(visible))
+            if not self._asker.oracle.is_users_graph:
+                self._asker.start("reproduce", nodes_of(visible))
             start_necessity(visible, self._asker, nodes_of(visible))
         for each in visible:
             self._asker.start("probe", each.witness)
@@ -132,7 +146,7 @@ class Search:
 
     def _confirm(self) -> None:
         """Try alone each node that was wrong in a pack and may be listed. If it is right, try it again."""
-        found = classify(self.evidence)
+        found = findings_of(self.evidence)
         listed = [each.witness for each in (*found.culprits, *found.latent, *found.undecided)]
         for nodes in listed:
             self._asker.start("probe", nodes)
@@ -144,16 +158,16 @@ class Search:
         """Each turn adds a suspect, clears one, or is the last."""
         whole = self.evidence.outcome("whole")
         assert whole
-        if whole.status is Status.TIMEOUT and classify(self.evidence).whole is None and search_on:
+        if whole.status is Status.TIMEOUT and findings_of(self.evidence).whole is None and search_on:
             self._add(find_cause(self._scope, NONE, whole, self._asker))
         if search_on and whole.status.failed:
             self._scan_in_context()
             self._search_ahead(whole)
-        while (found := classify(self.evidence)).whole and found.whole.status.failed:
+        while (found := findings_of(self.evidence)).whole and found.whole.status.failed:
             self._progress.step("verifying")
-            if not (self._verify(found) or (search_on and self._search_on(classify(self.evidence)))):
+            if not (self._verify(found) or (search_on and self._search_on(findings_of(self.evidence)))):
                 break
-        latent = classify(self.evidence).latent
+        latent = findings_of(self.evidence).latent
         try_in_context([each for each in latent if each.outcome.effect.on_readers], self._asker)
         self.evidence.finished = True
 
@@ -171,19 +185,27 @@ class Search:
     def _verify(self, found: Findings) -> bool:
         """Hold the suspects in PyTorch, and test that each is needed. Returns whether that changed who they are."""
         asker = self._asker
+        for trial in start_reproducing(found.culprits, asker):
+            if asker.ask(*trial).status is Status.UNKNOWN:
+                break
+        if is_reproduced(self.evidence, found.held):
+            try_in_context(in_doubt(found.culprits, asker), asker)
+            return False
         asker.start("verify", found.held)
         start_in_context(in_doubt(found.culprits, asker), asker)
         if asker.ask("verify", found.held).status is Status.MISMATCH and found.latent:
             asker.ask("verify", found.held | nodes_of(found.latent))  # harmless one by one, they may not be together
-        if (now := classify(self.evidence)).matched:
+        if (now := findings_of(self.evidence)).matched:
             check_necessity(now, asker)
-        return classify(self.evidence).held != found.held
+        if (now := findings_of(self.evidence)).matched and now.culprits:
+            check_likeness(now, asker)
+        return findings_of(self.evidence).held != found.held
 
     def _search_on(self, found: Findings) -> bool:
         """Look for the cause of a failure that no suspect explains. Returns whether there is a new suspect."""
         if found.unexplained:  # the graph that is searched may fail with another message than the user's build
             self._asker.ask("verify", NONE)
-        if classify(self.evidence).unexplained and self._find_cause(NONE):
+        if findings_of(self.evidence).unexplained and self._find_cause(NONE):
             return True
         return not found.matched and self._find_cause(found.held | nodes_of(found.latent))
 
@@ -202,7 +224,7 @@ class Search:
     def _scan_in_context(self) -> None:
         """Try again, between their neighbours, the nodes that cannot be built alone."""
         right = frozenset(node for node, outcome in self.evidence.scanned.items() if outcome.status.right)
-        pairs = [(each.nodes, context(each, self.evidence) & right) for each in classify(self.evidence).unscanned]
+        pairs = [(each.nodes, context(each, self.evidence) & right) for each in findings_of(self.evidence).unscanned]
         for nodes, support in pairs:
             self._asker.start("probe", nodes | support)
         for nodes, support in pairs:

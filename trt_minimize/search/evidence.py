@@ -1,4 +1,4 @@
-"""What the passes have asked and proposed. They only add to it, and `classify` alone says what it means."""
+"""What the passes have asked and proposed. They only add to it, and `findings_of` says what it means."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from trt_minimize.outcome import TRIES, Effect, Outcome, Status, merge_tries
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Topology
 
 T = TypeVar("T")
-Kind = Literal["whole", "probe", "verify"]  # the oracle's methods; the nodes of "verify" are those held in PyTorch
+Kind = Literal["whole", "probe", "verify", "reproduce"]  # the oracle's methods
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,6 @@ class Evidence:
     region: NodeSet = NONE  # the least set of nodes that an unfinished pass has seen fail
     ranking: Sequence[int] = ()  # the nodes whose rounding matters, the most first
     explained: frozenset[str] = frozenset()  # the signatures of culprits that another search has found
-    near_limit: bool = False  # the search is for drift, where builds of parts would each time leave doubt
     finished: bool = False
 
     def outcome(self, kind: Kind, nodes: NodeSet = NONE) -> Outcome | None:
@@ -89,7 +88,9 @@ class Asker:
             return [self.oracle.whole(attempt) for attempt in range(tries)]
         if kind == "probe":
             return [self.oracle.probe(nodes, attempt) for attempt in range(tries)]
-        return [self.oracle.verify(nodes, attempt, not self.evidence.near_limit) for attempt in range(tries)]
+        if kind == "reproduce":
+            return [self.oracle.reproduce(nodes)]
+        return [self.oracle.verify(nodes, attempt) for attempt in range(tries)]
 
     def ask(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> Outcome:
         for attempt, answer in enumerate(self.start(kind, nodes, tries)):

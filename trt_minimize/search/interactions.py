@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from trt_minimize.outcome import TRIES, Outcome, Status
-from trt_minimize.search.classify import standing
 from trt_minimize.search.drift import find_drift, find_drift_by_rank
 from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+from trt_minimize.search.findings import standing
 from trt_minimize.search.problem import NONE, NodeSet
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 

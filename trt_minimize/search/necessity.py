@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from trt_minimize.outcome import TRIES, Status
-from trt_minimize.search.classify import Findings, context, is_right_in_context
 from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+from trt_minimize.search.findings import Findings, context, is_right_in_context
 from trt_minimize.search.problem import NodeSet
 
 
@@ -50,8 +50,7 @@ def start_necessity(suspects: Sequence[Suspect], asker: Asker, held: NodeSet) ->
     groups = []
     for group in like_groups(suspects, asker):
         rest, broke = held - nodes_of(group), group[0].outcome.status.broke
-        verdict_is_proof = not rest and asker.oracle.faithful
-        if not verdict_is_proof and not (broke and nodes_of(group) <= asker.topology.replaceable):
+        if rest and not (broke and nodes_of(group) <= asker.topology.replaceable):
             asker.start("verify", rest)
             groups.append(group)
     return groups
@@ -71,8 +70,8 @@ def check_necessity(found: Findings, asker: Asker) -> None:
         if asker.ask("verify", rest).status.right:
             tries = TRIES if is_flaky(group, asker) else 1
             needless += group if asker.ask("verify", rest, tries).status.right else []
-    if needless and ((rest := found.held - nodes_of(needless)) or not asker.oracle.faithful):
-        asker.ask("verify", rest)
+    if needless:
+        asker.ask("verify", found.held - nodes_of(needless))
 
 
 def is_flaky(group: Sequence[Suspect], asker: Asker) -> bool:

@@ -1,14 +1,17 @@
 """What a search is given, and what it may ask. Nodes are numbered in execution order."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from trt_minimize.outcome import Outcome
 
 NodeSet = frozenset[int]
 NONE: NodeSet = frozenset()
+_SEGMENTS, _SEGMENT_COST = (7, 16), 200.0  # the least and the most of them
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,15 @@ class Topology:
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))
         return frozenset(consumers).union(*(self.producers[node] for node in nodes)) - nodes
+
+    @cached_property
+    def segments(self) -> list[NodeSet]:
+        """Overlapping runs of nodes of about equal cost, which cover the graph."""
+        before = list(itertools.accumulate(self.costs, initial=0.0))
+        count = min(max(_SEGMENTS[0], before[-1] // _SEGMENT_COST), _SEGMENTS[1])
+        by_share = itertools.groupby(range(len(self.costs)), key=lambda at: before[at] * count // before[-1])
+        runs = [list(run) for _, run in by_share]
+        return [frozenset(a + b[: max(4, len(b) // 4)]) for a, b in zip(runs, [*runs[1:], []], strict=True)]
 
     def setting(self, nodes: NodeSet) -> Hashable:
         """The families at 0, 1 and 2 steps from `nodes`. One node of a repeated layer has the same in each."""
@@ -43,7 +55,13 @@ class Ranking:
 class Oracle(Protocol):
     """Answers come as futures, so that many can be asked at once. A new `attempt` is a new build of the same trial."""
 
-    faithful: bool  # the graph that is searched is known to behave as the user's own build does
+    @property
+    def is_users_graph(self) -> bool:
+        """Whether the user's own build is a build of the very graph that is searched."""
+
+    @property
+    def allows_reproduction(self) -> bool:
+        """Whether that may take the place of a second build of the whole model."""
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
         """Build the model as the user would. This alone gives the verdict."""
@@ -60,8 +78,11 @@ class Oracle(Protocol):
     def probe_carrying(self, nodes: NodeSet) -> Future[Outcome]:
         """As `probe`, but on the outputs of the earlier such probes."""
 
-    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
-        """Run the model with `held` in PyTorch and everything else lowered. With `in_parts`, in smaller builds."""
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        """Run the model with `held` in PyTorch and everything else lowered."""
+
+    def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
+        """It matches if the model with only `nodes` lowered gives the wrong outputs of the user's own build."""
 
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         """What it does to the outputs that the lowered nodes have these errors by themselves. It costs no build."""

@@ -1,63 +1,38 @@
-"""Outcomes that outlive a hunt: one small file for each, which any number of hunts may share. Imports no torch."""
+"""Which nodes were right in earlier hunts. That steers a search, and is never evidence. Imports no torch."""
 
-import hashlib
-import os
+import sqlite3
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 MAX_BYTES = 256 * 2**20
-_BLOCK = 4096  # what the smallest file takes on disk
-_PRUNE_EVERY = 1000  # entries written
+_UNUSABLE = OSError, sqlite3.Error  # a damaged or read-only cache only makes a hunt slower
 
 
-class TrialCache:
-    """An entry is a checksum of its key and its data, and then that data as MessagePack. Any other file is a miss."""
+class NodeCache:
+    """In `folder`, which any number of hunts may share; with None, in memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._written = folder / "trials-v1", 0
-        self._prune()
+    def __init__(self, folder: Path | None = None) -> None:
+        self._entries: Any = {}
+        with suppress(*_UNUSABLE):
+            self._entries = _open(folder / "nodes-v1") if folder else {}
+        self.is_lasting = folder is not None
 
-    def get(self, key: str, kind: Any) -> Any:
-        """The value, as the type `kind`, or None."""
-        import msgspec
-
-        with suppress(OSError, msgspec.MsgspecError):
-            with (path := self._path(key)).open("rb") as file:
-                checksum, data = file.read(32), file.read(MAX_BYTES)
-            if checksum == _checksum(key, data):
-                with suppress(OSError):  # the folder may be read-only
-                    os.utime(path)
-                return msgspec.msgpack.decode(data, type=kind)
+    def was_right(self, key: str) -> bool | None:
+        with suppress(*_UNUSABLE):
+            return {0: False, 1: True}.get(self._entries.get(key))
         return None
 
-    def put(self, key: str, value: Any) -> None:
-        import msgspec
-
-        with suppress(OSError, UnicodeError):
-            data = msgspec.msgpack.encode(value)
-            self._folder.mkdir(parents=True, exist_ok=True)
-            (draft := self._path(uuid4().hex)).write_bytes(_checksum(key, data) + data)
-            draft.replace(self._path(key))
-        self._written += 1
-        if not self._written % _PRUNE_EVERY:
-            self._prune()
-
-    def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.trial"
-
-    def _prune(self) -> None:
-        """Beyond the limit, the entries that were used longest ago go."""
-        entries, total = [], 0
-        for path in self._folder.glob("*.trial"):
-            with suppress(OSError):
-                entries.append((path.stat(), path))
-        for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            if (total := total + max(stat.st_size, _BLOCK)) > MAX_BYTES:
-                with suppress(OSError):
-                    path.unlink()
+    def note(self, key: str, is_right: bool) -> None:
+        with suppress(*_UNUSABLE):
+            self._entries[key] = int(is_right)
 
 
-def _checksum(key: str, data: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + data).digest()
+def _open(folder: Path) -> Any:
+    import diskcache
+
+    class NoPickles(diskcache.Disk):  # type: ignore[misc]
+        def fetch(self, mode: int, filename: str, value: Any, read: bool) -> Any:
+            return value
+
+    return diskcache.Cache(str(folder), disk=NoPickles, size_limit=MAX_BYTES)

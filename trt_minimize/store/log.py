@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from trt_minimize.settings import plain
-from trt_minimize.store.cache import TrialCache
 
 
 def digest(value: Any) -> str:
@@ -17,20 +16,18 @@ def digest(value: Any) -> str:
 
 
 class TrialLog:
-    """With no `path`, it writes no lines. With a `cache`, outcomes are also kept for later hunts."""
+    """With no `path`, it writes no lines."""
 
-    def __init__(self, path: Path | None = None, cache: Path | None = None) -> None:
-        self.cache, self.recalled = TrialCache(cache) if cache else None, 0
+    def __init__(self, path: Path | None = None) -> None:
         self._path, self._lock, self._opened = path, threading.Lock(), time.monotonic()
         if path:
             path.write_bytes(b"")
 
-    def append(self, key: str, trial: Any, outcome: Any, asked: float | None) -> None:
-        """`asked` is when the trial went to the pool, or None if its outcome came from the cache."""
-        self.recalled += asked is None
+    def append(self, key: str, kind: str, trial: Any, outcome: Any, asked: float) -> None:
+        """`asked` is when the trial went to the pool."""
         if self._path:
-            times = [round(each - self._opened, 2) for each in (asked, time.monotonic())] if asked else None
-            entry = {"hash": key, "kind": type(trial).__name__, "trial": trial, "outcome": outcome, "seconds": times}
+            times = [round(each - self._opened, 2) for each in (asked, time.monotonic())]
+            entry = {"hash": key, "kind": kind, "trial": trial, "outcome": outcome, "seconds": times}
             self.write(json.dumps(plain(entry)) + "\n")
 
     def write(self, lines: str) -> None:

@@ -1,4 +1,4 @@
-"""How much memory each trial needs, and how much a hunt may use. The factors fit a Llama built by TensorRT-RTX."""
+"""How much memory each trial needs, and how much a hunt may use."""
 
 import gc
 from collections.abc import Collection, Iterable
@@ -15,7 +15,6 @@ from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
 
 _PROCESS = Memory(0.5 * GIB, 0.6 * GIB)  # torch, the backend and a CUDA context
-_TENSORRT_COPIES = Memory(3.0, 2.0)  # of each weight that is being built
 _VALUE_COPIES = 8  # of a cut's inputs: they and as many outputs, in both dtypes, on both sides
 _GROWTH = 1.4  # without a cap, a hunt may use this many times what the user's own build does
 _LEAST = Memory(12 * GIB, 12 * GIB)  # or this much, so that small models keep every worker busy
@@ -35,8 +34,7 @@ def need(program: Program | None, names: Collection[str] | None, settings: Setti
 def _need(weights: int, values: int, settings: Settings) -> Memory:
     if torch.device(settings.device or "cpu").type != "cuda":
         return Memory(weights + values)
-    copies = _TENSORRT_COPIES if settings.backend == "tensorrt" else Memory(1.0, 1.0)
-    return copies * weights + Memory(0, values)
+    return Memory(*settings.compiler.weight_copies) * weights + Memory(0, values)
 
 
 def check_weights(pool: Pool, weights: Iterable[Tensor], settings: Settings) -> None:

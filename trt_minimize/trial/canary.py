@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from trt_minimize.backends import is_plug_in, open_backend
+from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Backend, Source, Traits
 from trt_minimize.backends.generic import Function
 from trt_minimize.compare import Rule, compare
@@ -52,7 +52,7 @@ class Canary:
 
 def warm_up(settings: Settings, pool: Pool, hooks: Hooks | None = None) -> None:
     """Have every worker open the backend before its next trial."""
-    plug_in = settings.backend if is_plug_in(settings.backend) else None
+    plug_in = None if settings.compiler.form else settings.backend
     isolation, seconds = (settings.imports, plug_in, settings.device), settings.timeout + _IMPORT_SECONDS[not plug_in]
     watch_reads(sources := backend_sources(settings), pool.folder)
     pool.set_up(partial(_open, settings, hooks or Hooks(), sources, pool.folder), seconds, isolation)

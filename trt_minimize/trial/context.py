@@ -6,20 +6,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import cloudpickle
 import torch
 
 from trt_minimize.backends.base import Backend, InvalidCut
+from trt_minimize.compare import Rule, lowest
 from trt_minimize.errors import InputError
-from trt_minimize.executor.memory import GIB
 from trt_minimize.executor.reply import failure
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph import cuts
+from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Graph, Node, resolve
-from trt_minimize.graph.precision import Plan
+from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Program, Reader
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.judge.judge import Judge, Values
@@ -28,8 +30,6 @@ from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Settings, Variant
 from trt_minimize.store.log import digest
 from trt_minimize.trial.canary import backend_for
-
-LARGE = 2 * GIB  # of weights
 
 
 class Failed(Exception):
@@ -77,14 +77,6 @@ class Context:
         return self.case.saved.program is None and self.case.saved.module is None
 
     @cached_property
-    def is_large(self) -> bool:
-        """Whether the model is large, and is judged by a rule under which one error can be subtracted from another."""
-        program, hooks = self.functional, self.hooks
-        if program is None or self.settings.metrics or hooks.compare or hooks.reference or program.quantized:
-            return False
-        return program.nbytes(program.graph.constants) > LARGE
-
-    @cached_property
     def backend(self) -> Backend:
         backend = backend_for(self.settings, self.hooks)
         for op in self.searched.graph.ops() if self.searched else ():
@@ -103,7 +95,7 @@ class Context:
     @cached_property
     def judge(self) -> Judge:
         assert self.functional
-        plan = self.lowering.plan if self.functional is self.searched else Plan(self.functional)
+        plan = self.lowering.plan if self.functional is self.searched else Dtypes(self.functional)
         return Judge(self.functional, plan, self.settings, self.hooks, self.backend.traits, self._alone)
 
     @cached_property
@@ -111,8 +103,19 @@ class Context:
         """The outputs of the functional graph that the verdict depends on."""
         return [name for name in self.program.graph.outputs if self.builds_our_graph or name in self.program.shown]
 
-    def with_program(self, program: Program) -> "Context":
-        return replace(self, searched=program)
+    @cached_property
+    def rule(self) -> Rule:
+        """For a result of the whole model of which nothing more is known."""
+        return Rule(lowest(self.case.rounding, *self._narrow), rtol=self.settings.rtol, atol=self.settings.atol)
+
+    def widened(self, got: Values, expected: Values) -> dict[str, Any]:
+        """The results that are `expected`. The lowered side may give a float in its own precision."""
+        pairs = ((label, got[label], x) for label, x in expected.items())
+        return {k: y.to(x.dtype) if y.dtype in self._narrow and x.is_floating_point() else y for k, y, x in pairs}
+
+    @property
+    def _narrow(self) -> tuple[torch.dtype | None, ...]:
+        return DTYPES.get(self.settings.precision or ""), self.backend.traits.rounding
 
     def cut(self, names: Collection[str] | None, also: Collection[str] = ()) -> Cut:
         return cuts.whole(self.program) if names is None else cuts.cut(self.program, names, also)

@@ -1,33 +1,34 @@
-"""Calling a lowered model as its user would, and comparing what they would see with the reference."""
+"""Trials that call a lowered model as its user would, and compare what they would see with the reference."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.compare import compare
 from trt_minimize.executor.reply import tally
 from trt_minimize.frontend.case import LATER_CALLS, observe, outputs_among
 from trt_minimize.frontend.prepare import labelled_outputs
 from trt_minimize.graph import cuts
-from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.layout import identical
 from trt_minimize.graph.program import Call
 from trt_minimize.judge.caller import ask_compare_fn
-from trt_minimize.judge.judge import on_varied_call
-from trt_minimize.judge.metrics import by_metrics, cosine_error, looks_like_scores, top1_error
+from trt_minimize.judge.metrics import agreement, by_metrics, looks_like_scores
+from trt_minimize.judge.varied import on_varied_call
 from trt_minimize.outcome import Agreement, Gap, Outcome, Status
 from trt_minimize.runtime.hybrid import Hybrid
-from trt_minimize.settings import Variant
+from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.store.log import digest
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.score import Score, make_calls
 
 Results = dict[str, Tensor]  # of one call, by their labels
-Judged = Callable[[int, Results, Results], Results]  # (a call's index, PyTorch's, the model's) -> what is to be judged
+USERS = "users"  # the name under which the results of the user's own build are kept
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,34 @@ class Model:
     """A lowered model, with its state as it is before the first call."""
 
     call: Callable[..., Any]
-    coverage: Callable[
-        [], tuple[bool, frozenset[str]]
-    ]  # whether anything is lowered, and the user's nodes that are not
-    cast: bool = False  # it takes its inputs in the hunt's precision
-    hybrid: Hybrid | None = None
+    coverage: Callable[[], tuple[bool, frozenset[str]]]  # whether anything is lowered, and the nodes that are not
+    hybrid: Hybrid | None = None  # without one, it takes its inputs in the hunt's precision
+
+
+def whole(context: Context, variant: Variant = PLAIN, keep: bool = False) -> Outcome:
+    """The user's own build, called as they call it. It gives the verdict."""
+    outcome = run_model(context, partial(users_build, context, variant), USERS if keep else None)[0]
+    return replace(outcome, basis="build")
+
+
+def in_place(context: Context, nodes: frozenset[str], variant: Variant = PLAIN, keep: bool = False) -> Outcome:
+    """The model with only `nodes` lowered. Its results may be kept, under `name_of(nodes)`."""
+    held = context.program.nodes.keys() - nodes - context.program.helpers
+    name = name_of(context, nodes) if keep else None
+    return run_model(context, partial(partly_lowered, context, held, variant), name)[0]
+
+
+def rejudge(context: Context, files: Mapping[str, Path]) -> Outcome:
+    """What a script's own build gave for some samples, judged with the named rules too. It costs no build."""
+    case = context.case
+    names = {f"input {at}": f"input {name}" for at, name in enumerate(case.names)}
+    first = {call.sample: at for at, call in reversed(list(enumerate(case.calls)))}
+    loaded = ((first[sample], torch.load(file, map_location=case.device)) for sample, file in files.items())
+    return judge_results(context, ((at, {names.get(k, k): x for k, x in got.items()}) for at, got in loaded))
+
+
+def name_of(context: Context, nodes: frozenset[str]) -> str:
+    return digest([context.digest, nodes])
 
 
 def users_build(context: Context, variant: Variant) -> Model:
@@ -50,7 +74,7 @@ def users_build(context: Context, variant: Variant) -> Model:
     cuda_graphs = None if variant.uncaptured else context.settings.cuda_graphs
     lowered = context.backend.build(context.case, dict(variant.options), cuda_graphs)
     has_nodes = context.searched is None or bool(context.searched.graph.nodes)
-    return Model(lowered.run, lambda: (lowered.compiled and has_nodes, lowered.left), cast=True)
+    return Model(lowered.run, lambda: (lowered.compiled and has_nodes, lowered.left))
 
 
 def partly_lowered(context: Context, held: Collection[str], variant: Variant) -> Model:
@@ -62,101 +86,79 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
     )
 
 
-def only_lowered(context: Context, nodes: frozenset[str], variant: Variant) -> Model:
-    return partly_lowered(context, context.program.nodes.keys() - nodes - context.program.helpers, variant)
-
-
-def run_model(
-    context: Context, build: Callable[[], Model], judged: Judged | None = None
-) -> tuple[Outcome, Model | None]:
+def run_model(context: Context, build: Callable[[], Model], keep: str | None = None) -> tuple[Outcome, Model | None]:
     """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built."""
     _ = context.backend  # its errors are the user's set-up, and no failure of a build
-    run = _Run(context, build, judged)
-    if broken := make_calls(context.case.calls, run.call):
+    calls = _Calls(context, build, keep)
+    if broken := make_calls(context.case.calls, calls.make):
         return broken, None
-    run.look_back(0)
-    assert run.model
-    compiled, left = run.model.coverage()
-    return replace(run.score.outcome(compiled), left=left, agreement=run.agreement), run.model
+    calls.look_back(0)
+    assert calls.model
+    compiled, left = calls.model.coverage()
+    return replace(calls.score.outcome(compiled), left=left, agreement=calls.agreement), calls.model
 
 
-def judge_saved(context: Context, files: Mapping[str, Path]) -> Outcome:
-    """Each file has the results of a sample's first call, with the inputs labelled by their places."""
-    case, run = context.case, _Run(context, lambda: Model(list, lambda: (True, frozenset())), None)
-    names = {f"input {at}": f"input {name}" for at, name in enumerate(case.names)}
-    for sample, file in files.items():
-        index, call = next((at, call) for at, call in enumerate(case.calls) if call.sample == sample)
-        got = {names.get(label, label): x for label, x in torch.load(file, map_location=case.device).items()}
-        expected = {label: case.expected(call)[label] for label in case.labels[call.values]}
-        if got.keys() != expected.keys():
+def judge_results(context: Context, results: Iterable[tuple[int, Results]]) -> Outcome:
+    """Each is what a build gave in the call of that index."""
+    score = Score(context.case.calls)
+    for index, got in results:
+        if got.keys() != (expected := context.case.reference(call := context.case.calls[index])).keys():
             return Outcome(Status.MISMATCH)
-        got = {label: run._widened(got[label], expected[label]) for label in got}
-        run.score.add(index, run._gaps(call, expected, got).values())
-    return run.score.outcome(lowered=True)
+        score.add(index, _gaps(context, call, expected, context.widened(got, expected)).values())
+    return score.outcome(lowered=True)
 
 
-class _Run:
-    def __init__(self, context: Context, build: Callable[[], Model], judged: Judged | None) -> None:
+class _Calls:
+    def __init__(self, context: Context, build: Callable[[], Model], keep: str | None) -> None:
         self.model: Model | None = None
-        self.agreement = Agreement()
-        self._measured: set[str] = set()
-        self.score = Score(context.case.calls)
-        self._context, self._case, self._build, self._judged = context, context.case, build, judged
-        self._recent: deque[tuple[int, dict[str, Tensor], dict[str, Tensor]]] = deque()
+        self.agreement, self.score = Agreement(), Score(context.case.calls)
+        self._context, self._case, self._build, self._keep = context, context.case, build, keep
+        self._recent: deque[tuple[int, Results, Results]] = deque()
         self._failed_build: Exception | None = None
-        settings, floor = context.settings, context.backend.traits.rounding
-        self._narrow = DTYPES.get(settings.precision or ""), floor
-        self._rule = Rule(lowest(self._case.rounding, *self._narrow), rtol=settings.rtol, atol=settings.atol)
 
-    def call(self, index: int, call: Call) -> None:
-        case = self._case
-        with self._context.lowered_side():
+    def make(self, index: int, call: Call) -> None:
+        context, case, expected = self._context, self._case, self._case.reference(call)
+        with context.lowered_side():
             model = self._model_for(call)
-            arguments = case.arguments(call, model.cast)
+            arguments = case.arguments(call, cast=not model.hybrid)
             live = observe(model.call, arguments, case.names)
-            expected = {label: case.expected(call)[label] for label in case.labels[call.values]}
             if (count := len(outputs_among(live))) != (wanted := len(outputs_among(expected))):
                 raise RuntimeError(f"the lowered graph returned {count} outputs where {wanted} were expected")
         inputs = {f"input {name}": tensor for name, tensor in case.named(arguments).items()}
         for label in live.keys() - expected.keys():  # an input that only the lowered model writes to
             expected[label] = case.named(case.arguments(call))[label.removeprefix("input ")]
-        got = {label: self._widened((inputs | live)[label], expected[label]) for label in expected}
-        got = self._judged(index, expected, got) if self._judged else got
-        for label, gap in self._gaps(call, expected, got).items():
+        got = context.widened(inputs | live, expected)
+        for label in got if self._keep else ():
+            case.kept(str(self._keep), index)[label] = got[label]
+        state = model.hybrid.state if model.hybrid and context.builds_our_graph and not context.program.original else {}
+        for label, gap in _gaps(context, call, expected, got, state).items():
             said = f"After call {index + 1}, {label} is not what PyTorch leaves in it." if label in inputs else ""
             self.score.add(index, [gap], said)
-        if call.sample not in self._measured:
-            self._measured.add(call.sample)
-            self._measure(expected, got)
+        if all(earlier.sample != call.sample for earlier in case.calls[:index]):
+            self._measure({label: (expected[label], got[label]) for label in outputs_among(expected)})
         self._recent.append((index, live, {label: live[label].clone() for label in outputs_among(live)}))
         self.look_back(LATER_CALLS)
 
     def look_back(self, keep: int) -> None:
         """Compare earlier outputs again: a later call may have overwritten them."""
+        context = self._context
         while len(self._recent) > keep:
             index, live, before = self._recent.popleft()
             later, call = self._case.expected_later(index), self._case.calls[index]
             # In functional form no output is a view of the state, so it is not expected to follow the state.
-            follows = not (self.model and self.model.hybrid and not self._context.program.original)
+            follows = not (self.model and self.model.hybrid and not context.program.original)
             for label in before:
                 if (follows and label in later) or not identical(live[label], before[label]):
                     expected = (later if label in later else self._case.expected(call))[label]
-                    gap = compare(expected, self._widened(live[label], expected), self._rule)
+                    gap = compare(expected, context.widened(live, {label: expected})[label], context.rule)
                     said = f"After later calls, {label} of call {index + 1} is not what it is in PyTorch."
                     self.score.add(index, [] if gap.ok else [gap], said)
 
-    def _measure(self, expected: Mapping[str, Tensor], got: Mapping[str, Tensor]) -> None:
-        alike = (label for label in outputs_among(expected) if got[label].shape == expected[label].shape)
-        pairs = {label: (expected[label], got[label].to(expected[label].device)) for label in alike}
-        program, before = self._context.functional, self.agreement
+    def _measure(self, pairs: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        program = self._context.functional
         names = labelled_outputs(program) if program else {}
-        scores = [
-            pair for at, pair in pairs.items() if program and at in names and looks_like_scores(program, names[at])
-        ]
-        if any(a.is_floating_point() for a, _ in pairs.values()):
-            cosine, (wrong, rows) = 1 - cosine_error(list(pairs.values()))[0], top1_error(scores)
-            least = cosine if before.cosine is None else min(cosine, before.cosine)
-            self.agreement = Agreement(least, before.top1 + round((1 - wrong) * rows), before.rows + rows)
+        scores = [x for at, x in pairs.items() if program and at in names and looks_like_scores(program, names[at])]
+        self.agreement = agreement(self.agreement, list(pairs.values()), scores)
 
     def _model_for(self, call: Call) -> Model:
         if self._failed_build:
@@ -171,37 +173,33 @@ class _Run:
                 raise
         return self.model
 
-    def _widened(self, got: Tensor, expected: Tensor) -> Tensor:
-        return got.to(expected.dtype) if got.dtype in self._narrow and expected.is_floating_point() else got
 
-    def _gaps(self, call: Call, expected: Mapping[str, Tensor], got: Mapping[str, Tensor]) -> dict[str, Gap]:
-        """By the functional graph, where it tells what each value has been through; else by the model as a whole."""
-        context, gaps = self._context, {}
-        if program := context.functional:
-            labels = {name: label for label, name in labelled_outputs(program).items() if label in got}
-            values = {name: got[label] for name, label in labels.items()}
-            values |= {
-                name: x.reshape(()) for name, x in values.items() if program.values[name].number and x.numel() == 1
-            }
-            if context.builds_our_graph and self.model and self.model.hybrid and not context.program.original:
-                values = {program.mutations[name]: x for name, x in self.model.hybrid.state.items()} | values
-            reference = {name: expected[label] for name, label in labels.items()}
-            judged = context.judge.gaps(cuts.whole(program), call, values, reference)
-            gaps = {labels.get(name, name): gap for name, gap in judged.items()}
-            if context.settings.metrics:
-                got = {label: value for label, value in got.items() if label not in labelled_outputs(program)}
-        elif context.settings.metrics:
-            pairs = [(expected[label], got[label]) for label in got]
-            return by_metrics(context.settings.metrics, pairs, [], call.varied)
-        rest = [label for label in got if label not in gaps]
-        if context.hooks.compare and not program:
-            return {"outputs": ask_compare_fn(context.hooks.compare, rest, rest, expected, got)}
-        for label in rest:
-            value = (
-                got[label].reshape(())
-                if got[label].numel() == 1 and not expected[label].dim() and program
-                else got[label]
-            )
-            gap = compare(expected[label], value, self._rule)
-            gaps[label] = on_varied_call(gap, expected[label], value, self._rule) if call.varied else gap
-        return gaps
+def _gaps(
+    context: Context, call: Call, expected: Results, got: Results, state: Results | None = None
+) -> dict[str, Gap]:
+    """By the functional graph, where it tells what each value has been through; else by the model as a whole."""
+    gaps, metrics = {}, context.settings.metrics
+    if program := context.functional:
+        got = {label: x.reshape(()) if _is_number(context, label) and x.numel() == 1 else x for label, x in got.items()}
+        labels = {name: label for label, name in labelled_outputs(program).items() if label in got}
+        values = {program.mutations[name]: x for name, x in (state or {}).items()}
+        values |= {name: got[label] for name, label in labels.items()}
+        reference = {name: expected[label] for name, label in labels.items()}
+        judged = context.judge.gaps(cuts.whole(program), call, values, reference)
+        gaps = {labels.get(name, name): gap for name, gap in judged.items()}
+        got = {label: x for label, x in got.items() if not (metrics and label in labelled_outputs(program))}
+    elif metrics:
+        return by_metrics(metrics, [(expected[label], got[label]) for label in got], [], call.varied)
+    elif context.hooks.compare:
+        return {"outputs": ask_compare_fn(context.hooks.compare, list(got), list(got), expected, got)}
+    for label in got.keys() - gaps.keys():
+        gap = compare(expected[label], got[label], context.rule)
+        gaps[label] = on_varied_call(gap, expected[label], got[label], context.rule) if call.varied else gap
+    return gaps
+
+
+def _is_number(context: Context, label: str) -> bool:
+    """A size or a literal, which a backend may give as a tensor of one element."""
+    assert context.functional
+    name = labelled_outputs(context.functional).get(label)
+    return label.startswith("output") and (name is None or context.functional.values[name].number)

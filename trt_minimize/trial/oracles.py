@@ -6,37 +6,40 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
+from trt_minimize.executor.pool import Lazy
 from trt_minimize.graph.ir import REGIONS
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.classify import Findings
 from trt_minimize.search.evidence import Evidence
+from trt_minimize.search.findings import Findings
 from trt_minimize.search.problem import NONE, NodeSet, Ranking, Topology
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trial.parts import Combined, split
+from trt_minimize.trial import direct, likeness, probes
 from trt_minimize.trial.runner import Runner
-from trt_minimize.trial.sensitivity import Sensitivity
-from trt_minimize.trial.specs import InPlace, OnlyRounds, Probe, Rank, Scan, Trial, Verify, Whole
+from trt_minimize.trial.sensitivity import Sensitivity, rank
 
 _CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
 _BYTES_PER_COST = 2**22
+LARGE, _MANY_NODES = 2 * 2**30, 100  # a second build of so many bytes of weights, or of so many nodes, is dear
 
 
 class GraphOracle(ABC):
     """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
 
-    faithful = False
-    notes: tuple[str, ...] = ()  # for the report, on how it came by its answers
+    given: NodeSet = NONE  # culprits that another graph has shown, which are always held
 
     def __init__(self, runner: Runner, verdict: Runner) -> None:
         self.runner, self.context, self.program = runner, runner.context, runner.context.program
         self.everything = frozenset(range(len(self.program.units)))
-        self.verdict = verdict
+        self.verdict, self.submit = verdict, runner.submit
 
-    def submit(self, trial: Trial) -> Future[Any]:
-        return self.runner.submit(trial)
+    @property
+    def is_users_graph(self) -> bool:
+        return self.verdict is self.runner and (self.context.builds_our_graph or not self.context.is_whole_model)
+
+    @property
+    def allows_reproduction(self) -> bool:
+        return False
 
     def names(self, nodes: NodeSet) -> frozenset[str]:
         return frozenset(name for index in nodes for name in self.program.units[index])
@@ -65,7 +68,7 @@ class GraphOracle(ABC):
         return Topology(tuple(producers), tuple(costs), tuple(families), replaceable=views, quantized=quantized)
 
     def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
-        return self.verdict.submit(Whole(variant, attempt=attempt))
+        return self.verdict.submit(direct.whole, variant, variant == PLAIN and not attempt, attempt=attempt)
 
     def left(self, whole: Outcome) -> NodeSet:
         return self.made_from(whole.left)
@@ -77,10 +80,28 @@ class GraphOracle(ABC):
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]: ...
 
     @abstractmethod
-    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]: ...
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]: ...
+
+    def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
+        names, built = self.names(nodes | self.given), self._in_place(nodes | self.given)
+
+        def compared() -> Outcome:
+            users, is_all = self.whole().result(), nodes | self.given == self.everything
+            if users.message or users.rate or not (users.gap and users.gap.relative_l2):  # all NaN looks alike
+                return Outcome(Status.UNKNOWN)
+            if not (ours := built.result()).gap or ours.rate:
+                return Outcome(Status.UNKNOWN)
+            trial = (likeness.resemble, names, users.calls) if is_all else (likeness.reproduce, names)
+            return self.submit(*trial, lowers=()).result()  # type: ignore[no-any-return]
+
+        return Lazy(compared)
 
     def probe_carrying(self, nodes: NodeSet) -> Future[Outcome]:
-        return self.submit(Probe(self.names(nodes), carry=True))
+        return self.submit(probes.probe, names := self.names(nodes), PLAIN, (), True, lowers=names)
+
+    def _in_place(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        names, keep = self.names(nodes), variant == PLAIN and not attempt
+        return self.submit(direct.in_place, names, variant, keep, attempt=attempt, lowers=names)
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         return False
@@ -90,45 +111,42 @@ class GraphOracle(ABC):
 
 
 class FunctionalOracle(GraphOracle):
-    def __init__(self, runner: Runner, verdict: Runner | None, faithful: bool, partitions: bool = False) -> None:
-        """With no `verdict`, the functional graph stands for the user's build. `partitions` is the backend's trait."""
-        super().__init__(runner, verdict or runner)
-        self._stands_alone, self._partitions = verdict is None, partitions
-        self._is_verdict = verdict is runner and runner.context.builds_our_graph
-        self.faithful = faithful or self._is_verdict or self._stands_alone
-
-    def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
-        return self.verify(NONE, attempt) if self._stands_alone else super().whole(attempt, variant)
-
-    def left(self, whole: Outcome) -> NodeSet:
-        return NONE if self._stands_alone else super().left(whole)
+    @property
+    def allows_reproduction(self) -> bool:
+        """A whole build is dear, and the rule is one under which an error can be subtracted from another."""
+        context, program = self.context, self.program
+        is_slow = context.settings.compiler.builds_slowly and len(program.units) >= _MANY_NODES
+        is_plain = not (
+            context.settings.metrics or context.hooks.compare or context.hooks.reference or program.quantized
+        )
+        is_dear = is_slow or program.nbytes(program.graph.constants) > LARGE
+        return is_dear and is_plain and context.is_whole_model and not context.settings.thorough
 
     def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
-        return self.submit(Scan(tuple(self.program.units[index] for index in pack)))
+        units = tuple(self.program.units[index] for index in pack)
+        return self.submit(probes.scan, units, lowers=self.names(frozenset(pack)))
 
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
         if nodes == self.everything and len(nodes) > 1 and variant == PLAIN:
             return self.verify(NONE, attempt)
-        return self.submit(Probe(self.names(nodes), variant, attempt=attempt))
+        return self.submit(probes.probe, names := self.names(nodes), variant, attempt=attempt, lowers=names)
 
-    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
-        if self._is_verdict and not held:
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        if held:
+            lowered = self.names(self.everything - held)
+            return self.submit(probes.verify, self.names(held), attempt=attempt, lowers=lowered)
+        if self.is_users_graph:
             return self.whole(attempt)
-        names = self.names(held)
-        in_one_build = partial(self.submit, Verify(names, attempt=attempt))
-        parts = split(self.program, names) if in_parts and self._partitions and held else []
-        if len(parts) < 2:
-            return in_one_build()
-        everything = self.names(self.everything)
-        return Combined([self.submit(Verify(everything - part, attempt=attempt)) for part in parts], in_one_build)
+        return self._in_place(self.everything, attempt)
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
-        return self.submit(OnlyRounds(self.names(producers), self.names(frozenset([consumer])))).result() is True
+        before, last = self.names(producers), self.names(frozenset([consumer]))
+        return self.submit(probes.only_rounds, before, last, lowers=before | last).result() is True
 
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         program = self.program
-        named = tuple((name, error) for unit, error in errors.items() for name in program.units[unit])
-        found = self.submit(Rank(named, program.calls[min(failure.calls, default=0)])).result()
+        named = {name: error for unit, error in errors.items() for name in program.units[unit]}
+        found = self.submit(rank, named, program.calls[min(failure.calls, default=0)]).result()
         if not isinstance(found, Sensitivity):
             return None
         # A value is rounded unless its readers keep it wide too, so they follow it.
@@ -142,11 +160,20 @@ class FunctionalOracle(GraphOracle):
         return Ranking(order, found.error, [] if found.near_tie else left, found.near_tie, found.exact_tie)
 
 
+class DecomposedOracle(FunctionalOracle):
+    """A finer graph of the model or of a part of it. Nobody has built it before, so it stands for itself."""
+
+    def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        return self.verify(NONE, attempt)
+
+    def left(self, whole: Outcome) -> NodeSet:
+        return NONE
+
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return super().verify(held, attempt) if held else self.submit(probes.probe, None, attempt=attempt)
+
+
 class OriginalOracle(GraphOracle):
-    """The units `given` are culprits that the functional graph has shown, and are always held."""
-
-    given: NodeSet = NONE
-
     def differences(self) -> tuple[NodeSet, NodeSet]:
         """The units that the functional graph has in another form, and those of them that the caller can see."""
         program, inner, outer = self.program, set(), set()
@@ -162,14 +189,12 @@ class OriginalOracle(GraphOracle):
 
     def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
         """Nodes cannot share a graph here, so each is tried by itself."""
-        refusal: Future[list[Outcome] | Outcome] = Future()
-        refusal.set_result(Outcome(Status.UNKNOWN))
-        return refusal
+        return Lazy(lambda: Outcome(Status.UNKNOWN))
 
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
-        return self.submit(InPlace(self.names(nodes - self.given), variant, attempt=attempt))
+        return self._in_place(nodes - self.given, attempt, variant)
 
-    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
         return self.probe(self.everything - held, attempt)
 
 

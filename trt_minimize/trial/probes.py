@@ -19,20 +19,29 @@ from trt_minimize.graph.program import Call, Reader
 from trt_minimize.judge.judge import Values
 from trt_minimize.outcome import Effect, Gap, Outcome, Status
 from trt_minimize.runtime.engine import Engine
-from trt_minimize.settings import Variant
+from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.direct import in_place
 from trt_minimize.trial.score import Score, make_calls
 
 _MOST_KEPT = 2**30  # bytes of weights that stay on the device between the runs of a verification
 
 
 def probe(
-    context: Context, names: Collection[str] | None, variant: Variant, also: Collection[str], carry: bool
+    context: Context,
+    nodes: Collection[str] | None,
+    variant: Variant = PLAIN,
+    also: Collection[str] = (),
+    carry: bool = False,
 ) -> Outcome:
-    cut = context.cut(names, also)
+    """`nodes`, or with None the whole graph, lowered as one. The values `also` are compared too.
+
+    With `carry`, the outputs of earlier such probes take the place of recorded inputs.
+    """
+    cut = context.cut(nodes, also)
     if not cut.graph.outputs:
         return Outcome(Status.MATCH)
-    run = _Run(context, context.engine(cut, variant), [cut])
+    run = _Cuts(context, context.engine(cut, variant), [cut])
 
     def carrying(call: Call, recorded: Reader) -> Iterator[Values]:
         carried = context.program.store(f"carried-{call.values}")
@@ -46,8 +55,9 @@ def probe(
 
 
 def scan(context: Context, units: Sequence[Collection[str]]) -> list[Outcome] | Outcome:
+    """Many units in one graph, each on its own recorded inputs. It gives an outcome for each, or one for all."""
     islands = [context.cut(unit) for unit in units]
-    return _Run(context, context.engine(cuts.pack(islands, context.program)), islands).outcomes()
+    return _Cuts(context, context.engine(cuts.pack(islands, context.program)), islands).outcomes()
 
 
 def verify(context: Context, held: Collection[str]) -> Outcome:
@@ -57,10 +67,8 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
     until each has passed through all the held nodes before it. The outputs of every run are judged.
     """
     program = context.program
-    if not held:
-        return probe(context, None, Variant(), (), carry=False)
     cut = context.cut([name for name in program.nodes if name not in held and name not in program.helpers])
-    run = _Run(context, context.engine(cut), [context.cut(None)])
+    run = _Cuts(context, context.engine(cut), [context.cut(None)])
     reached = (node.name for node in cuts.downstream(program, cut.graph.outputs) if node.name in held)
     in_pytorch = cuts.nodes_to_run(program, {*reached, *program.helpers.intersection(program.graph.outputs)})
     results = [node.name for node in in_pytorch if node.name in program.values]
@@ -89,10 +97,14 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
                 break
 
     result = run.outcomes(hybrid)
-    return result if isinstance(result, Outcome) else result[0]
+    outcome, values = result if isinstance(result, Outcome) else result[0], map(program.values.get, held)
+    if outcome.status.right and context.is_whole_model and any(v and (v.number or v.data_dependent) for v in values):
+        # One graph is built again for each such value, which hides a fault that takes a second call to show.
+        return in_place(context, frozenset(program.nodes).difference(held))
+    return outcome
 
 
-class _Run:
+class _Cuts:
     """One engine over all the calls, judged as the cuts `parts`."""
 
     def __init__(self, context: Context, engine: Engine, parts: Sequence[Cut]) -> None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,7 +20,6 @@ from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import partly_lowered, run_model
 from trt_minimize.trial.oracles import FunctionalOracle
 from trt_minimize.trial.score import Score
-from trt_minimize.trial.specs import Lasting, Trial
 
 _OUTLIER = 10.0  # times the root mean square; the largest of a million normal values is 5 times
 
@@ -43,58 +41,41 @@ class QuantizationOracle(FunctionalOracle):
     def quantizers(self, nodes: NodeSet) -> frozenset[str]:
         return frozenset(name for name in self.names(nodes) if self.program.nodes[name].quantizes)
 
-    def verify(self, held: NodeSet, attempt: int = 0, in_parts: bool = True) -> Future[Outcome]:
-        return self.submit(Unquantized(self.quantizers(held), attempt=attempt))
+    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return self.submit(_unquantized, self.quantizers(held), attempt=attempt)
 
     def simulate(self, quantized: NodeSet) -> Future[Outcome]:
-        return self.submit(Simulate(self.quantizers(quantized)))
+        return self.submit(_simulate, self.quantizers(quantized))
 
     def describe_loss(self, layer: NodeSet) -> str:
-        text = self.submit(DescribeLoss(self.quantizers(layer))).result()
+        text = self.submit(_describe_loss, self.quantizers(layer)).result()
         return text if isinstance(text, str) else ""
 
 
-@dataclass(frozen=True)
-class Unquantized(Lasting):
+def _unquantized(context: Context, quantizers: frozenset[str]) -> Outcome:
     """The whole model, built without these quantizers."""
-
-    quantizers: frozenset[str]
-
-    def run(self, context: Context) -> Outcome:
-        return run_model(context, partial(partly_lowered, context, (), Variant(unquantized=self.quantizers)))[0]
+    return run_model(context, partial(partly_lowered, context, (), Variant(unquantized=quantizers)))[0]
 
 
-@dataclass(frozen=True)
-class Simulate(Lasting):
+def _simulate(context: Context, quantizers: frozenset[str]) -> Outcome:
     """The model in PyTorch with only these quantizers on. Only what depends on them is computed."""
+    program = context.program
+    nodes = cuts.nodes_to_run(program, {*quantizers, *(n.name for n in cuts.downstream(program, quantizers))})
+    changed, score = Cut(Graph((), (), tuple(nodes), tuple(context.judged))), Score(program.distinct_calls)
 
-    quantizers: frozenset[str]
+    def run_node(node: Node, read: Callable[[str], Any]) -> Any:
+        return read(node.operands[0]) if node.quantizes and node.name not in quantizers else call(node, read)
 
-    def run(self, context: Context) -> Outcome:
-        program = context.program
-        nodes = cuts.nodes_to_run(
-            program, {*self.quantizers, *(n.name for n in cuts.downstream(program, self.quantizers))}
-        )
-        changed, score = Cut(Graph((), (), tuple(nodes), tuple(context.judged))), Score(program.distinct_calls)
-
-        def run_node(node: Node, read: Callable[[str], Any]) -> Any:
-            return read(node.operands[0]) if node.quantizes and node.name not in self.quantizers else call(node, read)
-
-        for index, each in enumerate(program.distinct_calls):
-            got = context.judge.run(changed, program.reader(each), run_node)
-            score.add(index, context.judge.gaps(context.cut(None), each, got).values())
-        return score.outcome(lowered=True)
+    for index, each in enumerate(program.distinct_calls):
+        got = context.judge.run(changed, program.reader(each), run_node)
+        score.add(index, context.judge.gaps(context.cut(None), each, got).values())
+    return score.outcome(lowered=True)
 
 
-@dataclass(frozen=True)
-class DescribeLoss(Trial):
+def _describe_loss(context: Context, quantizers: frozenset[str]) -> str:
     """In words, what the noisiest of these quantizers does to its tensor."""
-
-    quantizers: frozenset[str]
-
-    def run(self, context: Context) -> str:
-        with exactly():
-            return min(_measure(context, context.program.nodes[name]) for name in sorted(self.quantizers))[1]
+    with exactly():
+        return min(_measure(context, context.program.nodes[name]) for name in sorted(quantizers))[1]
 
 
 def _measure(context: Context, node: Node) -> tuple[float, str]:

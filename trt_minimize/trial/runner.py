@@ -1,48 +1,62 @@
-"""Sending trials to the pool. No trial runs twice, and each goes into the log when it ends."""
+"""Sending trials to the pool. No trial runs twice, and each goes into the log when it ends.
 
+A trial is a function of a `Context` and of frozen data, which is all that a worker is sent and that the log keeps.
+"""
+
+import inspect
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from trt_minimize.executor.memory import Memory
 from trt_minimize.executor.pool import Pool
+from trt_minimize.graph.program import Program
 from trt_minimize.store.log import TrialLog, digest
 from trt_minimize.trial import budget
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.specs import Trial
 
 
 class Runner:
     def __init__(self, context: Context, pool: Pool, log: TrialLog) -> None:
         self.context, self.pool, self.log = context, pool, log
-        self.futures: dict[str, Future[Any]] = {}
+        self._futures: dict[str, Future[Any]] = {}
+        self._lock = threading.Lock()  # the steps of diagnosis run side by side
 
-    def with_context(self, context: Context) -> "Runner":
-        return Runner(context, self.pool, self.log)
+    def on(self, program: Program) -> "Runner":
+        """One whose trials cut `program`."""
+        same = program is self.context.searched
+        return self if same else Runner(replace(self.context, searched=program), self.pool, self.log)
 
-    def submit(self, trial: Trial) -> Future[Any]:
-        """The future holds what `trial.run` gives, or an `Outcome` if its worker was lost."""
-        key = digest([self.context.digest, type(trial).__name__, trial])
-        if key not in self.futures or self.futures[key].cancelled():
-            self.futures[key] = self.start(key, trial)
-        return self.futures[key]
+    def submit(
+        self, trial: Callable[..., Any], *arguments: Any, attempt: int = 0, lowers: Collection[str] | None = None
+    ) -> Future[Any]:
+        """The future holds what `trial` gives, or an `Outcome` if its worker was lost.
 
-    def start(self, key: str, trial: Trial) -> Future[Any]:
-        context, started = self.context, time.monotonic()
-        need = budget.need(context.searched, trial.lowers(context), context.settings)
-        future = self.pool.submit(partial(_run, trial, context, need), context.settings.timeout, need)
-        on_result(future, lambda result: self.log.append(key, trial, result, started))
-        return future
+        Another `attempt` is another build. `lowers` has the nodes that it builds, if those are not the whole model.
+        """
+        (bound := inspect.signature(trial).bind(context := self.context, *arguments)).apply_defaults()
+        given = dict(list(bound.arguments.items())[1:]) | {"attempt": attempt}
+        key = digest([context.digest, kind := trial.__name__.strip("_").title().replace("_", ""), given])
+
+        def log(done: Future[Any]) -> None:
+            if not (done.cancelled() or done.exception()):
+                self.log.append(key, kind, given, done.result(), started)
+
+        with self._lock:
+            if key not in self._futures or self._futures[key].cancelled():
+                started, need = time.monotonic(), budget.need(context.searched, lowers, context.settings)
+                task = partial(_run, partial(trial, *bound.args), need)
+                self._futures[key] = self.pool.submit(task, context.settings.timeout, need)
+                self._futures[key].add_done_callback(log)
+            return self._futures[key]
 
 
-def on_result(future: Future[Any], then: Callable[[Any], None]) -> None:
-    future.add_done_callback(lambda done: None if done.cancelled() or done.exception() else then(done.result()))
-
-
-def _run(trial: Trial, context: Context, need: Memory) -> Any:
+def _run(trial: Callable[[], Any], need: Memory) -> Any:
     try:
-        return trial.run(context)
+        return trial()
     finally:
         budget.release(need)

@@ -28,9 +28,9 @@ class Sensitivity:
     exact_tie: bool = False  # no rounding is needed to flip it; `shares` then has only that choice and its sources
 
 
-def sensitivity(context: Context, measured: Mapping[str, float], each: Call) -> Sensitivity | None:
+def rank(context: Context, measured: Mapping[str, float], each: Call) -> Sensitivity | None:
     """`measured` is the error of each lowered node by itself. None if PyTorch cannot tell."""
-    run = _Run(context, measured, each)
+    run = _Simulation(context, measured, each)
     try:
         with exactly():
             error, flipped = max((run.simulate(seed) for seed in range(_SIMULATIONS)), key=lambda pair: pair[0])
@@ -45,7 +45,7 @@ def sensitivity(context: Context, measured: Mapping[str, float], each: Call) -> 
     return Sensitivity(error, shares, run.describe_tie(flipped) if flipped else "")
 
 
-class _Run:
+class _Simulation:
     def __init__(self, context: Context, measured: Mapping[str, float], each: Call) -> None:
         self._context, self._program = context, context.program
         self._read = self._program.unboxed(self._program.reader(each))

@@ -34,6 +34,7 @@ _IMPORTS = ("import logging", "import re", "from contextlib import contextmanage
 _ENGINE_CACHE = ("cache_built_engines", "reuse_cached_engines", "engine_cache_dir", "custom_engine_cache")
 _FP32_OPTION = "autocast_excluded_nodes"
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
+_FALLS_BACK = "Under torch.compile, Torch-TensorRT may hide this failure and run the graph in PyTorch."
 _INSTALL = "`pip install torch-tensorrt` or `pip install torch-tensorrt-rtx`, in the version that matches torch"
 
 
@@ -75,7 +76,8 @@ class TensorRT(Backend):
                 effective | {"enable_autocast": False} if settings.route == "compile" else effective, version
             ),
             notes=tuple(trt_options.ignored(given, version)),
-            partitions=True,
+            on_build_error=_FALLS_BACK if settings.route == "compile" else "",
+            call="compiled = torch_tensorrt.dynamo.compile(exported, inputs, {})",
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             rounding_remedies=("disable_tf32", "use_fp32_acc"),
             for_fp32=("disable_tf32",),

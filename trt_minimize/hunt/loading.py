@@ -1,0 +1,99 @@
+"""A model, its inputs and the settings -> all that a hunt needs, with the user's own build under way."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trt_minimize.backends.base import Traits
+from trt_minimize.errors import Inconclusive
+from trt_minimize.executor.pool import Pool
+from trt_minimize.frontend.prepare import Prepared, prepare, prepare_unexported
+from trt_minimize.frontend.subject import NotExportable, choose_device, load_subject
+from trt_minimize.frontend.widening import weights_of
+from trt_minimize.graph.functional import calls_of
+from trt_minimize.hunt.scope import between
+from trt_minimize.judge.hooks import Hooks
+from trt_minimize.registry import Form
+from trt_minimize.search.problem import Progress
+from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.store.cache import NodeCache
+from trt_minimize.store.log import TrialLog
+from trt_minimize.trial import budget, direct
+from trt_minimize.trial.canary import Canary
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.runner import Runner
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the hunts of one command share."""
+
+    pool: Pool
+    progress: Progress = field(default_factory=Progress)
+    log: TrialLog = field(default_factory=TrialLog)
+    cache: NodeCache = field(default_factory=NodeCache)
+    hooks: Hooks = field(default_factory=Hooks)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    prepared: Prepared
+    runner: Runner  # of the user's own build
+    traits: Traits
+    takes_any_graph: bool  # the backend is promised no functional graph
+
+
+@contextmanager
+def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build: bool = True) -> Iterator[Loaded]:
+    pool, device = shared.pool, choose_device(settings)
+    settings = replace(settings, device=str(device))
+    if settings.cuda_graphs and device.type != "cuda":
+        raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
+    canary = Canary(settings, shared.hooks, pool)  # the workers start while the model loads
+    budget.limit_workers(pool, device)
+    form = "module" if settings.route == "compile" and settings.compiler.traces_too else settings.compiler.form
+    form = None if shared.hooks.lower else form
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder := Path(tempfile.mkdtemp(dir=pool.folder)), ignore_errors=True)
+        stack.callback(pool.abandon)
+        if device.type == "cuda":  # as it is in a worker, since trials may run here
+            stack.enter_context(torch.cuda.device(device))
+        prepared = _prepared(model, inputs, settings, form, folder, shared)
+        agreeing = None if prepared.problem else prepared.functional
+        context = Context(prepared.case, prepared.settings, shared.hooks, agreeing, prepared.functional)
+        if context.builds_our_graph and form and prepared.has_effects:
+            context = replace(context, searched=prepared.original())
+        if context.builds_our_graph and context.searched is None:
+            raise Inconclusive(f"A plug-in takes functional graphs, and {prepared.problem}")
+        runner = Runner(context, pool, shared.log)
+        budget.allot(pool, budget.need(context.searched, None, settings), device)
+        if build:  # the longest trial need not wait for the canary
+            runner.submit(direct.whole, PLAIN, True)
+        shared.progress.step("checking the backend")
+        yield Loaded(prepared, runner, canary.traits(), form is not None)
+
+
+def _prepared(
+    model: Any, inputs: Any, settings: Settings, form: Form | None, folder: Path, shared: Resources
+) -> Prepared:
+    """When this returns, nothing in this process holds the weights of a model that came from a file."""
+    shared.progress.step("loading the model")
+    repeat = not shared.hooks.builds_on_each_run
+    try:
+        subject = load_subject(model, inputs, settings, choose_device(settings))
+    except NotExportable as refusal:
+        if not settings.route:
+            raise
+        if form != "module":
+            raise Inconclusive(f"This backend takes only exported graphs, and {refusal}") from refusal
+        return prepare_unexported(refusal, settings, repeat, folder)
+    budget.check_weights(shared.pool, weights_of(subject.exported), settings)
+    between(list(calls_of(subject.graph)), settings.start, settings.end, settings.skip)
+    shared.progress.step("running the model in PyTorch")
+    return prepare(subject, settings, form, repeat, folder)

@@ -1,0 +1,46 @@
+"""Writing what `classify` has decided into a report. Imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.merge import NOTHING_LOWERED
+from trt_minimize.report.model import Entry, Report, Top1, error_of
+from trt_minimize.search.classify import Conclusion, classify
+
+
+def concluded(report: Report, observed: Outcome | None, conclusion: Conclusion | None = None) -> Report:
+    """`observed` is what the user's own build did."""
+    conclusion = conclusion or classify(observed)
+    basis = conclusion.verified_by
+    report = replace(report, verdict=conclusion.verdict, complete=basis is not None, verified_by=basis)
+    if not conclusion.blames:
+        report = replace(report, suspects=report.suspects + report.culprits, culprits=[])
+    if observed is None:
+        return report
+    messages = {
+        Status.NOT_LOWERED: NOTHING_LOWERED,
+        Status.UNKNOWN: f"The whole model's build gave no verdict: {observed.message}",
+    }
+    flaky = ["The whole model is flaky: it failed in {} of {} tries.".format(*observed.rate)] if observed.rate else []
+    alike = observed.agreement
+    return replace(
+        report,
+        failure=observed.status.value if observed.status.failed else None,  # type: ignore[arg-type]
+        error=error_of(observed.gap),
+        message=messages.get(observed.status, observed.message),
+        first_call=min(observed.calls) + 1 if observed.calls else None,
+        cosine=alike.cosine,
+        top1=Top1(alike.top1, alike.rows) if alike.rows else None,
+        tolerance_rules=sorted({*report.tolerance_rules, *(observed.gap.rules if observed.gap else ())}),
+        notes=report.notes + flaky,
+    )
+
+
+def settle_unlowered(entries: Sequence[Entry]) -> None:
+    """A graph that the backend leaves to PyTorch is right, as long as some other graph of the program was lowered."""
+    graphs = [(entry, entry.report) for entry in entries if entry.report and "route" in entry.report.settings]
+    if any(report.verdict != "inconclusive" for _, report in graphs):
+        for entry, report in (pair for pair in graphs if pair[1].message == NOTHING_LOWERED):
+            noted = replace(report, notes=[*report.notes, "The backend leaves this whole graph to PyTorch."])
+            entry.report = concluded(noted, Outcome(Status.MATCH))
