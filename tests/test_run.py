@@ -89,6 +89,11 @@ def test_script_with_a_graph_break_is_hunted_saved_and_replayed():
     assert run_script(BRANCHING, "--baseline", "known.json", arguments=("-m", "script")).code == 0
 
 
+def test_saved_capture_of_version_3_replays():
+    result = cli("suite", TESTS.parent / "fixtures/capture-3/suite.toml", "--jobs", 0, "--json", "report.json")
+    assert (result.code, list(culprit_ops(result.report).values())) == (1, [[["tanh"]]])
+
+
 def test_saved_capture_of_the_first_version_replays():
     suite = TESTS.parent / "fixtures" / "capture" / "suite.toml"
     result = cli("suite", suite, "--jobs", 0, "--json", "report.json")
