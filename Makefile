@@ -9,7 +9,7 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
 	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt.single' >/dev/null 2>&1 && echo yes))
 
-.PHONY: demo test test-slow agreement random lint install-check bench schema
+.PHONY: demo test test-slow agreement random upstream lint install-check bench schema
 
 demo: $(if $(READY),,.venv/base $(if $(GPU),.venv/$(EXTRA)))
 	$(if $(READY),$(PYTHON),$(BIN)/python) -m fixtures.demo
@@ -25,6 +25,9 @@ agreement: .venv/dev
 
 random: .venv/dev
 	$(BIN)/python tests/random_graphs.py 1000
+
+upstream: .venv/base
+	$(BIN)/python tests/upstream.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
