@@ -18,6 +18,7 @@ LAYERS = [
     "judge",
     "executor",
     "backends",
+    "output",
     "frontend",
     "graph",
     "store",

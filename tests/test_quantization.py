@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from support import Net, planted, process, run, save
-from trt_minimize import Inconclusive, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
+from trt_minimize import Inconclusive, InputError, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
 
 
 @pytest.fixture
@@ -147,3 +147,23 @@ def test_missing_modelopt_is_named(mtq, monkeypatch):
     files = save(quantized(mtq, mlp(1), x := torch.randn(4, 64)), x)
     monkeypatch.setitem(sys.modules, "modelopt.torch.quantization", None)
     run(*files).refused("pip install nvidia-modelopt")
+
+
+def test_module_with_workers_and_one_that_is_compressed(mtq):
+    Path("int8.py").write_text(
+        "import torch, modelopt.torch.quantization as mtq\n"
+        "def build():\n"
+        "    x, model = torch.randn(8, 64), torch.nn.Sequential(torch.nn.Linear(64, 8)).eval()\n"
+        "    return mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda model: model(x)), (x,)\n"
+        "def compressed():\n"
+        "    mtq.compress((built := build())[0])\n"
+        "    return built\n"
+    )
+    run("int8.py:build", "--jobs", 1).passed()
+    run("int8.py:compressed").refused("mtq.compress()")
+
+
+def test_folded_quantizers_leave_no_float_reference(mtq):
+    mtq.fold_weight(model := quantized(mtq, mlp(2), x := torch.randn(8, 64)))
+    with pytest.raises(InputError, match="before its quantizers were folded"):
+        report(model, x, reference="float")

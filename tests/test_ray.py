@@ -123,7 +123,7 @@ def test_report_is_a_local_runs_although_a_node_dies(cluster):
 def test_interrupt_cancels_the_tasks_and_writes_what_was_found(cluster):
     arguments, _ = write_suite(), cluster.add_spare()
     with Path("nightly/hunts.toml").open("a") as file:
-        file.write('[[hunt]]\nname = "large"\nresources = {GPU = 1}\n')
+        file.write('[[hunt]]\nname = "large"\nresources = {GPU = 1}\ntimeout = 1\n')
     Path("closed").touch()
     with subprocess.Popen([*COMMAND, *arguments, "--ray", cluster.address], env=ENVIRONMENT) as suite:
         wait_for(lambda: Path("nightly/repros").exists() and any(Path().glob("*.pid")), suite)
@@ -136,12 +136,24 @@ def test_interrupt_cancels_the_tasks_and_writes_what_was_found(cluster):
     assert not psutil.pid_exists(pid) or psutil.wait_procs([psutil.Process(pid)], 20)[0]
 
 
+RELATIVE = """
+import json, pathlib, planted
+def backend(gm, inputs):
+    assert not (pathlib.Path(__file__).parent / ".env").exists()
+    return planted.backend(gm, inputs, json.loads(pathlib.Path("faults.json").read_text()))
+"""
+
+
 @pytest.mark.slow
-def test_local_cluster():
-    save(chain)
-    Path("hunts.toml").write_text('[[hunt]]\nmodel = "model.pt2"\nbackend = "eager"\ndevice = "cpu"\n')
-    done = subprocess.run([*COMMAND, "suite", "hunts.toml", "--ray", "local"], capture_output=True, text=True)
-    assert done.returncode == 0 and "PASS" in done.stdout, done.stderr
+def test_local_cluster_needs_no_gpu_reads_the_callers_files_and_ships_no_ignored_one():
+    (folder := Path("nightly")).mkdir()
+    save(chain, name="nightly/model")
+    Path("faults.json").write_text('{"faults": [{"at": "tanh"}]}')
+    files = {"faults.json": "{}", "plug.py": RELATIVE, ".env": "KEY=1", ".gitignore": ".env\n*.pt2\n"}
+    for name, text in (files | {"hunts.toml": '[[hunt]]\nmodel = "model.pt2"\nbackend = "plug.py:backend"\n'}).items():
+        (folder / name).write_text(text)
+    (hunt,) = process("suite", "nightly/hunts.toml", "--ray", "local", env=ENVIRONMENT).report["hunts"]
+    assert [each["nodes"][0]["name"] for each in hunt["report"]["culprits"]] == ["tanh"]
 
 
 @pytest.mark.slow

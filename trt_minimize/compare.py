@@ -96,7 +96,10 @@ def rms(values: Tensor) -> float:
 
 
 def in_chunks(expected: Tensor, got: Tensor) -> Chunks:
-    pairs = list(zip(expected.flatten().split(_CHUNK), got.flatten().split(_CHUNK), strict=True))
+    got = got.flatten()
+    if got.nbytes > got.untyped_storage().nbytes() - got.storage_offset() * got.itemsize:
+        got = got.clone()  # a wrong view may reach past its storage, and cannot be split
+    pairs = list(zip(expected.flatten().split(_CHUNK), got.split(_CHUNK), strict=True))
     return lambda: ((a.double(), b.double()) for a, b in pairs)
 
 

@@ -342,3 +342,8 @@ def _whole_frame(graph: Any) -> CodeType | None:
     changes = (type(each.mutation_type).__name__ for each in effects._get_modified_vars())
     has_effects = any(name.endswith("Existing") for name in changes) or effects.tensor_hooks or graph.random_calls
     return None if has_effects or graph.compile_subgraph_reason.graph_break else graph.root_tx.f_code
+
+
+def is_traced(value: Any) -> bool:
+    """Whether it is a tensor without data, however deep the wrappers of `torch.func` hold it."""
+    return isinstance(value, Tensor) and bool(_find("torch._subclasses.fake_tensor", "is_fake")(value))

@@ -24,9 +24,9 @@ from trt_minimize.hunt.scope import between
 from trt_minimize.hunt.single import run_range
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Status
+from trt_minimize.output import check_writable
 from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
-from trt_minimize.report.files import check_writable
 from trt_minimize.report.model import Report, error_of
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
@@ -82,8 +82,6 @@ def _check_batch(settings: TensorRTMinimizerSetting) -> None:
 def as_settings(given: TensorRTMinimizerSetting) -> Settings:
     if given.repro is not None:
         check_writable(Path(given.repro), folder=True)
-    if given.save_fix:
-        check_writable(Path(given.save_fix))
     shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "reference", "find_all")
     return Settings(
         **{name: getattr(given, name) for name in shared},

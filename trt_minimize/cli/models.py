@@ -17,12 +17,12 @@ from trt_minimize.cli.session import Session, open_session
 from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
 from trt_minimize.config.suite_file import Plan, read_suite
 from trt_minimize.errors import InputError
-from trt_minimize.frontend.imports import function_source
+from trt_minimize.frontend.sources import files_named
 from trt_minimize.hunt.verdict import settle_unlowered
+from trt_minimize.output import Guard, check_writable
 from trt_minimize.report import baseline
-from trt_minimize.report.files import check_writable, read_report
+from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Entry, Report, Suite
-from trt_minimize.settings import Settings
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
@@ -48,12 +48,12 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     INPUTS are files or folders with one sample in each file. A .pt2 may use its own example inputs.
     """
     settings = settings_from(flags)
-    outputs, earlier = Outputs(flags, _sources(model, inputs, settings)), baseline_of(flags, Report)
+    outputs, earlier = Outputs(flags, files_named(model, inputs, settings)), baseline_of(flags, Report)
     if earlier:
         settings = for_baseline(settings)
     if settings.repro:
         check_writable(settings.repro, folder=True)
-    with open_session(flags) as session:
+    with open_session(flags, outputs.guard) as session:
         report = session.hunt(model, inputs, settings)
     return session.exit_code(finish(report, earlier, outputs))
 
@@ -73,13 +73,13 @@ def suite(file: Path, shard: slice, ray: str | None, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     listed = read_suite(file)
     plans = listed.plans
-    sources = [file, *(path for plan in plans for path in plan.files)]
-    outputs, earlier = Outputs(flags, sources), baseline_of(flags, Suite)
+    outputs = Outputs(flags, [file, *(path for plan in plans for path in plan.files)])
+    plans, earlier = [_guarded(plan, outputs.guard) for plan in plans], baseline_of(flags, Suite)
     with (
-        open_session(flags | {"jobs": 0} if ray else flags) as session,
-        cluster.connected(ray, file.parent) if ray else nullcontext(),
+        open_session(flags | {"jobs": 0} if ray else flags, outputs.guard) as session,
+        cluster.connected(ray, file.parent, plans[shard]) if ray else nullcontext(),
     ):
-        on_ray = partial(cluster.hunt_on_ray, session, folder=file.parent, flags=flags) if ray else None
+        on_ray = partial(cluster.hunt_on_ray, session, folder=file.parent, flags=flags | {"ray": ray}) if ray else None
         hunts = hunt_all(session, plans[shard], earlier, on_ray)
     result = Suite(hunts=hunts, notes=listed.notes, partial=listed.partial)
     return session.exit_code(finish(result, earlier, outputs, partial=len(hunts) < len(plans)))
@@ -101,16 +101,20 @@ def hunt_all(
     return entries
 
 
+def _guarded(plan: Plan, guard: Guard) -> Plan:
+    try:
+        if plan.settings.save_fix:
+            guard.claim(f"the save_fix of {plan.name!r}", plan.settings.save_fix)
+    except InputError as error:
+        return replace(plan, error=str(error))
+    return plan
+
+
 def _comparable(plan: Plan) -> Plan:
     try:
         return replace(plan, settings=for_baseline(plan.settings))
     except InputError as error:
         return replace(plan, error=str(error))
-
-
-def _sources(model: str, inputs: tuple[Path, ...], settings: Settings) -> list[str | Path]:
-    """The files that a hunt reads, which no output may replace."""
-    return [function_source(model) or model, function_source(settings.backend) or "", *settings.imports, *inputs]
 
 
 def finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs, partial: bool = False) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trt_minimize.errors import InputError
-from trt_minimize.frontend.formats import may_be_sample, samples_in
+from trt_minimize.output import Guard
 from trt_minimize.report import table
-from trt_minimize.report.files import check_writable, to_json, write_atomically
+from trt_minimize.report.files import to_json
 from trt_minimize.report.html import to_html
 from trt_minimize.report.junit import to_junit
 from trt_minimize.report.markdown import to_markdown
@@ -27,23 +27,20 @@ class Outputs:
 
     def __init__(self, flags: Mapping[str, Any], sources: Iterable[str | Path]) -> None:
         self._paths: dict[str, Path] = {view: flags[view] for view in _VIEWS if flags[view] is not None}
-        inputs = [Path(source) for source in sources if str(source) and "\0" not in str(source)]
-        folders = [path for path in inputs if os.path.isdir(path)]  # noqa: PTH112
-        inputs += (sample for folder in folders for sample in samples_in(folder))
-        taken = {os.path.realpath(source): "an input of this command" for source in inputs}
-        baseline = flags.get("baseline") and os.path.realpath(flags["baseline"])
-        self._updates_baseline = "json" in self._paths and os.path.realpath(self._paths["json"]) == baseline
-        if baseline and not self._updates_baseline:
-            taken[baseline] = "the baseline"
-        others = {name.replace("_", "-"): flags[name] for name in ("log", "save_fix") if flags.get(name)}
-        for flag, path in (self._paths | others).items():
-            if other := taken.get(os.path.realpath(path)):
-                raise InputError(f"--{flag} {path} would overwrite {other}.")
-            if may_be_sample(path) and path != _STDOUT and path.resolve().parent in map(Path.resolve, folders):
-                raise InputError(f"--{flag} {path} would be taken for a sample in the next hunt of that folder.")
-            taken[os.path.realpath(path)] = f"the output of --{flag}"
-            if path != _STDOUT:
-                check_writable(path)
+        self.guard, baseline, json = Guard(), flags.get("baseline"), self._paths.get("json")
+        self._updates_baseline = bool(baseline and json) and os.path.realpath(str(json)) == os.path.realpath(
+            baseline or ""
+        )
+        self.guard.protect(sources)
+        self.guard.protect([baseline] if baseline and not self._updates_baseline else [], "the baseline")
+        if flags.get("save"):
+            self.guard.claim_folder("--save", flags["save"])
+        piped = [f"--{view}" for view, path in self._paths.items() if path == _STDOUT]
+        if len(piped) > 1:
+            raise InputError(f"{piped[1]} - would overwrite the output of {piped[0]}.")
+        for name, path in (self._paths | {name: flags.get(name) for name in ("log", "save_fix")}).items():
+            if path and not (path == _STDOUT and name in _VIEWS):
+                self.guard.claim(f"--{name.replace('_', '-')}", path)
 
     @property
     def takes_stdout(self) -> bool:
@@ -60,7 +57,7 @@ class Outputs:
         for view, path in paths.items():
             try:
                 if path != _STDOUT:
-                    write_atomically(path, _VIEWS[view](result))
+                    self.guard.write(f"--{view}", path, _VIEWS[view](result))
             except InputError as error:
                 failures.append(error)
         piped = [_VIEWS[view](result) for view, path in self._paths.items() if path == _STDOUT]

@@ -22,7 +22,7 @@ from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.observed import Findings
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.process import Script
-from trt_minimize.report.files import check_writable
+from trt_minimize.output import check_writable
 from trt_minimize.report.model import Entry, Suite
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
 
@@ -62,11 +62,11 @@ def run_script(
         raise InputError(f"there is no script {script[0]}.\nGive the flags first, then SCRIPT.py or -m MODULE.")
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
-    outputs, earlier = Outputs(flags, [*script, *settings.imports]), baseline_of(flags, Suite)
+    outputs, earlier = Outputs(flags | {"save": save}, filter(os.path.isfile, script)), baseline_of(flags, Suite)
     if earlier:
         settings = for_baseline(settings)
-    for folder in filter(None, (save, settings.repro)):
-        check_writable(folder, folder=True)
+    if settings.repro:
+        check_writable(settings.repro, folder=True)
     if save and save.is_dir() and any(save.iterdir()):
         raise InputError(f"--save {save} is not empty.\nName a new folder, so that nothing in it is lost.")
     settings = replace(  # the script may change its working folder
@@ -77,7 +77,7 @@ def run_script(
     )
     chose_backend = click.get_current_context().get_parameter_source("backend") is not ParameterSource.DEFAULT
     output = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
-    with open_session(flags) as session, tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
+    with open_session(flags, outputs.guard) as session, tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
         (folder := Path(save or scratch).resolve()).mkdir(parents=True, exist_ok=True)
         journal = Journal(folder, settings, chose_backend, scan or bool(save), max_calls, max_mib * 2**20)
         result = _observe(script, journal, output, session, scan, save=bool(save))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Thread
 from typing import IO, Any
@@ -22,7 +22,7 @@ from trt_minimize.cli.alarm import Alarm
 from trt_minimize.errors import Inconclusive, InputError, Stopped
 from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.outcome import Observed
-from trt_minimize.report.files import check_writable
+from trt_minimize.output import Guard, check_writable
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
@@ -33,10 +33,16 @@ from trt_minimize.store.log import TrialLog
 
 class Session:
     def __init__(
-        self, start_pool: Callable[[], Pool], progress: Progress, alarm: Alarm, log: TrialLog, cache: NodeCache
+        self,
+        start_pool: Callable[[], Pool],
+        progress: Progress,
+        alarm: Alarm,
+        log: TrialLog,
+        cache: NodeCache,
+        guard: Guard,
     ) -> None:
         self._start_pool, self.progress, self._alarm, self.log = start_pool, progress, alarm, log
-        self._cache = cache
+        self._cache, self.guard = cache, guard
         self._warming: Thread | None = None
 
     @cached_property
@@ -53,7 +59,7 @@ class Session:
                 (self._warming or _import_in_background()).join()
                 from trt_minimize.hunt.hunter import Hunter
 
-                hunter = Hunter(pool, self.progress, self.log, self._cache)
+                hunter = Hunter(pool, self.progress, self.log, self._cache, guard=self.guard)
                 return hunter.hunt(model, list(inputs) if inputs else None, settings, observed)
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
@@ -105,7 +111,7 @@ def _import_in_background(then: Callable[[], None] = lambda: None) -> Thread:
 
 
 @contextmanager
-def open_session(flags: Mapping[str, Any]) -> Iterator[Session]:
+def open_session(flags: Mapping[str, Any], guard: Guard) -> Iterator[Session]:
     jobs, time_limit, verbose = flags["jobs"], flags["time_limit"], flags["verbose"]
     if time_limit and math.isnan(time_limit):
         raise InputError("--time-limit must be a number of seconds.")
@@ -124,7 +130,9 @@ def open_session(flags: Mapping[str, Any]) -> Iterator[Session]:
             (pool := stack.enter_context(open_pool(jobs, verbose))).cap = flags["max_memory"]
             return pool
 
-        yield Session(start_pool, progress, alarm, TrialLog(flags["log"]), NodeCache(flags["cache"]))
+        log = TrialLog(flags["log"], partial(guard.write, "--log", flags["log"], ""))
+        yield Session(start_pool, progress, alarm, log, NodeCache(flags["cache"]), guard)
+        log.write("")
 
 
 @contextmanager

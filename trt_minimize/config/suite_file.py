@@ -12,8 +12,10 @@ import click
 from trt_minimize.config.flags import GROUPS, HUNT_GROUPS, for_baseline, settings_from
 from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.frontend.imports import function_source
+from trt_minimize.frontend.sources import files_named
 from trt_minimize.outcome import Observed
-from trt_minimize.report.files import check_writable, read_report, write_atomically
+from trt_minimize.output import Guard, check_writable
+from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Entry, Report
 from trt_minimize.settings import SUITE_VERSION, Settings, is_pickled
 
@@ -117,7 +119,8 @@ def read_suite(path: Path) -> Listing:
             word for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS for word in _listed(value)
         )
         named_files = (path.parent / (function_source(word) or word) for word in words if isinstance(word, str))
-        plans[-1] = replace(plans[-1], files=tuple(named_files))
+        implied = map(Path, filter(None, files_named(plans[-1].model or None, (), plans[-1].settings)))
+        plans[-1] = replace(plans[-1], files=(*named_files, *implied))
     # Baselines find a hunt by its name, so none may repeat.
     named: dict[str, Plan] = {}
     for plan in plans:
@@ -134,7 +137,7 @@ def write_capture(path: Path, hunts: Sequence[Mapping[str, Any]], notes: Sequenc
 
     head = tomli_w.dumps({"version": SUITE_VERSION, "notes": notes, "partial": partial})
     tables = ("[[hunt]]\n" + tomli_w.dumps({"hunt": hunt}).removeprefix("[hunt]\n") for hunt in hunts)
-    write_atomically(path, "\n".join([head, *tables, "[end]\n"]))
+    Guard().write("--save", path, "\n".join([head, *tables, "[end]\n"]))
 
 
 def _canonical(table: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +165,6 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     flags["route"] = table.get("route")
     if flags["save_fix"]:
         flags["save_fix"] = folder / flags["save_fix"]
-        check_writable(flags["save_fix"])
     if flags["repro"]:
         flags["repro"] = folder / flags["repro"]
         check_writable(flags["repro"], folder=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from trt_minimize.backends.base import Traits
 from trt_minimize.graph.program import Call
+from trt_minimize.output import Guard
 from trt_minimize.report.model import Culprit, Report, faults
 from trt_minimize.search.evidence import Suspect, nodes_of
 from trt_minimize.search.problem import NodeSet, Progress
@@ -43,6 +44,7 @@ class Inquiry:
     model_path: str | None
     input_paths: list[str]
     progress: Progress
+    guard: Guard
 
     @property
     def settings(self) -> Settings:

@@ -1,6 +1,5 @@
 """`--save-fix`: write the fixed model, and keep the file only if a new process loads it and it matches."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -48,7 +47,7 @@ def save_fix(inquiry: Inquiry, path: Path) -> Report:
         outcome: Outcome = oracle.submit(_save_fix, fix.changes, draft).result()
         why = outcome.message or "the saved model does not match when it is loaded"
         if outcome.status is Status.MATCH:
-            shutil.move(draft, path)
+            inquiry.guard.write("--save-fix", path, draft)
             notes = ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
             notes += _how_to_call(oracle.context.case)
             if any(n.op == QUANTIZE and n.name not in fix.changes.unquantized_nodes for n in program.graph.nodes):

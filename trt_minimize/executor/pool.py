@@ -26,7 +26,7 @@ from trt_minimize.outcome import Outcome, Status
 
 T = TypeVar("T")
 
-_MAX_DEFAULT_JOBS = 8
+MAX_DEFAULT_JOBS = 8
 _BYTES_PER_WORKER = 3 * 2**30  # torch, TensorRT and a CUDA context
 _WAKE_SECONDS = 0.2
 _ABANDONED = Outcome(Status.UNKNOWN, message="the hunt had ended")
@@ -68,7 +68,7 @@ class Pool(ABC):
 def open_pool(jobs: int | None, verbose: bool = False) -> Pool:
     """`jobs` workers; with None, as many as cores and free memory allow; with 0, this process."""
     if jobs is None:
-        jobs = max(1, min(cores(), psutil.virtual_memory().available // _BYTES_PER_WORKER, _MAX_DEFAULT_JOBS))
+        jobs = max(1, min(cores(), free_memory() // _BYTES_PER_WORKER, MAX_DEFAULT_JOBS))
     return ProcessPool(jobs, verbose) if jobs else InlinePool()
 
 
@@ -78,6 +78,15 @@ def cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count, max(1, quota // period))
     return count
+
+
+def free_memory() -> int:
+    """Of the machine or, if that is less, of its container. What the page cache holds counts as free."""
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # the limit is "max" if there is none
+        used = dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
+    return free
 
 
 class Lazy(Future[T]):

@@ -75,3 +75,11 @@ def is_on_a_grid(weight: torch.Tensor) -> bool:
             if torch.allclose(steps, nearest, rtol=4 * torch.finfo(weight.dtype).eps, atol=1e-4):
                 return weight.dtype.itemsize > 2 or top == 7  # half precision is itself too coarse to tell
     return False
+
+
+def refuse_compressed(model: nn.Module, name: str) -> None:
+    if any(type(weight).__name__ == "QTensorWrapper" for weight in model.parameters()):
+        raise InputError(
+            f"{name} has weights that mtq.compress() has packed, which can be neither copied nor exported.\n"
+            "Pass the model as mtq.quantize() left it, which is also what Torch-TensorRT takes."
+        )

@@ -51,6 +51,7 @@ def check_model(model: Any, name: str) -> Model:
                 raise formats.torchscript(f"a submodule of {name}")
             if type(part).__module__.startswith("torch_tensorrt") or hasattr(part, "_orig_mod"):
                 raise formats.already_compiled(f"{name} is already compiled (it holds a {type(part).__name__})")
+        modelopt.refuse_compressed(model, name)
     if isinstance(model, Model):
         return model
     if isinstance(model, Mapping) and (what := _describe_weights(model)):

@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 from torch import fx, nn
 
-from trt_minimize.errors import InputError
+from trt_minimize.errors import InputError, summarize
 from trt_minimize.graph.ir import op_name, resolve
 from trt_minimize.torch_private import OperatorBase, OpOverloadPacket, has_plain_signature
 
@@ -64,10 +64,15 @@ def load_graph(saved: Mapping[str, Any], path: Path, device: torch.device, map_l
     """A graph that `run` saved. Its weights lie in files beside it, which graphs share."""
     if saved[FORMAT] > VERSION:
         raise InputError(f"{path} was saved by a newer trt-minimize.\nUpgrade trt-minimize to open it.")
-    try:
-        weights = {name: torch.load(path.parent / file, map_location) for name, file in saved["weights"].items()}
-    except OSError as error:
-        raise InputError(f"{path} needs {error.filename}, which cannot be read.\nCopy the whole folder.") from error
+    weights = {}
+    for name, file in saved["weights"].items():
+        try:
+            weights[name] = torch.load(path.parent / file, map_location)
+        except Exception as error:
+            raise InputError(
+                f"{path} needs {file}, which is missing or damaged ({summarize(error, 120)}).\n"
+                "Copy the whole folder again."
+            ) from error
     return with_weights(saved, weights, device)
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trt_minimize.frontend.imports import function_source
-from trt_minimize.settings import Settings
+from trt_minimize.settings import Settings, is_pickled
 
 _CODE = (".py", ".so", ".pyd")
 
@@ -56,3 +56,11 @@ def _imported(file: Path) -> Iterator[str]:
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 yield node.module
+
+
+def files_named(model: object, inputs: Iterable[Path], settings: Settings) -> list[str | Path]:
+    """The files that a hunt is told to read. A captured graph has its weights in files beside it."""
+    path = Path(model) if isinstance(model, str | Path) else None
+    weights = path.parent.glob("weight-*.pt") if path and settings.route else ()
+    options = (each["pickle"] for each in settings.options.values() if is_pickled(each))
+    return [path or "", *inputs, settings.backend, *weights, *options]

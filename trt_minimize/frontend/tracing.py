@@ -21,7 +21,7 @@ from trt_minimize.frontend.saved_graph import DYNAMIC
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.shapes import resized
 from trt_minimize.settings import Profile
-from trt_minimize.torch_private import pytree
+from trt_minimize.torch_private import is_traced, pytree
 
 
 class Untraceable(InputError):
@@ -98,7 +98,10 @@ def _export(module: nn.Module, call: Arguments, sample: str, dynamic: Any = None
     with _evaluating(module), tagged(module.graph) if isinstance(module, fx.GraphModule) else nullcontext():
         try:
             with modelopt.exporting():
-                return torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
+                program = torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
+            for name in (name for name, value in program.constants.items() if is_traced(value)):
+                raise RuntimeError(f"export keeps {name}, a value that exists only while it traces, as a constant")
+            return program
         except Exception as error:
             raise _explain(module, call, sample, error) from error
 
@@ -119,8 +122,14 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
 def _explain(module: nn.Module, call: Arguments, sample: str, error: Exception) -> InputError:
     """Tell inputs that do not fit from a model that cannot be exported."""
     try:
+        own = copy.deepcopy(module)
+    except Exception as refusal:
+        return InputError(
+            f"the model can be neither exported ({summarize(error, 200)}) nor copied ({summarize(refusal, 200)})."
+        )
+    try:
         with torch.no_grad():
-            copy.deepcopy(module)(*call[0], **call[1])
+            own(*call[0], **call[1])
     except Exception as eager_error:
         given = ", ".join(map(describe, pytree.tree_leaves(call)))
         return InputError(

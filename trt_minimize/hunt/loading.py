@@ -19,6 +19,7 @@ from trt_minimize.frontend.widening import weights_of
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt.scope import between
 from trt_minimize.judge.hooks import Hooks
+from trt_minimize.output import Guard
 from trt_minimize.registry import Form
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import PLAIN, Settings
@@ -39,6 +40,7 @@ class Resources:
     log: TrialLog = field(default_factory=TrialLog)
     cache: NodeCache = field(default_factory=NodeCache)
     hooks: Hooks = field(default_factory=Hooks)
+    guard: Guard = field(default_factory=Guard)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ def _prepared(
     shared.progress.step("loading the model")
     repeat = not shared.hooks.builds_on_each_run
     try:
-        subject = load_subject(model, inputs, settings, choose_device(settings))
+        with shared.guard.protecting_reads():
+            subject = load_subject(model, inputs, settings, choose_device(settings))
     except NotExportable as refusal:
         if not settings.route:
             raise

@@ -12,6 +12,7 @@ from trt_minimize.diagnose import diagnose
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, InputError, Stopped, no_room, summarize
+from trt_minimize.frontend.sources import files_named
 from trt_minimize.frontend.subject import choose_device, input_paths
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.hunt import describe
@@ -37,6 +38,9 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
     path, pool = os.fspath(model) if isinstance(model, str | os.PathLike) else None, shared.pool
     report = Report(model=path or type(model).__name__, settings=stored(settings))
     started, builds, ended = time.monotonic(), pool.builds, ""
+    shared.guard.protect(files_named(model, input_paths(inputs), settings))
+    if settings.save_fix:
+        shared.guard.check("--save-fix", settings.save_fix)
     try:
         report.environment = versions(choose_device(settings))
         with loaded(model, inputs, settings, shared) as ready:
@@ -154,7 +158,9 @@ class _Hunt:
         if report.verdict == "fail" and report.culprits:
             found = self._found()
             suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
-            yield from diagnose(Inquiry(found, suspects, self._ready.traits, report, model, inputs, self._progress))
+            yield from diagnose(
+                Inquiry(found, suspects, self._ready.traits, report, model, inputs, self._progress, self._shared.guard)
+            )
 
     def _found(self) -> list[Searched]:
         return [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]

@@ -104,7 +104,18 @@ def lifted(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
             held.append(value)
     for node in (node for node in graph.find_nodes(op="get_attr") if not node.users):
         graph.erase_node(node)
+    _keep_grad_mode(graph)
     return fx.GraphModule(module, graph), held
+
+
+def _keep_grad_mode(graph: fx.Graph) -> None:
+    """Dynamo leaves out a switch to the mode that is on already. A graph that takes a gradient needs it anywhere."""
+    if any(getattr(node.target, "__name__", "").endswith("autograd_grad") for node in graph.nodes):
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            before = graph.call_function(torch.is_grad_enabled)
+            graph.call_function(torch.set_grad_enabled, (True,))
+        with graph.inserting_before(graph.output_node()):
+            graph.call_function(torch.set_grad_enabled, (before,))
 
 
 def _written_in(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:

@@ -3,9 +3,6 @@
 import dataclasses
 import itertools
 import json
-import os
-import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,20 +57,6 @@ def schema() -> dict[str, Any]:
     return head | {"anyOf": list(kinds), "$defs": definitions}
 
 
-def check_writable(path: Path, *, folder: bool = False) -> None:
-    """Refuse a path before the hunt, so that no result is lost after it."""
-    try:
-        target = Path(os.path.realpath(path))
-        parent = next(each for each in (target, *target.parents) if each.exists()) if folder else target.parent
-        if not folder and target.is_dir():
-            raise InputError(f"cannot write {path}: it is a folder.")
-        if folder or not _is_device(path):
-            with tempfile.TemporaryFile(dir=parent):
-                pass
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}.") from error
-
-
 def new_folder(root: Path, name: str) -> Path:
     """An earlier one may have been edited, so none is overwritten."""
     root.mkdir(parents=True, exist_ok=True)
@@ -82,28 +65,3 @@ def new_folder(root: Path, name: str) -> Path:
             (folder := root / (name if copy == 1 else f"{name}.{copy}")).mkdir()
             break
     return folder
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    data = text.encode(errors="backslashreplace")
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".trt-minimize-{os.getpid()}.tmp")
-    try:
-        if _is_device(path):
-            path.write_bytes(data)
-            return
-        draft.touch()
-        with suppress(FileNotFoundError):
-            shutil.copymode(target, draft)
-        draft.write_bytes(data)
-        draft.replace(target)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise InputError(f"cannot write {path}: {error.strerror}.") from error
-
-
-def _is_device(path: Path) -> bool:
-    """Such as /dev/null or a pipe, which must be written to and not replaced."""
-    return path.exists() and not path.is_file()

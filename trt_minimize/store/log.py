@@ -4,10 +4,12 @@ import hashlib
 import json
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trt_minimize.errors import InputError
 from trt_minimize.settings import plain
 
 
@@ -16,12 +18,10 @@ def digest(value: Any) -> str:
 
 
 class TrialLog:
-    """With no `path`, it writes no lines."""
+    """With no `path`, it writes no lines. `begin` empties the file, when the first line is due."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path, self._lock, self._opened = path, threading.Lock(), time.monotonic()
-        if path:
-            path.write_bytes(b"")
+    def __init__(self, path: Path | None = None, begin: Callable[[], None] | None = None) -> None:
+        self._path, self._begin, self._lock, self._opened = path, begin, threading.Lock(), time.monotonic()
 
     def append(self, key: str, kind: str, trial: Any, outcome: Any, asked: float) -> None:
         """`asked` is when the trial went to the pool."""
@@ -32,5 +32,9 @@ class TrialLog:
 
     def write(self, lines: str) -> None:
         if self._path:
-            with self._lock, suppress(OSError), self._path.open("a", encoding="utf-8") as file:
-                file.write(lines)
+            with self._lock, suppress(OSError, InputError):
+                if self._begin:
+                    self._begin()
+                    self._begin = None
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write(lines)

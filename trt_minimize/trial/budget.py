@@ -3,13 +3,12 @@
 import gc
 from collections.abc import Collection, Iterable
 
-import psutil
 import torch
 from torch import Tensor
 
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.memory import GIB, Memory
-from trt_minimize.executor.pool import Pool
+from trt_minimize.executor.pool import Pool, free_memory
 from trt_minimize.graph.layout import storage_of
 from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
@@ -60,7 +59,7 @@ def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
     release(whole)
     torch.cuda.empty_cache()  # the activations of a small model can be large too
     gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    free = Memory(psutil.virtual_memory().available, gpu)
+    free = Memory(free_memory(), gpu)
     wanted = Memory(max(least.host * _GROWTH, _LEAST.host), max(least.gpu * _GROWTH, _LEAST.gpu))
     budget = pool.cap.or_else(wanted).at_most(free + process)
     # Beside the user's build, half of what is spare goes to the other processes, and half to their trials.

@@ -88,7 +88,6 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
 
 def run_model(context: Context, build: Callable[[], Model], keep: str | None = None) -> tuple[Outcome, Model | None]:
     """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built."""
-    _ = context.backend  # its errors are the user's set-up, and no failure of a build
     calls = _Calls(context, build, keep)
     if broken := make_calls(context.case.calls, calls.make):
         return broken, None
@@ -129,7 +128,7 @@ class _Calls:
             expected[label] = case.named(case.arguments(call))[label.removeprefix("input ")]
         got = context.widened(inputs | live, expected)
         for label in got if self._keep else ():
-            case.kept(str(self._keep), index)[label] = got[label]
+            case.kept(str(self._keep), index)[label] = got[label].clone()  # it may reach past its storage
         state = model.hybrid.state if model.hybrid and context.builds_our_graph and not context.program.original else {}
         for label, gap in _gaps(context, call, expected, got, state).items():
             said = f"After call {index + 1}, {label} is not what PyTorch leaves in it." if label in inputs else ""

@@ -49,14 +49,15 @@ class Runner:
         with self._lock:
             if key not in self._futures or self._futures[key].cancelled():
                 started, need = time.monotonic(), budget.need(context.searched, lowers, context.settings)
-                task = partial(_run, partial(trial, *bound.args), need)
+                task = partial(_run, trial, bound.args, need)
                 self._futures[key] = self.pool.submit(task, context.settings.timeout, need)
                 self._futures[key].add_done_callback(log)
             return self._futures[key]
 
 
-def _run(trial: Callable[[], Any], need: Memory) -> Any:
+def _run(trial: Callable[..., Any], arguments: tuple[Any, ...], need: Memory) -> Any:
+    _ = arguments[0].backend  # this registers the graph's ops. An error in it is of the set-up, and of no build.
     try:
-        return trial()
+        return trial(*arguments)
     finally:
         budget.release(need)
