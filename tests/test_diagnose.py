@@ -129,7 +129,7 @@ class TestFix:
     def test_fp32_for_an_overflow(self):
         model, inputs = models.build("fp16_overflow")
         result = hunt(model, "--precision", "fp16", "--fix", inputs=inputs)
-        assert changes(result) == {"fp32_nodes": ["pow_1", "mean", "add", "rsqrt"]}
+        assert changes(result) == {"fp32_nodes": ["pow_1", "mean", "add", "rsqrt", "mul"]}
         torch.testing.assert_close(pasted(result)(*inputs), model(*inputs), rtol=0, atol=5e-3)
 
     def test_drift_gets_the_fewest_nodes_in_fp32(self):

@@ -9,6 +9,7 @@ LAYERS = [
     "cli",
     "api",
     "hunt",
+    "task",
     "observe",
     "config",
     "diagnose",

@@ -186,7 +186,7 @@ def test_graph_in_bf16_is_judged_at_the_limit_of_the_precision_asked_for():
 def test_fix_for_a_model_that_has_changed_is_refused():
     model, inputs = models.build("fp16_overflow")
     found = report(model, inputs, precision="fp16", fix=True)
-    assert found.fix.description == "keep pow_1, mean, add, rsqrt in fp32" and apply_fix(model, inputs, found)
+    assert found.fix.description == "keep model[1] in fp32" and apply_fix(model, inputs, found)
     with pytest.raises(InputError, match="has changed"):
         apply_fix(nn.Sequential(models.RMSNorm(), *model), inputs, found)
 

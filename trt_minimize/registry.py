@@ -14,6 +14,7 @@ class Description:
     title: str = ""
     form: Form | None = "module"  # in which users hand it their model; None if it is promised our graphs
     traces_too: bool = False  # it also takes a module, through `torch.compile`
+    compiles: bool = True  # if not, PyTorch runs the model as it is
     needs_gpu: bool = False
     builds_slowly: bool = False
     weight_copies: tuple[float, float] = (1.0, 1.0)  # on the host and on the GPU, of each weight that is being built
@@ -38,7 +39,7 @@ BACKENDS = {
         small_graphs={"min_block_size": 1},
     ),
     "nvfuser": Description("nvfuser:NvFuser", "nvFuser", "program"),
-    "eager": Description("generic:eager", saves=".pt2"),
+    "eager": Description("generic:eager", compiles=False, saves=".pt2"),
     "inductor": Description("generic:Compiler", builds_slowly=True),
 }
 

@@ -1,7 +1,7 @@
 """What a hunt is asked to do. Imports no torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -19,6 +19,7 @@ CUDA_GRAPH_MODES = ("full", "piecewise")
 ROUTES = ("export", "compile")  # by which a script reached its backend
 SUITE_VERSION = 3
 MODE_OPTION = "torch.compile mode"  # the key under which a script's `mode=` is kept among its options
+HOLDOUT, LEAST_FOR_HOLDOUT = 0.25, 8  # the share of the samples that a search does not see, if there are so many
 MAX_CALLS, MAX_MIB = 16, 2048  # what is kept of a script: calls of each graph, and inputs in all
 RULES = (
     "ties",
@@ -72,6 +73,10 @@ class Settings:
     reference: str | None = None
     metrics: Mapping[Any, float] = field(default_factory=dict)  # a name or a function -> its limit
 
+    task: str | Callable[..., Any] | None = None
+    labels: str | int | None = None
+    holdout: float | None = None
+
     strategy: str = "auto"
     start: str | None = None
     end: str | None = None
@@ -105,10 +110,16 @@ class Settings:
             if number is not None and not 0 <= number < math.inf:
                 raise InputError(f"{what} must be a finite number, 0 or more, not {number}.")
         for metric, limit in self.metrics.items():
-            if not (callable(metric) or metric in METRICS or ":" in metric):
-                raise unknown("metric", metric, METRICS)
+            if not (callable(metric) or metric in (*METRICS, "accuracy") or ":" in metric):
+                raise unknown("metric", metric, (*METRICS, "accuracy"))
             if not math.isfinite(limit) or (metric in ("top1", "cosine") and not 0 <= limit <= 1):
                 raise InputError(f"the limit of {metric} cannot be {limit}. Those of top1 and cosine lie from 0 to 1.")
+        if "accuracy" in self.metrics and self.labels is None:
+            raise InputError("--metric accuracy needs labels. Say where each sample has them, as with --labels 1.")
+        if isinstance(self.task, str) and ":" not in self.task:
+            raise InputError(f"--task {self.task} names no function. Give it as file.py:function.")
+        if self.holdout is not None and not 0 <= self.holdout < 1:
+            raise InputError(f"--holdout is a share of the samples, from 0 to less than 1, not {self.holdout}.")
         if not 0 < self.timeout < math.inf:
             raise InputError(f"timeout must be a positive number of seconds, not {self.timeout}.")
         if self.save_fix and not self.compiler.saves:
@@ -122,6 +133,17 @@ class Settings:
     @property
     def compiler(self) -> registry.Description:
         return registry.describe(self.backend)
+
+    @property
+    def is_on_data(self) -> bool:
+        """Whether it asks for a hunt of a task, whose samples are independent of each other."""
+        return bool(self.task or self.holdout or self.labels is not None)
+
+    @property
+    def is_of_nodes(self) -> bool:
+        """Whether it asks for something that only a hunt of one exported graph does."""
+        is_narrowed = bool(self.start or self.end or self.skip or self.cuda_graphs)
+        return is_narrowed or (self.strategy, self.level) != ("auto", "aten")
 
     def for_trials(self) -> dict[str, Any]:
         """The settings that can change the outcome of a trial."""
@@ -161,4 +183,4 @@ def plain(value: Any) -> Any:
     if isinstance(value, Enum):
         return value.value
     is_plain = isinstance(value, bool | int | str | None) or (isinstance(value, float) and math.isfinite(value))
-    return value if is_plain else str(value)
+    return value if is_plain else getattr(value, "__qualname__", None) or str(value)

@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from trt_minimize.errors import InputError
+from trt_minimize.errors import InputError, unknown
+from trt_minimize.frontend.subject import choose_device, load_given
 from trt_minimize.quiet import hushed
 from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Changes, Report
 from trt_minimize.runtime.model import LoweredModel
 from trt_minimize.settings import APPLIED, Settings
+from trt_minimize.task.lowering import as_module, lowered
 
 
 def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str | os.PathLike[str]) -> nn.Module:
@@ -32,4 +34,16 @@ def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str 
     given["profile"] = {name: tuple(map(tuple, shapes)) for name, shapes in given.get("profile", {}).items()}
     known = {field.name: changes[field.name] for field in fields(Changes) if field.name in changes}
     with hushed():
+        if known.get("parts"):
+            return _for_task(model, Settings(**given), Changes(**known))
         return LoweredModel(model, inputs, Settings(**given), Changes(**known), data["fix"].get("graph", ""))
+
+
+def _for_task(model: Any, settings: Settings, changes: Changes) -> nn.Module:
+    """The result is called as the task calls it, so it needs no samples."""
+    given = load_given(model, {}, settings, device := choose_device(settings))
+    module, settings = as_module(given.model, settings, device)
+    paths = dict(module.named_modules(remove_duplicate=False))
+    for path in {*changes.parts, *changes.fp32_modules, *changes.unquantized_modules} - paths.keys():
+        raise InputError(f"this fix is for another model: {unknown('module', path, paths)}")
+    return lowered(module, settings, changes)[0]

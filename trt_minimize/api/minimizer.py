@@ -59,6 +59,9 @@ class TensorRTMinimizerSetting:
     reference: str | None = None
     metrics: Mapping[Any, float] = field(default_factory=dict)
     save_fix: str | Path | None = None
+    task: str | Callable[..., Any] | None = None
+    labels: str | int | None = None
+    holdout: float | None = None
 
     def __post_init__(self) -> None:
         _check_batch(self)
@@ -84,7 +87,7 @@ def as_settings(given: TensorRTMinimizerSetting) -> Settings:
         check_writable(Path(given.repro), folder=True)
     shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "reference", "find_all")
     return Settings(
-        **{name: getattr(given, name) for name in shared},
+        **{name: getattr(given, name) for name in (*shared, "task", "labels", "holdout")},
         experimental_rt=given.use_experimental_rt,
         options=dict(given.options),
         metrics=dict(given.metrics),
@@ -142,6 +145,10 @@ class TensorRTMinimizer:
     ) -> set[fx.Node]:
         """The nodes at fault. Raises `Inconclusive` if nothing could be shown, which an empty set would hide."""
         report = self.report(start, end, skip_nodes, find_last_node)
+        if report.parts and report.verdict == "fail":
+            raise InputError("the culprits of a task are not nodes of one graph. Call report() in place of minimize().")
+        if report.parts and report.verdict == "pass":
+            return set()
         if report.verdict == "inconclusive":
             raise Inconclusive(report.message)
         nodes = [node for culprit in report.culprits for node in culprit.nodes]

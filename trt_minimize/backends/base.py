@@ -117,6 +117,10 @@ class Backend(ABC):
         """This backend as `torch.compile` would call it, if it takes the graphs that dynamo traces."""
         return None
 
+    def just_in_time(self, function: Callable[..., Any]) -> Lowered | None:
+        """`function` under `torch.compile` with this backend, if that is a way in which users call it."""
+        return None
+
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         """The steps that precede code generation, where the backend has such steps."""
         return iter(())

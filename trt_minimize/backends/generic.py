@@ -132,6 +132,9 @@ class Compiler(Function):
         options = dict(self._options)
         return torch_private.dynamo_backend(self._backend, options.pop(MODE_OPTION, None), options)
 
+    def just_in_time(self, function: Callable[..., Any]) -> Lowered:
+        return Lowered(self._compile(function, [], {}, None))
+
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         if self._name == "inductor":
             from torch.fx.experimental.proxy_tensor import make_fx

@@ -60,6 +60,10 @@ def run_script(
     settings = settings_from(flags)
     if script == ("-m",) or (script[0] != "-m" and not Path(script[0]).is_file()):
         raise InputError(f"there is no script {script[0]}.\nGive the flags first, then SCRIPT.py or -m MODULE.")
+    if settings.is_on_data:
+        raise InputError(
+            "--task, --labels and --holdout need the model itself.\nPass it as file.py:function, without `run`."
+        )
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
     outputs, earlier = Outputs(flags | {"save": save}, filter(os.path.isfile, script)), baseline_of(flags, Suite)

@@ -11,7 +11,17 @@ import click
 
 from trt_minimize.errors import InputError
 from trt_minimize.executor.memory import UNLIMITED, Memory
-from trt_minimize.settings import CUDA_GRAPH_MODES, LEVELS, PRECISIONS, REFERENCES, STRATEGIES, Profile, Settings
+from trt_minimize.settings import (
+    CUDA_GRAPH_MODES,
+    HOLDOUT,
+    LEAST_FOR_HOLDOUT,
+    LEVELS,
+    PRECISIONS,
+    REFERENCES,
+    STRATEGIES,
+    Profile,
+    Settings,
+)
 
 PATH = click.Path(path_type=Path, readable=False)
 _SECONDS = click.FloatRange(0, 1e8, min_open=True)
@@ -98,10 +108,18 @@ GROUPS = {
         _flag("--reference", "Compare with the model in fp32. --precision implies it.", type=click.Choice(REFERENCES)),
         _flag(
             "--metric metrics",
-            "Judge by top1, cosine, kl or file.py:function; repeatable.",
+            "Judge by top1, cosine, kl, accuracy or file.py:function; repeatable.",
             metavar="NAME=LIMIT",
             multiple=True,
             callback=_metrics,
+        ),
+        _flag("--task", "Judge what function(model, *inputs) returns.", metavar="FILE.py:FUNCTION"),
+        _flag("--labels", "Where each sample has its labels.", metavar="KEY_OR_INDEX"),
+        _flag(
+            "--holdout",
+            f"Samples that only test a fix (default {HOLDOUT}, from {LEAST_FOR_HOLDOUT} samples on).",
+            type=float,
+            metavar="SHARE",
         ),
         _flag("--strategy", f"{', '.join(STRATEGIES)}.", metavar="NAME", default="auto"),
         _flag("--start", "The first node to search.", metavar="NODE"),

@@ -26,7 +26,7 @@ else:
 
 _FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
 _KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
-_FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports")
+_FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports", "task")
 _OWN_KEYS = ("name", "model", "inputs", "baseline", "route", "resources")
 _HEAD_KEYS = ("version", "notes", "partial", "end")
 _CUT_SHORT = "This capture has lost its end, so some of its graphs may be missing."
@@ -70,6 +70,7 @@ class Plan:
         settings = replace(
             given,
             backend=code(given.backend),
+            task=code(given.task) if isinstance(given.task, str) else given.task,
             imports=tuple(map(code, given.imports)),
             metrics={code(name): limit for name, limit in given.metrics.items()},
             options={key: {"pickle": code(x["pickle"])} if is_pickled(x) else x for key, x in given.options.items()},

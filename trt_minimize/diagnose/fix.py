@@ -8,22 +8,23 @@ import itertools
 import pprint
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
 from trt_minimize.diagnose.assess import Assessment, assess, unfixed_latency
 from trt_minimize.diagnose.faults import Fault, Inquiry
-from trt_minimize.diagnose.recipes import modules_of, start_recipe
+from trt_minimize.diagnose.recipes import in_fp32, modules_of, start_recipe
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
 from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Status
 from trt_minimize.report.model import Changes, Fix, error_of
-from trt_minimize.report.wording import folded, plural, short_op
+from trt_minimize.report.wording import folded, modules_in_words, plural, short_op
 from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.evidence import nodes_of
 from trt_minimize.settings import APPLIED
@@ -32,7 +33,6 @@ from trt_minimize.trial.oracles import OriginalOracle
 
 _PLANS = (0, 0.2, 0.5, 1)  # from the culprit's own nodes to all of them, on a log scale
 _MOST_OF_LIMIT = 0.8  # a plan should leave room for samples that the hunt has not seen
-_SMALL_MODULE = 32  # nodes
 Curve = list[list[float]]  # the share of the nodes in fp32 and the model's error, for each build that was tried
 
 
@@ -68,6 +68,7 @@ def find_fix(inquiry: Inquiry) -> Fix:
                 error_after=error_of(result.outcome.gap),
                 lowered_share=1 - len(result.in_pytorch) / len(oracle.program.listed(oracle.program.nodes)),
                 fp32_share=len(changes.fp32_nodes) / len(oracle.program.listed(oracle.program.nodes)),
+                samples_searched=len(report.samples),
                 tried_in_fp32=sorted(curve) if len(curve) > 1 else [],
                 latency_ms=result.latency_ms,
                 unfixed_latency_ms=before if isinstance(before, float) else None,
@@ -108,7 +109,7 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
         if ops := sorted(splittable.intersection(program.nodes[name].op for name in names)):
             candidates.append(Changes(decompose=ops))
         if is_narrow:
-            candidates.append(Changes(fp32_nodes=names))
+            candidates.append(Changes(fp32_nodes=program.listed(in_fp32(program, oracle.names(fault.nodes)))))
         answers = [oracle.probe(first.witness, variant=variant_of(program, each)) for each in candidates]
         option = inquiry.traits.exclusion_option
         seen = option and oracle.submit(_ops_after_rewrites, oracle.names(first.nodes), fault.call)
@@ -135,7 +136,7 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> Changes | N
     growth = len(ranked) / len(fault.nodes)
     lengths = sorted({round(len(fault.nodes) * growth**share) for share in _PLANS})
     options = {name: value for name, value in inquiry.traits.remedies if name in inquiry.traits.for_fp32}
-    chosen = (_whole_modules(program, oracle.names(frozenset(ranked[:length]))) for length in lengths)
+    chosen = (in_fp32(program, oracle.names(frozenset(ranked[:length]))) for length in lengths)
     plans = [Changes(options, fp32_nodes=program.listed(others | names)) for names in dict.fromkeys(chosen)]
     answers, matching = [oracle.submit(assess, plan) for plan in plans], []
     for plan, answer in zip(plans, answers, strict=True):
@@ -149,13 +150,6 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> Changes | N
                     later.cancel()
                 return matching[-1]
     return matching[0] if matching else None
-
-
-def _whole_modules(program: Program, names: frozenset[str]) -> frozenset[str]:
-    """`names` and the rest of each small module that they are in, so that the plan can be told in module paths."""
-    paths = {name: f"{origin.module}." for name, origin in program.origins.items() if name in program.nodes}
-    modules = ({name for name in paths if paths[name].startswith(path)} for path in {paths[n] for n in names} - {"."})
-    return names.union(*(inside for inside in modules if len(inside) <= _SMALL_MODULE))
 
 
 def _merged(remedies: Sequence[Changes]) -> Changes:
@@ -206,15 +200,20 @@ def _where(program: Program, names: Sequence[str]) -> str:
     rest = [name for name, module in whole.items() if not module]
     inside = folded([paths[name] for name in rest]).replace("\n", ", ")
     others = ", ".join(rest) if len(rest) <= 4 else plural(len(rest), "node") + f" of {inside}" * bool(inside)
-    return " and ".join(filter(None, [folded(list(whole.values()), most=None).replace("\n", ", "), others]))
+    return " and ".join(filter(None, [modules_in_words(list(whole.values())), others]))
 
 
 def _code(inquiry: Inquiry, changes: Changes, graph: str) -> str:
-    settings = {key: value for key, value in inquiry.report.settings.items() if key in APPLIED}
-    made = {key: value for key, value in asdict(changes).items() if value}
     model = repr(inquiry.model_path) if inquiry.model_path else "model"
     paths = inquiry.input_paths
     inputs = repr(paths if len(paths) > 1 else paths[0]) if paths else "None" if inquiry.model_path else "inputs"
+    return apply_code(inquiry.report.settings, changes, graph, model, inputs)
+
+
+def apply_code(stored: Mapping[str, Any], changes: Changes, graph: str, model: str, inputs: str) -> str:
+    """The call of `apply_fix`. `model` and `inputs` are code."""
+    settings = {key: value for key, value in stored.items() if key in APPLIED}
+    made = {key: value for key, value in asdict(changes).items() if value}
     fix = pprint.pformat(
         {"settings": settings, "fix": {"changes": made, "graph": graph}}, width=100, compact=True, sort_dicts=False
     )

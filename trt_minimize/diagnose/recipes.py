@@ -3,22 +3,26 @@
 import glob
 import inspect
 import pprint
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.frontend import mixed
+from trt_minimize.graph.precision import has_headroom
 from trt_minimize.graph.program import Program
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.hybrid import variant_of
+from trt_minimize.search.modules import Plan, is_inside, outermost
 from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import whole
+
+_SMALL_MODULE = 32  # nodes
+_MASK = 1e30  # a value of this size is the fill of a mask
 
 
 def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
@@ -34,26 +38,57 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
 
     if changes.unquantized_nodes:  # the graph without those nodes is the very one that ModelOpt then exports
         quantizers = modules_of(program, changes.unquantized_nodes)
-        return lambda: _modelopt_code(quantizers) if all(name.endswith("_quantizer") for name in quantizers) else ""
+        return lambda: modelopt_code(quantizers) if all(name.endswith("_quantizer") for name in quantizers) else ""
 
-    modules = outermost(modules_of(program, changes.fp32_nodes))
-    if (
-        changes == Changes(changes.options, fp32_nodes=changes.fp32_nodes)
-        and modules
-        and saved.module
-        and saved.cast
-        and "" not in modules
-    ):
-        # A module's result may be too large for the narrow dtype, and then it must stay wide.
-        added, dtypes = variant_of(program, changes).options, (saved.cast, torch.float32)
-        build = partial(oracle.verdict.submit, _mixed, tuple(modules), added)
-        build(dtypes[0])
-        matching = (each for each in dtypes if build(each).result().status is Status.MATCH)
-        return lambda: next((_mixed_code(modules, added, dtypes[0], each) for each in matching), "")
+    modules, large = _as_modules(program, frozenset(changes.fp32_nodes))
+    if modules and changes == Changes(changes.options, fp32_nodes=changes.fp32_nodes) and saved.module and saved.cast:
+        added, dtype = variant_of(program, changes).options, saved.cast
+        answer = oracle.verdict.submit(_mixed, modules, large, added)
+        code = "\n".join([mixed_code(dtype, modules, large), *(f"# Compile it with {k}={v!r}." for k, v in added)])
+        return lambda: code if answer.result().status is Status.MATCH else ""
     return lambda: ""
 
 
-def _modelopt_code(quantizers: list[str]) -> str:
+def in_fp32(program: Program, names: frozenset[str]) -> frozenset[str]:
+    """`names`, the rest of each small module that they are in, and the readers of each value that lacks headroom.
+
+    So the plan can be told in module paths, and no value is cast back where it could overflow on other samples.
+    """
+    paths = {name: f"{origin.module}." for name, origin in program.origins.items() if name in program.nodes}
+    modules = ({name for name in paths if paths[name].startswith(path)} for path in {paths[n] for n in names} - {"."})
+    wide = set(names.union(*(inside for inside in modules if len(inside) <= _SMALL_MODULE)))
+    for node in program.graph.nodes:
+        if any(operand in wide and _is_large(program, operand) for operand in node.operands):
+            wide.add(node.name)
+    return frozenset(wide)
+
+
+def _is_large(program: Program, name: str) -> bool:
+    value = program.values.get(name)
+    if program.precision is not torch.float16 or not (value and value.dtype.is_floating_point):
+        return False
+    sizes = (program.reader(call)(name).abs() for call in program.calls)
+    return not all(has_headroom(float(x[x < _MASK].max()), program.precision) for x in sizes if (x < _MASK).any())
+
+
+def _as_modules(program: Program, names: frozenset[str]) -> tuple[Plan, Plan]:
+    """The modules that hold just these nodes and, of them, those whose results must stay in fp32 for their readers."""
+    computing = [name for name in program.listed(program.nodes) if not program.nodes[name].only_moves]
+    others = modules_of(program, (name for name in computing if name not in names))
+    whole = (m for m in modules_of(program, sorted(names)) if m and not any(o == m or is_inside(o, m) for o in others))
+    modules = outermost(whole)
+
+    def holder(name: str) -> str | None:
+        path = program.origins[name].module
+        return next((each for each in modules if path == each or is_inside(path, each)), None)
+
+    leaving = (n for n in names if holder(n) and any(holder(user) != holder(n) for user in program.users[n]))
+    large = outermost(str(holder(name)) for name in leaving if _is_large(program, name))
+    is_whole = large or all(holder(name) for name in names.intersection(computing))
+    return (modules, large) if is_whole else ((), ())
+
+
+def modelopt_code(quantizers: list[str]) -> str:
     listed = "".join(f"    {glob.escape(name)!r},\n" for name in quantizers)
     return f"""unquantized = [\n{listed}]
 # Add this to the configuration that you give to mtq.quantize:
@@ -65,18 +100,17 @@ def modules_of(program: Program, names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(program.origins[name].module for name in names))
 
 
-def outermost(paths: list[str]) -> list[str]:
-    return [path for path in paths if not any(path.startswith(f"{other}.") for other in paths)]
-
-
-def _mixed(context: Context, modules: tuple[str, ...], options: Any, output_dtype: torch.dtype) -> Outcome:
+def _mixed(context: Context, modules: Plan, large: Plan, options: Any) -> Outcome:
     """The user's module under `mixed_precision`, built and called as they would."""
-    saved = replace(context.case.saved, in_fp32=modules, output_dtype=output_dtype)
+    saved = replace(context.case.saved, in_fp32=modules, fp32_outputs=large)
     return whole(replace(context, case=replace(context.case, saved=saved)), Variant(options))
 
 
-def _mixed_code(modules: list[str], options: Any, dtype: torch.dtype, output_dtype: torch.dtype) -> str:
+def mixed_code(dtype: torch.dtype, modules: Sequence[str], wide: Sequence[str], parts: Sequence[str] = ("",)) -> str:
     source = inspect.getsource(mixed).partition("\n\n")[2]
-    listed = pprint.pformat(modules, width=100, compact=True)
-    lines = [f"in_fp32 = {listed}", f"model = mixed_precision(model, {dtype}, in_fp32, {output_dtype})"]
-    return "\n".join([source, "", *lines, *(f"# Compile it with {key}={value!r}." for key, value in options)])
+    lines, arguments = [f"in_fp32 = {pprint.pformat(list(modules), width=100, compact=True)}"], ["in_fp32"]
+    if rounded := [path for path in modules if path not in wide] if wide else None:
+        lines.append(f"cast_back = {pprint.pformat(rounded, width=100, compact=True)}")
+    arguments += [f"fp32_outputs={'set(in_fp32) - set(cast_back)' if rounded else 'in_fp32'}"] if wide else []
+    arguments += [] if list(parts) == [""] else [f"parts={list(parts)}"]
+    return "\n".join([source, "", *lines, f"model = mixed_precision(model, {dtype}, {', '.join(arguments)})"])

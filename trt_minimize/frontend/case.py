@@ -39,7 +39,7 @@ class SavedModel:
     cast: torch.dtype | None = None  # the module and its inputs are cast, as `module.half()` would cast them
     already_cast: tuple[bool, ...] | None = None  # if the model is in that dtype as given: which inputs are too
     in_fp32: tuple[str, ...] = ()  # these two are for `mixed_precision`, which then takes the place of the cast
-    output_dtype: torch.dtype = torch.float32
+    fp32_outputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +119,7 @@ class Case:
             import_module(spec)
         module: nn.Module = torch.load(saved.module, weights_only=False)
         if saved.cast and saved.in_fp32:
-            return mixed_precision(module, saved.cast, saved.in_fp32, saved.output_dtype)
+            return mixed_precision(module, saved.cast, saved.in_fp32, saved.fp32_outputs)
         return module.to(saved.cast) if saved.cast and saved.already_cast is None else module
 
     def load_program(self) -> ExportedProgram:

@@ -3,7 +3,7 @@
 import pickle
 import re
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend import formats
 from trt_minimize.frontend.formats import Format
+from trt_minimize.torch_private import pytree
 
 MAX_DEPTH = 64
 MAX_ITEMS = 100_000
@@ -32,6 +33,23 @@ class Sample:
     @classmethod
     def of(cls, name: str, inputs: Any) -> "Sample":
         return cls(name, lambda: _plain(inputs, name))
+
+
+def is_stream(inputs: Any) -> bool:
+    """Whether it gives many samples, as a `DataLoader` or a generator does."""
+    is_one = (
+        isinstance(inputs, Tensor | numpy.ndarray | Mapping | tuple | list | str)
+        or pytree.tree_structure(inputs).num_children
+    )
+    return not is_one and isinstance(inputs, Iterable | torch.utils.data.Dataset)
+
+
+def streamed(samples: Iterable[Any]) -> Iterator[Sample]:
+    try:
+        for number, inputs in enumerate(samples, 1):
+            yield Sample.of(f"sample {number}", inputs)
+    except Exception as error:
+        raise InputError(f"reading the samples raised {summarize(error)}") from error
 
 
 def find_samples(paths: Sequence[Path], trusted: bool) -> list[Sample]:

@@ -1,24 +1,47 @@
 """Mixed precision in plain PyTorch. `--fix` verifies this function on the user's module, and prints its source."""
 
 import copy
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 
 
 def mixed_precision(
-    model: torch.nn.Module, dtype: torch.dtype, in_fp32: Sequence[str], output_dtype: torch.dtype
+    model: torch.nn.Module,
+    dtype: torch.dtype,
+    in_fp32: Sequence[str] = (),
+    fp32_outputs: Collection[str] = (),
+    parts: Sequence[str] = ("",),
 ) -> torch.nn.Module:
+    """Casts `parts` of an fp32 model in place, but for the modules `in_fp32`. The parts still take and give fp32."""
+
     def cast(value: Any, to: torch.dtype) -> Any:
-        return torch.fx.node.map_aggregate(
-            value, lambda x: x.to(to) if torch.is_tensor(x) and x.is_floating_point() else x
-        )
+        if isinstance(value, torch.Tensor):
+            return value.to(to) if value.is_floating_point() else value
+        if isinstance(value, dict):
+            items = {key: cast(item, to) for key, item in value.items()}
+            return type(value)(**items) if dataclasses.is_dataclass(value) else type(value)(items)
+        if isinstance(value, tuple | list):
+            return getattr(value, "_make", type(value))([cast(item, to) for item in value])
+        return value
+
+    def convert(module: torch.nn.Module, inputs: torch.dtype, outputs: torch.dtype | None) -> None:
+        module.register_forward_pre_hook(lambda _, *given: cast(given, inputs), with_kwargs=True)
+        if outputs:
+            module.register_forward_hook(lambda _, args, result: cast(result, outputs))
 
     kept = {name: copy.deepcopy(model.get_submodule(name)).float() for name in in_fp32}
-    model.to(dtype)
-    for name, part in kept.items():
-        part.register_forward_pre_hook(lambda _, *given: cast(given, torch.float32), with_kwargs=True)
-        part.register_forward_hook(lambda _, args, result: cast(result, output_dtype))
-        model.set_submodule(name, part)
+    for name in parts:
+        model.get_submodule(name).to(dtype)
+    for name, module in kept.items():
+        model.set_submodule(name, module)
+    for name, module in model.named_modules():
+        if name in kept:
+            convert(module, torch.float32, None if name in fp32_outputs or name in parts else dtype)
+        elif name in parts and not any(name.startswith(f"{each}.") for each in kept):
+            convert(module, dtype, torch.float32)
+        elif fp32_outputs and any(weight.dtype is dtype for weight in module.parameters(recurse=False)):
+            convert(module, dtype, None)
     return model

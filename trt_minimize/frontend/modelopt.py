@@ -63,6 +63,14 @@ def has_quantizers(model: nn.Module | None) -> bool:
     return any(isinstance(part, sys.modules[PACKAGE].nn.TensorQuantizer) for part in parts)
 
 
+def quantizers(model: nn.Module) -> list[str]:
+    """The paths of those that are on."""
+    parts = model.named_modules() if PACKAGE in sys.modules else ()
+    return [
+        path for path, each in parts if isinstance(each, sys.modules[PACKAGE].nn.TensorQuantizer) and each.is_enabled
+    ]
+
+
 def is_on_a_grid(weight: torch.Tensor) -> bool:
     """Whether a weight holds only the values of INT8, INT4 or FP8, as it does once its quantizer is folded into it."""
     if weight.dim() < 2 or not weight.is_floating_point() or weight[:8].unique().numel() < 12:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +17,7 @@ from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.frontend import widening
 from trt_minimize.frontend.binding import Binder, readings
 from trt_minimize.frontend.imports import function_source, import_module
-from trt_minimize.frontend.inputs import Sample, find_samples
+from trt_minimize.frontend.inputs import Sample, find_samples, is_stream, streamed
 from trt_minimize.frontend.models import Model, check_model, load_model
 from trt_minimize.frontend.moving import export, homes, moved_module, moved_program
 from trt_minimize.frontend.tracing import Untraceable, trace
@@ -49,8 +50,24 @@ class Subject:
     widened: frozenset[str] = frozenset()  # the nodes of a given graph that named its half precision
 
 
-def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.device) -> Subject:
-    """`model` is a module, an exported program or a path. `inputs` is one sample, one or more paths, or None."""
+@dataclass(frozen=True)
+class Given:
+    """A model and its samples, as the user has them."""
+
+    model: Model
+    samples: Iterable[Sample]  # a list, or a stream that can be read once
+    notes: list[str]
+    code: list[str]
+    path: Path | None
+    if_listed: list[Sample]  # the samples, if the one sample might itself be a list of them
+
+    @property
+    def is_stream(self) -> bool:
+        return not isinstance(self.samples, list)
+
+
+def load_given(model: Any, inputs: Any, settings: Settings, device: torch.device) -> Given:
+    """`model` is a module, an exported program or a path. `inputs` is a sample, an iterable of them, paths, or None."""
     for spec in settings.imports:
         import_module(spec)
     embedded, code, path, notes = None, [], None, list[str]()
@@ -64,17 +81,26 @@ def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.devi
         embedded = model.example_inputs if embedded is None else embedded
 
     if paths := input_paths(inputs):
-        samples = find_samples(paths, settings.trust_inputs)
-    elif inputs is not None:
-        samples = [Sample.of("inputs", inputs)]
-    elif embedded is not None:
-        samples = [Sample.of("example inputs", embedded)]
-        notes = ["The script never called this module, so it was hunted on its example inputs."] * bool(settings.route)
-    else:
+        return Given(model, find_samples(paths, settings.trust_inputs), notes, code, path, [])
+    if inputs is None and embedded is None:
         raise InputError(
             "the model comes with no example inputs.\nSave some with torch.save, and pass that file as INPUTS."
         )
+    if inputs is None and settings.route:
+        notes.append("The script never called this module, so it was hunted on its example inputs.")
+    name, inputs = ("example inputs", embedded) if inputs is None else ("inputs", inputs)
+    if is_stream(inputs) or (isinstance(inputs, list) and settings.is_on_data):
+        return Given(model, streamed(inputs), notes, code, path, [])
+    are_samples = isinstance(inputs, list) and all(isinstance(each, Mapping | tuple | list) for each in inputs)
+    return Given(model, [Sample.of(name, inputs)], notes, code, path, list(streamed(inputs)) if are_samples else [])
 
+
+def load_subject(model: Any, inputs: Any, settings: Settings, device: torch.device) -> Subject:
+    return subject_of(load_given(model, inputs, settings, device), settings, device)
+
+
+def subject_of(loaded: Given, settings: Settings, device: torch.device) -> Subject:
+    model, samples, notes, code, path = loaded.model, list(loaded.samples), [*loaded.notes], loaded.code, loaded.path
     if any(hasattr(weight, "__tensor_flatten__") for weight in widening.weights_of(model)):
         model, path = _unwrapped(model, samples, settings), None
         notes.append("Its weights are tensor subclasses, such as torchao's. It was hunted with them unwrapped.")

@@ -21,6 +21,7 @@ from trt_minimize.settings import PLAIN, Settings, Variant
 
 _CAST = "aten._to_copy.default"
 _FP32_MAX = torch.finfo(torch.float32).max
+_HEADROOM = 8.0
 _COPY = "aten.clone.default"
 _CASTS = (_CAST, "aten.to.", "aten.type_as.")
 
@@ -174,3 +175,8 @@ def narrow_extreme(dtype: torch.dtype, value: Any) -> Any:
 
 def _names_dtype(node: Node) -> bool:
     return any(isinstance(leaf, torch.dtype) for leaf in leaves((node.args, node.kwargs)))
+
+
+def has_headroom(peak: float, dtype: torch.dtype) -> bool:
+    """Whether a value that has reached `peak` on some samples can be cast to `dtype` on others."""
+    return peak * _HEADROOM <= torch.finfo(dtype).max

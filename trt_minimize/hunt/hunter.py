@@ -1,7 +1,8 @@
-"""Several hunts on one pool: those of a suite, and those of a model that only `torch.compile` can take."""
+"""Choosing the kind of a hunt: of one exported model, of a task on data, or of the graphs of `torch.compile`."""
 
 import itertools
 import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ import torch
 from trt_minimize import torch_private
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend.subject import NotExportable
-from trt_minimize.hunt.loading import Resources
+from trt_minimize.hunt.loading import OnData, Resources
 from trt_minimize.hunt.observed import Findings
 from trt_minimize.hunt.single import hunt_one
+from trt_minimize.hunt.task import hunt_task
 from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
@@ -21,6 +23,7 @@ from trt_minimize.outcome import Observed
 from trt_minimize.report.merge import as_one
 from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.settings import MAX_CALLS, Settings, stored
+from trt_minimize.task.evaluation import Unrepeatable
 
 
 @dataclass(frozen=True)
@@ -29,24 +32,40 @@ class Hunter(Resources):
         try:
             return hunt_one(model, inputs, settings, self, observed)
         except NotExportable as refusal:
-            report = self._by_graph(refusal, settings)
+            report = self._unexported(refusal, settings)
+        except OnData as data:
+            try:
+                report = hunt_task(data.given, settings, self, self._by_graph)
+            except Unrepeatable as reason:
+                if not (data.given.is_stream or settings.is_on_data):  # they are calls in order, with a state
+                    return self.hunt(model, inputs, replace(settings, holdout=0))
+                report = Report(settings=stored(settings), message=str(reason))
         report.model = str(model) if isinstance(model, str | Path) else type(model).__name__
         return report
 
-    def _by_graph(self, refusal: NotExportable, settings: Settings) -> Report:
-        self.progress.step("capturing the model with torch.compile")
-        folder = Path(tempfile.mkdtemp(dir=self.pool.folder))
-        samples = refusal.samples
-        journal = Journal(folder, Settings(), keeps_all=True, max_calls=max(len(samples), MAX_CALLS))
-        torch_private.reset_dynamo()
-        try:
-            with observing(journal), torch.no_grad():
-                compiled = torch_private.compile_always(refusal.module, backend="eager")
-                for sample in samples:
+    def _unexported(self, refusal: NotExportable, settings: Settings) -> Report:
+        def call() -> None:
+            compiled = torch_private.compile_always(refusal.module, backend="eager")
+            try:
+                for sample in refusal.samples:
                     args, kwargs = sample.read()
                     compiled(*args, **kwargs)
-        except Exception as error:
-            raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
+            except Exception as error:
+                raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
+
+        report = self._by_graph(call, settings, [sample.name for sample in refusal.samples])
+        reason = str(refusal).partition("\n")[0]
+        report.notes.insert(0, f"It was hunted as torch.compile splits it, graph by graph, because {reason}")
+        return replace(report, settings=stored(settings))
+
+    def _by_graph(self, call: Callable[[], Any], settings: Settings, samples: Sequence[str] = ()) -> Report:
+        """Hunt each graph that `torch.compile` makes while `call` runs."""
+        self.progress.step("capturing the model with torch.compile")
+        folder = Path(tempfile.mkdtemp(dir=self.pool.folder))
+        journal = Journal(folder, Settings(), keeps_all=True, max_calls=max(len(samples), MAX_CALLS))
+        torch_private.reset_dynamo()
+        with observing(journal), torch.no_grad():
+            call()
         findings, hunts = Findings(journal), list[Entry]()
         options = settings.compiler.small_graphs
         for plan in itertools.takewhile(lambda _: not self.progress.stopped, map(findings.plan, findings.records)):
@@ -56,7 +75,4 @@ class Hunter(Resources):
         unjudged, notes = journal.notes()
         suite = Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(findings.records))
         settle_unlowered(hunts)
-        report = as_one(suite, [sample.name for sample in samples])
-        reason = str(refusal).partition("\n")[0]
-        report.notes.insert(0, f"It was hunted as torch.compile splits it, graph by graph, because {reason}")
-        return replace(report, settings=stored(settings))
+        return as_one(suite, samples)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from trt_minimize.backends.base import Traits
-from trt_minimize.errors import Inconclusive
+from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool
 from trt_minimize.frontend.prepare import Prepared, prepare, prepare_unexported
-from trt_minimize.frontend.subject import NotExportable, choose_device, load_subject
+from trt_minimize.frontend.subject import Given, NotExportable, Subject, choose_device, load_given, subject_of
 from trt_minimize.frontend.widening import weights_of
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt.scope import between
@@ -22,13 +22,21 @@ from trt_minimize.judge.hooks import Hooks
 from trt_minimize.output import Guard
 from trt_minimize.registry import Form
 from trt_minimize.search.problem import Progress
-from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.settings import LEAST_FOR_HOLDOUT, PLAIN, Settings
 from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
 from trt_minimize.trial import budget, direct
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.runner import Runner
+
+
+class OnData(InputError):
+    """What was given is for `hunt.task`."""
+
+    def __init__(self, given: Given) -> None:
+        super().__init__("a task, labels and a stream of samples need a hunt of the whole model.")
+        self.given = given
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ def _prepared(
     repeat = not shared.hooks.builds_on_each_run
     try:
         with shared.guard.protecting_reads():
-            subject = load_subject(model, inputs, settings, choose_device(settings))
+            subject = _subject(load_given(model, inputs, settings, choose_device(settings)), settings, shared)
     except NotExportable as refusal:
         if not settings.route:
             raise
@@ -100,3 +108,25 @@ def _prepared(
     between(list(calls_of(subject.graph)), settings.start, settings.end, settings.skip)
     shared.progress.step("running the model in PyTorch")
     return prepare(subject, settings, form, repeat, folder)
+
+
+def _subject(given: Given, settings: Settings, shared: Resources) -> Subject:
+    if given.is_stream or settings.is_on_data or _needs_holdout(given, settings, shared):
+        raise OnData(given)
+    try:
+        return subject_of(given, settings, choose_device(settings))
+    except InputError as error:
+        if len(given.if_listed) > 1 and not isinstance(error, NotExportable):
+            raise OnData(replace(given, samples=iter(given.if_listed))) from error
+        raise
+
+
+def _needs_holdout(given: Given, settings: Settings, shared: Resources) -> bool:
+    """A plan of precisions is tuned to its samples, so it is tested on others wherever there are enough.
+
+    A backend that takes an export must be asked for that, since such a hunt builds through `torch.compile`.
+    """
+    is_tuned = settings.fix and (settings.precision or settings.reference) and settings.holdout is None
+    has_modules = isinstance(given.model, torch.nn.Module) and not isinstance(given.model, torch.fx.GraphModule)
+    is_plain = settings.compiler.form == "module" and not settings.is_of_nodes and shared.hooks == Hooks()
+    return bool(is_tuned and has_modules and is_plain and len(list(given.samples)) >= LEAST_FOR_HOLDOUT)

@@ -7,6 +7,7 @@ from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.merge import NOTHING_LOWERED
 from trt_minimize.report.model import Entry, Report, Top1, error_of
 from trt_minimize.search.classify import Conclusion, classify
+from trt_minimize.search.findings import Findings
 
 
 def concluded(report: Report, observed: Outcome | None, conclusion: Conclusion | None = None) -> Report:
@@ -35,6 +36,12 @@ def concluded(report: Report, observed: Outcome | None, conclusion: Conclusion |
         tolerance_rules=sorted({*report.tolerance_rules, *(observed.gap.rules if observed.gap else ())}),
         notes=report.notes + flaky,
     )
+
+
+def concluded_task(report: Report, observed: Outcome, is_mended: bool) -> Report:
+    """It `is_mended` if a build with the culprits kept precise, or in PyTorch, then held on every sample."""
+    found = Findings(observed, verified_by="rebuilt_graph" if is_mended else None)
+    return concluded(report, observed, classify(observed, [found]))
 
 
 def settle_unlowered(entries: Sequence[Entry]) -> None:

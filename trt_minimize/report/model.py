@@ -104,7 +104,7 @@ class Culprit:
     @property
     def fault(self) -> tuple[object, ...]:
         """Equal for repeats of one fault, such as the same op in every layer."""
-        ops = tuple(node.op for node in self.nodes)
+        ops = () if self.kind == "quantization" else tuple(node.op for node in self.nodes)
         return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
 
 
@@ -126,6 +126,11 @@ class Changes:
     functional: bool = False  # the cure is the functional form itself: writes are made outside, inputs made contiguous
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
     following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is
+    parts: list[str] = field(default_factory=list)  # the modules that a task calls; the rest is only for such a hunt
+    fp32_modules: list[str] = field(default_factory=list)
+    fp32_outputs: list[str] = field(default_factory=list)  # those of them whose results are not cast back
+    unquantized_modules: list[str] = field(default_factory=list)
+    pytorch_sites: list[list[str]] = field(default_factory=list)  # nodes of any graph, by module, op and source line
 
 
 @dataclass
@@ -144,6 +149,11 @@ class Fix:
     tried_in_fp32: list[list[float]] = field(default_factory=list)  # a share of the nodes, and the model's error then
     recipe: str = ""  # code that does the same without trt-minimize, and that matched in the user's own build
     saved: str | None = None  # the file that --save-fix wrote, and that matched in a new process
+    precise_share: float | None = None  # of the weights, those in the modules that stay in fp32 or unquantized
+    samples_searched: int = 0
+    samples_held_out: int = 0
+    error_held_out: Error | None = None
+    held_out_tries: int = 0  # the fixes that were tested on those samples, this one included
 
 
 @dataclass
@@ -202,6 +212,7 @@ class Report:
     calls_compared: int | None = None  # these three are for a script's own build
     compared_with: Literal["function", "graph", "program"] | None = None
     fresh_build: Literal["right", "same", "different"] | None = None  # whether it fails as the script's did
+    parts: list[str] = field(default_factory=list)  # the modules that a task calls, and that were lowered
     notes: list[str] = field(default_factory=list)
     fix: Fix | None = None
     coverage: Coverage = field(default_factory=Coverage)

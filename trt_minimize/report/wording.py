@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from trt_minimize import registry
 from trt_minimize.outcome import signature
 from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults, worst_of
+from trt_minimize.settings import HOLDOUT
 
 HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
 _MOST_OPS, _MOST_LINES = 6, 3
@@ -47,6 +48,8 @@ _STATUSES = {
     "known": " The baseline has it too.",
     "worse": " It is worse than in the baseline.",
 }
+_SUSPECTS = "Suspects: these nodes fail alone, and are not known to fail in the model"
+_RANKED = "Ranked modules: the error at the model's outputs when only this one is narrow"
 _RULES = {
     "ties": "the order of equal values",
     "cancellation": "sums whose terms cancel",
@@ -98,10 +101,16 @@ def sections(report: Report) -> list[tuple[str, list[Row]]]:
     titled = (
         ("Culprits", report.culprits),
         ("Latent faults: these nodes are wrong, but the model's outputs do not show it", report.latent),
-        ("Suspects: these nodes fail alone, and are not known to fail in the model", report.suspects),
+        (_RANKED if report.parts and report.ranking else _SUSPECTS, report.suspects),
         ("Fixed since the baseline", report.fixed or []),
     )
-    return [(title, [_row(group, report) for group in faults(culprits)]) for title, culprits in titled if culprits]
+    return [
+        (title, [_row(group, report) for group in _groups(title, culprits)]) for title, culprits in titled if culprits
+    ]
+
+
+def _groups(title: str, culprits: list[Culprit]) -> list[list[Culprit]]:
+    return [[each] for each in culprits] if title is _RANKED else faults(culprits)
 
 
 def _row(group: list[Culprit], report: Report) -> Row:
@@ -128,8 +137,13 @@ def _row(group: list[Culprit], report: Report) -> Row:
     where = f" in {places[0]}".replace("\n", ", ") if places[0] else ""
     if "\n...\n" in places[0]:
         where = f" from {modules[0]} to {modules[-1]}"
-    headline = f"{_span(first.nodes)}{where} {_does(first)}.{_STATUSES.get(marks[-1], '')}"
-    if first.kind == "quantization":
+    status = _STATUSES.get(marks[-1], "")
+    headline = f"{_span(first.nodes)}{where} {_does(first, len({node.name for node in first.nodes}))}.{status}"
+    if report.parts and first.nodes[0].aten_name == first.nodes[0].module:  # they are modules
+        subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
+        headline = f"{subject} {_does(first, len(nodes))}.{status}"
+        cells = (folded(modules), *cells[1:2], places[1], *cells[3:])
+    if first.kind == "quantization" and first in report.culprits:
         headline = (
             f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric. "
             "The table shows what one layer costs when no other is quantized."
@@ -155,9 +169,9 @@ def _module(node: Node) -> str:
     return re.sub(r"\.\w+_quantizer$", "", node.module)
 
 
-def _does(culprit: Culprit) -> str:
+def _does(culprit: Culprit, count: int) -> str:
     verb, rest = ("failed", "in the baseline") if culprit.status == "fixed" else _KINDS[culprit.kind]
-    several = len({node.name for node in culprit.nodes}) > 1 or culprit.status == "fixed"
+    several = count > 1 or culprit.status == "fixed"
     return f"{verb}{'' if several else 's'} {rest}"
 
 
@@ -198,6 +212,11 @@ def folded(texts: list[str], wildcards: bool = True, most: int | None = 3) -> st
     return "\n".join(shown if len(shown) <= (most or len(shown)) else [shown[0], "...", shown[-1]])
 
 
+def modules_in_words(paths: list[str]) -> str:
+    """A path that is only a number, as in a `Sequential`, would read as a count."""
+    return folded([f"model[{path}]" if path.isdigit() else path for path in paths], most=None).replace("\n", ", ")
+
+
 def describe_error(error: Error | None, separator: str = ", ") -> str:
     if error is None:
         return ""
@@ -216,8 +235,8 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
     first = group[0]
     lines = [first.message] if first.message else []
     if first.kind == "quantization":
-        lines = [f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group]
-    if first.kind == "drift" and not first.message:
+        lines = [f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group if each.message]
+    if first.kind == "drift" and not first.message and first not in report.suspects:
         lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
     if first.stage:
         lines.append(f"Cause: {first.explanation}")
@@ -227,7 +246,7 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
         lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
     if first.failure_rate is not None:
         lines.append(f"It is flaky: it failed in {first.failure_rate:.0%} of the tries.")
-    if len(report.samples) > 1 and first.kind != "quantization":
+    if len(report.samples) > 1 and first.samples and first.kind != "quantization":
         exposing = list(dict.fromkeys(name for each in group for name in each.samples))
         lines.append(f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}.")
     if graphs := dict.fromkeys(each.graph for each in group if each.graph):
@@ -279,7 +298,8 @@ def _verdict(report: Report) -> str:
         )
     measures = "; ".join(filter(None, [describe_error(report.error), top1]))
     reference = {"engine": "the quantized model in PyTorch", "loss": "the unquantized model", None: "PyTorch"}
-    match = "PASS: the outputs match" if report.verdict == "pass" else "FAIL: the outputs do not match"
+    what = "task's results" if report.settings.get("task") else "outputs"
+    match = f"PASS: the {what} match" if report.verdict == "pass" else f"FAIL: the {what} do not match"
     return f"{match} {reference[report.quantization]} ({measures})."
 
 
@@ -292,6 +312,10 @@ def summary(report: Report) -> list[str]:
     if report.calls_compared and report.compared_with and report.verdict == "pass":
         calls = "The one call was" if report.calls_compared == 1 else f"All {report.calls_compared:,} calls were"
         lines.append(f"{calls} compared with {_REFERENCES[report.compared_with]}.")
+    if report.parts and report.verdict != "inconclusive":
+        parts = " and ".join(f"model.{part}" if part else "the model" for part in sorted(report.parts))
+        how = "PyTorch ran" if report.environment.get("backend") == "eager" else "Through torch.compile, it lowered"
+        lines.append(f"It was judged on {plural(len(report.samples), 'sample')}. {how} {parts}.")
     count = plural(len(report.culprits), "culprit")
     if report.verdict == "fail":
         if report.complete and not any(each.nodes for each in report.culprits):
@@ -303,6 +327,7 @@ def summary(report: Report) -> list[str]:
             )
         elif report.complete:
             held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
+            held = "kept in fp32" if report.parts and report.ranking else held
             held = "left unquantized" if report.quantization == "loss" else held
             these = "this culprit is" if len(report.culprits) == 1 else f"these {count} are"
             lines.append(f"The list is verified complete: the model matches when {these} {held}.")
@@ -310,12 +335,17 @@ def summary(report: Report) -> list[str]:
             lines.append("No culprit was looked for, because of --verdict-only.")
         else:
             found = f"The list of {count} is NOT verified complete, so there may be more."
-            lines.append(found if report.culprits else "No culprit was found.")
-        if report.first_call and (report.first_call > 1 or len(report.samples) != 1):
+            nothing = (
+                "No culprit was found."
+                if report.finished
+                else "The search was stopped before it had confirmed a culprit."
+            )
+            lines.append(found if report.culprits else nothing)
+        if report.first_call and not report.parts and (report.first_call > 1 or len(report.samples) != 1):
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:
             lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")
-        if report.ranking and not report.complete:
+        if report.ranking and not (report.complete or report.parts):
             lines.append(f"The rounding of these nodes matters most: {', '.join(report.ranking[:8])}.")
         if report.message and not any(_same_message(report.message, each.message) for each in report.culprits):
             lines.append(f"The whole model fails with: {report.message}" if report.error is None else report.message)
@@ -384,16 +414,28 @@ def next_step(report: Report) -> str:
 
 
 def describe_fix(report: Report) -> list[str]:
-    if not (fix := report.fix) or not fix.verified:
+    if not (fix := report.fix) or not (fix.verified or fix.changes.parts):
         return [f"No fix was found: {fix.description}"] if fix else []
+    lines = [f"{'Fix' if fix.verified else 'The best fix so far, which is NOT verified'}: {fix.description}."]
     before = f"Without it: {describe_error(fix.error_before) or 'the build fails'}."
-    share = fix.lowered_share or 0
-    lines = [
-        f"Fix: {fix.description}.",
-        f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}",
-        f"{'All' if share == 1 else f'{min(share, 0.99):.0%} of the'} nodes still run in {backend_name(report)}"
-        + (f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32." if fix.fp32_share else "."),
-    ]
+    if fix.changes.parts:
+        lines += [*_scores(fix), before]
+    else:
+        share = fix.lowered_share or 0
+        lines.append(f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}")
+        lines.append(
+            f"{'All' if share == 1 else f'{min(share, 0.99):.0%} of the'} nodes still run in {backend_name(report)}"
+            + (f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32." if fix.fp32_share else ".")
+        )
+    if fix.precise_share is not None:
+        kept = "unquantized" if fix.changes.unquantized_modules else "in fp32"
+        lines.append(f"{fix.precise_share:.1%} of the weights stay {kept}.")
+    is_tuned = fix.changes.fp32_nodes or fix.changes.unquantized_nodes or fix.precise_share is not None
+    if fix.verified and is_tuned and fix.samples_searched and not fix.samples_held_out:
+        lines.append(
+            f"It was tested only on the {plural(fix.samples_searched, 'sample')} that it was tuned on, which shows "
+            f"little about new data. Give more samples, and --holdout {HOLDOUT}."
+        )
     if fix.latency_ms is not None:
         unfixed = f", against {fix.unfixed_latency_ms:,.2f} ms without the fix" if fix.unfixed_latency_ms else ""
         lines.append(f"A call takes {fix.latency_ms:,.2f} ms{unfixed}.")
@@ -402,10 +444,21 @@ def describe_fix(report: Report) -> list[str]:
     return lines
 
 
+def _scores(fix: Fix) -> list[str]:
+    searched, held_out = (plural(count, "sample") for count in (fix.samples_searched, fix.samples_held_out))
+    lines = [f"On the {searched} of the search: {describe_error(fix.error_after)}."] if fix.error_after else []
+    if fix.error_held_out:
+        tries = (
+            f" It is the last of {fix.held_out_tries} fixes that were tested there." if fix.held_out_tries > 1 else ""
+        )
+        lines.append(f"On the {held_out} held out: {describe_error(fix.error_held_out)}.{tries}")
+    return lines
+
+
 def fix_code(fix: Fix) -> list[tuple[str, str]]:
-    """Each way to apply a fix, under a title."""
+    """The code of a fix under its title: plain PyTorch if there is such, since all do the same."""
     ways = ("To apply it in your own code:", fix.recipe), ("To apply it with trt-minimize:", fix.code)
-    return [(title, code) for title, code in ways if code]
+    return [(title, code) for title, code in ways if code][:1]
 
 
 def entry_result(entry: Entry) -> str:

@@ -18,7 +18,7 @@ from trt_minimize.frontend.widening import widened
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.layout import copied
 from trt_minimize.graph.original import original_program
-from trt_minimize.graph.program import Call
+from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import record
 from trt_minimize.graph.shapes import Symbols
 from trt_minimize.report.model import Changes
@@ -54,7 +54,7 @@ class LoweredModel(nn.Module):
                 program = original_program(captured, copied(first), weight, self._symbols, calls, settings, Path())
             else:
                 program = record(captured, lambda _: first, weight, self._symbols, calls, settings, None)
-            held = [*changes.pytorch_nodes, *changes.original_nodes]
+            held = [*changes.pytorch_nodes, *changes.original_nodes, *_at_sites(program, changes.pytorch_sites)]
             named = {*changes.fp32_nodes, *changes.unquantized_nodes, *held}
             for name in named - program.nodes.keys():
                 raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
@@ -96,3 +96,8 @@ class LoweredModel(nn.Module):
 
     def _on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+
+def _at_sites(program: Program, sites: list[list[str]]) -> list[str]:
+    origins = ((name, program.origins[name]) for name in program.listed(program.nodes))
+    return [name for name, at in origins if [at.module, program.nodes[name].op, at.source or ""] in sites]

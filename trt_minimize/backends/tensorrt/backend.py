@@ -105,6 +105,9 @@ class TensorRT(Backend):
     def for_dynamo(self) -> Callable[..., Any]:
         return dynamo_backend("tensorrt", None, self._options)
 
+    def just_in_time(self, function: Callable[..., Any]) -> Lowered:
+        return compile_lazily(function, self._merged({}), ())
+
     def _for_cut(self, source: Source) -> dict[str, Any]:
         """Options that must change to mean in a cut what they mean in the user's program."""
         options: dict[str, Any] = {"min_block_size": 1} if source.partial else {}

@@ -1,9 +1,9 @@
 """Torch-TensorRT as a backend of `torch.compile`, which prepares a graph in its own way."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torch import fx, nn
+from torch import fx
 
 from trt_minimize import torch_private
 from trt_minimize.backends.base import Lowered
@@ -12,7 +12,7 @@ from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.graph.functional import tag
 
 
-def compile_lazily(module: nn.Module, options: Mapping[str, Any], varying: Collection[str]) -> Lowered:
+def compile_lazily(module: Callable[..., Any], options: Mapping[str, Any], varying: Collection[str]) -> Lowered:
     """It is built in its first call. A build that fails raises, where users would get PyTorch and a warning."""
 
     def backend(graph: fx.GraphModule, examples: Any) -> Any:
