@@ -5,7 +5,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 torch.set_num_threads(1)  # tests run side by side, and threads that spin for one core make small ops crawl
-PACKAGES = {"tensorrt": "torch_tensorrt", "nvfuser": "nvfuser_direct"}  # by marker
+PACKAGES = {"tensorrt": "torch_tensorrt", "nvfuser": "nvfuser_direct", "onnx_tensorrt": "onnxscript"}  # by marker
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Form = Literal["program", "module"]
-DEFAULT = "tensorrt"
+DEFAULT, DEFAULT_FOR_ONNX = "tensorrt", "onnx-tensorrt"
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Description:
     saves: str = ""  # the suffix of the file that --save-fix writes
     library: str = ""  # a module that takes seconds to import
     has_runtimes: bool = False
+    exports: bool = False  # it builds an ONNX file, and can leave no node to PyTorch
+    needs: tuple[str, ...] = ()  # modules of the extra `onnx`
     small_graphs: Mapping[str, Any] = field(default_factory=dict)  # options with which it takes a graph of any size
 
 
@@ -37,6 +39,27 @@ BACKENDS = {
         library="torch_tensorrt",
         has_runtimes=True,
         small_graphs={"min_block_size": 1},
+    ),
+    "onnx-tensorrt": Description(
+        "onnx.backend:TensorRT",
+        "TensorRT",
+        needs_gpu=True,
+        builds_slowly=True,
+        weight_copies=(3.0, 2.0),
+        saves=".onnx",
+        library="onnxscript",
+        exports=True,
+        needs=("onnx", "onnxscript"),
+    ),
+    "onnxruntime": Description(
+        "onnx.backend:OnnxRuntime",
+        "ONNX Runtime",
+        builds_slowly=True,
+        weight_copies=(3.0, 1.0),
+        saves=".onnx",
+        library="onnxscript",
+        exports=True,
+        needs=("onnx", "onnxscript", "onnxruntime"),
     ),
     "nvfuser": Description("nvfuser:NvFuser", "nvFuser", "program"),
     "eager": Description("generic:eager", compiles=False, saves=".pt2"),

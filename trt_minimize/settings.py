@@ -66,6 +66,7 @@ class Settings:
     profile: Profile = field(default_factory=dict)
     imports: tuple[str, ...] = ()
     trust_inputs: bool = False
+    built: Path | None = None
     route: str | None = None  # no flag: a captured case has one, and its options reach the backend as they were given
 
     rtol: float | None = None
@@ -125,6 +126,8 @@ class Settings:
         if self.save_fix and not self.compiler.saves:
             able = ", ".join(name for name, each in registry.BACKENDS.items() if each.saves)
             raise InputError(f"--save-fix works with {able}. {self.backend} has no format to save in.")
+        if self.built and self.task:
+            raise InputError("--built cannot be used with --task, since a file has no modules for a task to call.")
         if self.fix and self.level != "aten":
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
         if self.experimental_rt and not self.compiler.has_runtimes:

@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType
 from typing import Any
 from unittest.mock import patch
@@ -27,6 +28,7 @@ from trt_minimize.settings import MODE_OPTION
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBase", "TorchDispatchMode", "pytree"]
 
 PRELOADED = ("torch._dynamo", "torch.export._trace")  # every build imports them, and they take seconds
+_onnx_registries: dict[tuple[int, ...], Any] = {}
 
 
 def _find(module: str, name: str) -> Any:
@@ -347,3 +349,25 @@ def _whole_frame(graph: Any) -> CodeType | None:
 def is_traced(value: Any) -> bool:
     """Whether it is a tensor without data, however deep the wrappers of `torch.func` hold it."""
     return isinstance(value, Tensor) and bool(_find("torch._subclasses.fake_tensor", "is_fake")(value))
+
+
+@contextmanager
+def reusing_onnx_registry() -> Iterator[None]:
+    """Each export reads the source of every ONNX translation again, which takes longer than all the rest for a cut."""
+    kind = _find("torch.onnx._internal.exporter._registration", "ONNXRegistry")
+    make = kind.from_torchlib
+
+    def copied(**opset: int) -> Any:
+        if (key := tuple(opset.values())) not in _onnx_registries:
+            _onnx_registries[key] = make(**opset)
+        registry = copy.copy(_onnx_registries[key])
+        registry.functions = {op: list(translations) for op, translations in registry.functions.items()}
+        return registry
+
+    with patch.object(kind, "from_torchlib", staticmethod(copied)):
+        yield
+
+
+def load_package(path: Path) -> Any:
+    """A model that AOTInductor has compiled."""
+    return _find("torch._inductor", "aoti_load_package")(str(path))

@@ -62,6 +62,7 @@ class TensorRTMinimizerSetting:
     task: str | Callable[..., Any] | None = None
     labels: str | int | None = None
     holdout: float | None = None
+    built: str | Path | None = None
 
     def __post_init__(self) -> None:
         _check_batch(self)
@@ -93,6 +94,7 @@ def as_settings(given: TensorRTMinimizerSetting) -> Settings:
         metrics=dict(given.metrics),
         fix=given.fix or bool(given.save_fix),
         save_fix=Path(given.save_fix) if given.save_fix else None,
+        built=Path(given.built) if given.built else None,
         strategy=given.traverse_method,
         accumulate_error=given.accumulate_error,
         repro=None if given.repro is None else Path(given.repro),

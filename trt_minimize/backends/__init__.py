@@ -1,5 +1,6 @@
 """The compilers under test, behind one protocol."""
 
+import importlib.util
 import pkgutil
 import platform
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import torch
 from trt_minimize import __version__
 from trt_minimize.backends.base import Backend
 from trt_minimize.backends.tensorrt.internals import timing_cache
+from trt_minimize.errors import Inconclusive
 from trt_minimize.frontend.imports import load_pickle
 from trt_minimize.settings import Settings, is_pickled
 
@@ -20,6 +22,8 @@ def open_backend(settings: Settings) -> Backend:
     pickled = {name: x["pickle"] for name, x in settings.options.items() if settings.route and is_pickled(x)}
     loaded = {name: load_pickle(file) for name, file in pickled.items()}
     settings = replace(settings, options={**settings.options, **loaded})
+    for name in (name for name in settings.compiler.needs if not importlib.util.find_spec(name)):
+        raise Inconclusive(f'The {settings.backend} backend needs {name}. Run: pip install "trt-minimize[onnx]"')
     backend: Backend = pkgutil.resolve_name(f"{__name__}.{settings.compiler.opener}")(settings)
     return backend
 

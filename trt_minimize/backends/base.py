@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, fx
@@ -16,7 +16,10 @@ from trt_minimize.frontend.case import Case
 from trt_minimize.graph.capture import Origin
 from trt_minimize.graph.ir import tag_of
 from trt_minimize.graph.shapes import sizes
+from trt_minimize.report.model import OnnxNode, Stage
 from trt_minimize.settings import RULES
+
+IsRight = Callable[[Callable[..., Any]], bool]  # it calls a model, and raises what that raises
 
 
 class InvalidCut(Exception):
@@ -80,6 +83,9 @@ class Snippet:
     imports: tuple[str, ...]
     body: tuple[str, ...]
     guard: str = ""  # code that defines the context manager `guard`, which turns a logged failure into an exception
+    helpers: str = ""  # other code that `body` needs
+    files: Mapping[str, str] = field(default_factory=dict)  # to put beside the script
+    command: str = ""  # it runs the ONNX file that the script writes
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class Traits:
     rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own, outputs included
     rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
     on_build_error: str = ""  # a note for a hunt whose build fails
-    call: str = ""  # the code by which users build a model, with {} for the options
+    call: Callable[[Mapping[str, Any]], str] | None = None  # the code by which users build a model with some options
     notes: tuple[str, ...] = ()  # on the options that it was given
     remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
     rounding_remedies: tuple[str, ...] = ()  # those of them that make it round less
@@ -126,12 +132,43 @@ class Backend(ABC):
         return iter(())
 
     def save(
-        self, program: ExportedProgram, example: Any, options: Mapping[str, Any], held: Collection[str], path: Path
-    ) -> str:
-        """Write `program`, with the nodes tagged `held` in PyTorch. Returns the module whose `load` opens the file."""
+        self,
+        program: ExportedProgram,
+        example: Any,
+        names: Sequence[str],
+        options: Mapping[str, Any],
+        held: Collection[str],
+        path: Path,
+    ) -> None:
+        """Write `program`, with the nodes tagged `held` in PyTorch. `names` are those of the model's flat inputs."""
         torch.export.save(program, path)
-        return "torch.export"
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet | None:
         """None if the backend exists only in this process."""
         return None
+
+
+class Runtime(Protocol):
+    def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]: ...
+
+
+class Exporter(Backend):
+    """It writes the whole model as one ONNX file and builds that, so it can leave no node to PyTorch."""
+
+    device: torch.device  # of the reference, to which results are moved
+
+    @abstractmethod
+    def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
+        """Build a file, with `options` added to the hunt's own. `profile` has the min, opt and max shapes by input."""
+
+    @abstractmethod
+    def onnx_nodes(self, program: ExportedProgram) -> Mapping[str, list[OnnxNode]]:
+        """What each node becomes. It is empty if the exporter keeps no record of that."""
+
+    @abstractmethod
+    def op_types(self, source: Source) -> list[OnnxNode]:
+        """What a cut becomes. The nodes have no names, since those would not be the names in the user's file."""
+
+    @abstractmethod
+    def stage_at_fault(self, source: Source, is_right: IsRight) -> tuple[Stage, str]:
+        """For a cut that fails: the stage, and a sentence on it."""

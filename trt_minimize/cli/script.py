@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from trt_minimize.cli.models import baseline_of, finish
 from trt_minimize.cli.outputs import Outputs
@@ -27,8 +26,8 @@ from trt_minimize.report.model import Entry, Suite
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
 
 _NOTHING = (
-    "The script compiled nothing. It must reach torch.compile, Torch-TensorRT or AOTInductor, and a function that "
-    "torch.compile returns must be called."
+    "The script compiled nothing. It must reach torch.compile, Torch-TensorRT, AOTInductor or torch.onnx.export, and a "
+    "function that torch.compile returns must be called."
 )
 
 
@@ -64,6 +63,8 @@ def run_script(
         raise InputError(
             "--task, --labels and --holdout need the model itself.\nPass it as file.py:function, without `run`."
         )
+    if settings.built:
+        raise InputError("--built needs the model itself.\nPass it as file.py:function, without `run`.")
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
     outputs, earlier = Outputs(flags | {"save": save}, filter(os.path.isfile, script)), baseline_of(flags, Suite)
@@ -79,7 +80,7 @@ def run_script(
         imports=tuple(map(absolute, settings.imports)),
         metrics={absolute(name): limit for name, limit in settings.metrics.items()},
     )
-    chose_backend = click.get_current_context().get_parameter_source("backend") is not ParameterSource.DEFAULT
+    chose_backend = flags["backend"] is not None
     output = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
     with open_session(flags, outputs.guard) as session, tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
         (folder := Path(save or scratch).resolve()).mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,8 @@ import click
 
 from trt_minimize.errors import InputError
 from trt_minimize.executor.memory import UNLIMITED, Memory
+from trt_minimize.frontend.formats import Built, recognise_built
+from trt_minimize.registry import DEFAULT, DEFAULT_FOR_ONNX
 from trt_minimize.settings import (
     CUDA_GRAPH_MODES,
     HOLDOUT,
@@ -79,10 +81,10 @@ GROUPS = {
     "Lowering": [
         _flag(
             "--backend",
-            "tensorrt (default), eager, nvfuser, a torch.compile backend, or module:function.",
+            "tensorrt (default), onnx-tensorrt, onnxruntime, eager, nvfuser, a torch.compile one, or module:function.",
             metavar="NAME",
-            default=Settings.backend,
         ),
+        _flag("--built", "Judge this .onnx, engine or compiled module.", type=PATH, metavar="FILE"),
         _flag("--experimental-rt", "Use Torch-TensorRT's C++ runtime."),
         _flag("--precision", "Cast the lowered side only.", type=click.Choice(PRECISIONS)),
         _flag(
@@ -138,7 +140,7 @@ GROUPS = {
     "Going further": [
         _flag("--explain", "Find the stage and the primitive at fault."),
         _flag("--fix", "Find the cheapest change that makes the model match."),
-        _flag("--save-fix", "Write the fixed model; implies --fix.", type=PATH, metavar="OUT.pt2"),
+        _flag("--save-fix", "Write the fixed model; implies --fix.", type=PATH, metavar="OUT"),
         _flag("--repro", "Write a reproducer for each fault.", type=PATH, metavar="DIR"),
     ],
     "Output": [
@@ -182,7 +184,9 @@ def command(*groups: str, interspersed: bool = True, **details: Any) -> Callable
 
 
 def settings_from(flags: Mapping[str, Any]) -> Settings:
-    flags = {**flags, "fix": flags["fix"] or bool(flags["save_fix"])}
+    comes_from_onnx = flags["built"] and recognise_built(flags["built"]) in (Built.ONNX, Built.ENGINE)
+    backend = flags["backend"] if flags["backend"] is not None else DEFAULT_FOR_ONNX if comes_from_onnx else DEFAULT
+    flags = {**flags, "backend": backend, "fix": flags["fix"] or bool(flags["save_fix"])}
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags})
     if settings.strategy == "skip" and not settings.skip:
         raise InputError("--strategy skip needs at least one --skip NODE.")

@@ -26,7 +26,7 @@ else:
 
 _FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
 _KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
-_FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports", "task")
+_FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports", "task", "built")
 _OWN_KEYS = ("name", "model", "inputs", "baseline", "route", "resources")
 _HEAD_KEYS = ("version", "notes", "partial", "end")
 _CUT_SHORT = "This capture has lost its end, so some of its graphs may be missing."
@@ -166,6 +166,8 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     flags["route"] = table.get("route")
     if flags["save_fix"]:
         flags["save_fix"] = folder / flags["save_fix"]
+    if flags["built"]:
+        flags["built"] = folder / flags["built"]
     if flags["repro"]:
         flags["repro"] = folder / flags["repro"]
         check_writable(flags["repro"], folder=True)

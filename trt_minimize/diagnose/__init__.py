@@ -10,6 +10,7 @@ from trt_minimize.diagnose.conditions import find_conditions
 from trt_minimize.diagnose.explain import explain
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.fix import find_fix
+from trt_minimize.diagnose.onnx_nodes import find_onnx_nodes
 from trt_minimize.diagnose.repro import write_bug_reports, write_reproducers
 from trt_minimize.diagnose.save import save_fix
 from trt_minimize.report.model import Report
@@ -21,6 +22,8 @@ def diagnose(inquiry: Inquiry) -> Iterator[Report]:
     """A fuller report after each step that the settings ask for, so that an interrupt keeps the earlier steps."""
     settings, step = inquiry.settings, inquiry.progress.step
     inquiry = inquiry.adding(find_conditions(inquiry))
+    if settings.compiler.exports:
+        inquiry = inquiry.adding(find_onnx_nodes(inquiry))
     yield inquiry.report
     start = _in_background if inquiry.searches[0].oracle.runner.pool.size > 1 else _later
     causes = start(explain, inquiry) if settings.explain else None

@@ -46,7 +46,7 @@ def _milliseconds(context: Context, model: Model) -> float | None:
         return None
     with suppress(Failed):
         for _ in range(1 + _TIMED_RUNS):
-            args, kwargs = case.arguments(case.calls[0], cast=not model.hybrid)
+            args, kwargs = case.arguments(case.calls[0], cast=model.casts)
             with context.lowered_side():
                 for name, tensor in model.hybrid.state.items() if model.hybrid else ():
                     tensor.copy_(context.program.weight(name))

@@ -1,7 +1,7 @@
 """`REPORT.md`: what a maintainer of the backend needs to know of one fault."""
 
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from trt_minimize.report import wording
 from trt_minimize.report.markdown import escape, fenced
@@ -13,7 +13,9 @@ _PRIVATE_STAGES = {  # their own explanations name the model's tensors
 }
 
 
-def bug_report(report: Report, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str]) -> str:
+def bug_report(
+    report: Report, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str], command: str
+) -> str:
     """`said` is what the reproducer printed, `ops` is its code, and `cures` are the arguments that matter."""
     backend = PurePath(str(report.environment.get("backend", ""))).name  # a plug-in's folder is the user's own affair
     report = replace(report, environment=report.environment | {"backend": backend})
@@ -38,6 +40,9 @@ def bug_report(report: Report, culprit: Culprit, repro: Repro, said: str, ops: s
         repro.copied and f"The script needs {', '.join(repro.copied)} from its own folder.",
     ]
     lines += [f"- {escape(fact)}" for fact in facts if isinstance(fact, str) and fact]
+    if command and (Path(repro.folder) / "model.onnx").exists():
+        lines += ["", "## Without PyTorch", "", "The script has written `model.onnx`, and its inputs as `inputs.npz`."]
+        lines += ["", fenced(command, "sh")]
     lines += ["", "## Versions", ""]
     lines += [f"- {escape(f'{key}: {value}')}" for key, value in report.environment.items()]
     return "\n".join(lines) + "\n"

@@ -1,11 +1,12 @@
 """The stage of compilation at which a fault enters, and the primitive inside the op that carries it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
+from trt_minimize.backends.base import Exporter
 from trt_minimize.diagnose.faults import Facts, Fault, Inquiry
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive
@@ -50,6 +51,9 @@ def _find_cause(inquiry: Inquiry, fault: Fault) -> _Cause:
             and oracle.submit(probe, tried, Variant(eager=True), lowers=tried).result().status.failed
         ):
             return _precision(fault, names, str(inquiry.settings.precision))
+        exported = inquiry.settings.compiler.exports and tried and oracle.submit(_stage_of_export, tried, fault.call)
+        if exported and isinstance(cause := exported.result(), _Cause):
+            return cause
         other = inquiry.traits.other_runtime
         switched = other and oracle.submit(probe, tried, Variant(options=(other,)), lowers=tried)
         if isinstance(rewrite := oracle.submit(_rewrites, tried, fault.call, outcome.status.broke).result(), _Cause):
@@ -104,6 +108,18 @@ def _rewrites(context: Context, nodes: frozenset[str] | None, call: Call, breaks
             text = f"After {step}, the graph is already wrong when PyTorch runs it."
             cause = None if right else cause or _Cause(stage, text, rewrite.name)
     return cause
+
+
+def _stage_of_export(context: Context, nodes: frozenset[str], call: Call) -> _Cause:
+    engine = context.engine(context.cut(nodes))
+    inputs = engine.inputs(context.program.reader(call))
+
+    def is_right(model: Callable[..., Any]) -> bool:
+        got = engine.named([x.to(context.case.device) for x in model(*engine.arguments(inputs))])
+        return all(gap.ok for gap in context.judge.gaps(engine.cut, call, got).values())
+
+    assert isinstance(context.backend, Exporter)
+    return _Cause(*context.backend.stage_at_fault(engine.source(inputs), is_right))
 
 
 def _descend(oracle: FunctionalOracle, fault: Fault) -> Descent:

@@ -17,6 +17,7 @@ import torch
 
 from trt_minimize.diagnose.assess import Assessment, assess, unfixed_latency
 from trt_minimize.diagnose.faults import Fault, Inquiry
+from trt_minimize.diagnose.onnx_nodes import start_exclusions
 from trt_minimize.diagnose.recipes import in_fp32, modules_of, start_recipe
 from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
@@ -40,7 +41,11 @@ def find_fix(inquiry: Inquiry) -> Fix:
     report, first, last = inquiry.report, inquiry.searches[0], inquiry.searches[-1].oracle
     unfixed = first.oracle.verdict.submit(unfixed_latency) if report.error else None
     curve: Curve = [[0.0, report.error.value]] if report.error and report.error.value is not None else []
-    ladders = [list(_remedies(inquiry, fault, curve)) for fault in inquiry.faults()]
+    ladders = [
+        [each for each in _remedies(inquiry, fault, curve) if _can_ship(inquiry, each)] for fault in inquiry.faults()
+    ]
+    for fault in (fault for fault, ladder in zip(inquiry.faults(), ladders, strict=True) if not ladder):
+        return Fix(False, no_remedy(fault.entry.nodes[0].name), Changes())
     # What the last resort costs. Excluding an op by name must not cost more.
     most = {*report.coverage.in_pytorch, *(node.aten_name for each in report.culprits for node in each.nodes)}
     rungs = max(map(len, ladders))
@@ -53,7 +58,8 @@ def find_fix(inquiry: Inquiry) -> Fix:
         answer = oracle.submit(assess, changes)
         if answer.done() and not isinstance(answer.result(), Assessment):
             continue
-        recipe, result = start_recipe(inquiry, changes), answer.result()
+        recipe, excluded = start_recipe(inquiry, changes), start_exclusions(inquiry, changes)
+        result = answer.result()
         changes = replace(changes, following_casts=sorted(oracle.program.follows))
         if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
             before = unfixed.result() if unfixed else None
@@ -72,8 +78,21 @@ def find_fix(inquiry: Inquiry) -> Fix:
                 tried_in_fp32=sorted(curve) if len(curve) > 1 else [],
                 latency_ms=result.latency_ms,
                 unfixed_latency_ms=before if isinstance(before, float) else None,
+                nodes_to_exclude=excluded(),
             )
-    return Fix(False, "the model did not match with any change tried, even with the culprits in PyTorch.", Changes())
+    even = "" if inquiry.settings.compiler.exports else ", even with the culprits in PyTorch"
+    return Fix(False, f"the model did not match with any change tried{even}.", Changes())
+
+
+def no_remedy(node: str) -> str:
+    return (
+        f"an ONNX graph cannot leave {node} to PyTorch, and no change tried cures it. Write that line in another way."
+    )
+
+
+def _can_ship(inquiry: Inquiry, changes: Changes) -> bool:
+    needs_pytorch = changes.pytorch_nodes or changes.original_nodes or changes.functional
+    return not (needs_pytorch and inquiry.settings.compiler.exports)
 
 
 def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]:

@@ -31,9 +31,7 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
     program, saved = oracle.program, oracle.context.case.saved
     if changes == Changes(options=changes.options) and inquiry.traits.call:
         answer = oracle.whole(variant=variant_of(program, changes))
-        options = inquiry.traits.environment["compile_options"] | changes.options
-        arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
-        code = inquiry.traits.call.format(arguments)
+        code = inquiry.traits.call(inquiry.traits.environment["compile_options"] | changes.options)
         return lambda: code if answer.result().status is Status.MATCH else ""
 
     if changes.unquantized_nodes:  # the graph without those nodes is the very one that ModelOpt then exports

@@ -52,6 +52,7 @@ class Written:
     said: str  # what the script printed in a new process
     ops: str  # its code
     cures: list[str]  # each is a change to one argument with which the fault is gone
+    command: str  # of `Snippet`
 
 
 def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
@@ -74,7 +75,9 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
                 notes.append(f"A reproducer could not be written: {error}")
             else:
                 repro = Repro(str(folder), False, list(specimen.real), copied=copied)
-                running.append((Written(fault, repro, "", describe_ops(specimen), cures), symptom, process))
+                running.append(
+                    (Written(fault, repro, "", describe_ops(specimen), cures, script.snippet.command), symptom, process)
+                )
         for each, symptom, process in running:
             out, err = "", "It did not end in time."
             with suppress(subprocess.TimeoutExpired):
@@ -94,7 +97,7 @@ def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
     for each in written:
         folder, culprit = Path(each.repro.folder), worst_of([report.culprits[at] for at in each.fault.indices])
         (folder / "REPORT.md").write_text(
-            bug_report(report, culprit, each.repro, each.said, each.ops, each.cures), encoding="utf-8"
+            bug_report(report, culprit, each.repro, each.said, each.ops, each.cures, each.command), encoding="utf-8"
         )
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         facts |= each.fault.facts(repro=replace(each.repro, size_bytes=size))

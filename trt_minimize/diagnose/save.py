@@ -13,12 +13,14 @@ from trt_minimize.executor.reply import tally
 from trt_minimize.frontend.case import Case, labelled
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.output import Guard
 from trt_minimize.report.model import Changes, Report
+from trt_minimize.report.wording import folded
 from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.runtime.saving import fixed_program
 from trt_minimize.torch_private import pytree
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.direct import judge_results
+from trt_minimize.trial.direct import judge_results, shipped
 
 _NEEDS_MODELOPT = "Import modelopt.torch.quantization before you load the saved model."
 _LOADER = f"""
@@ -43,17 +45,28 @@ def save_fix(inquiry: Inquiry, path: Path) -> Report:
     elif program.original or program.mutations or fix.changes.original_nodes:
         why = "the model writes to its buffers or inputs, which only apply_fix can do for it"
     else:
-        draft = Path(tempfile.mkdtemp(dir=program.folder), "fixed.pt2")
+        draft = Path(
+            tempfile.mkdtemp(dir=program.folder), path.name if inquiry.settings.compiler.exports else "fixed.pt2"
+        )
         outcome: Outcome = oracle.submit(_save_fix, fix.changes, draft).result()
         why = outcome.message or "the saved model does not match when it is loaded"
         if outcome.status is Status.MATCH:
-            inquiry.guard.write("--save-fix", path, draft)
-            notes = ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
-            notes += _how_to_call(oracle.context.case)
+            notes = keep(inquiry.guard, path, draft)
+            notes += ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
+            notes += [] if inquiry.settings.compiler.exports else _how_to_call(oracle.context.case)
             if any(n.op == QUANTIZE and n.name not in fix.changes.unquantized_nodes for n in program.graph.nodes):
                 notes += [_NEEDS_MODELOPT] * (inquiry.settings.backend == "eager")
             return replace(report, fix=replace(fix, saved=str(path)), notes=report.notes + notes)
     return replace(report, notes=[*report.notes, f"{path} was not written: {why}."])
+
+
+def keep(guard: Guard, path: Path, draft: Path) -> list[str]:
+    """Write the draft, after the files of weights that lie beside it. Returns a note on those."""
+    weights = sorted(set(draft.parent.iterdir()) - {draft})
+    for file in weights:
+        guard.write("--save-fix", path.with_name(file.name), file)
+    guard.write("--save-fix", path, draft)
+    return [f"Keep {path.name} together with its weights: {folded([each.name for each in weights])}"] if weights else []
 
 
 def _how_to_call(case: Case) -> list[str]:
@@ -65,14 +78,17 @@ def _how_to_call(case: Case) -> list[str]:
 
 def _save_fix(context: Context, changes: Changes, path: Path) -> Outcome:
     program, case = context.program, context.case
-    variant, results = variant_of(program, changes), path.with_name("results.pt")
+    variant, results = variant_of(program, changes), path.parent.with_suffix(".results")
     tally.builds += 1
     try:
         with context.lowered_side():
             held = with_elements(program, changes.pytorch_nodes)
-            library = context.backend.save(*fixed_program(program, case, variant), dict(variant.options), held, path)
+            context.backend.save(*fixed_program(program, case, variant), case.names, dict(variant.options), held, path)
     except Failed as failed:
         return failed.outcome
+    if context.settings.compiler.exports:
+        return shipped(context, path, variant)
+    library = context.settings.compiler.library or "torch.export"
     modules = " ".join([*case.output_modules, *(spec for spec in context.settings.imports if "/" not in spec)])
     calls = [case.arguments_file(call) for call in case.calls]
     command = [sys.executable, "-c", _LOADER, library, modules, path, results, *calls]

@@ -48,6 +48,8 @@ class Script:
         folder.mkdir(parents=True, exist_ok=True)
         if real := specimen.real:
             torch.save(real, folder / "data.pt")
+        for name, text in self.snippet.files.items():
+            (folder / name).write_text(text, encoding="utf-8")
         path = folder / "repro.py"
         path.write_text(self._render(specimen), encoding="utf-8")
         return path

@@ -1,6 +1,7 @@
 """Matching inputs, in whatever form they came, to the arguments of a model."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -104,6 +105,15 @@ def by_name_or_position(wanted: Sequence[str], given: Mapping[str, Any]) -> dict
         )
     others = iter(value for name, value in tensors.items() if name not in wanted)
     return {name: tensors[name] if name in tensors else next(others) for name in wanted}
+
+
+def named_inputs(signature: inspect.Signature, call: Arguments) -> dict[str, Any]:
+    """The leaves of a call, by the names and in the order that an export gives them."""
+    given = dict(signature.bind_partial(*call[0], **call[1]).arguments)
+    for name in (name for name, each in signature.parameters.items() if each.kind is each.VAR_KEYWORD):
+        given |= given.pop(name, {})
+    paths = pytree.tree_flatten_with_path(given)[0]
+    return {re.sub(r"\W+", "_", pytree.keystr(path)).strip("_"): leaf for path, leaf in paths}
 
 
 def describe(value: Any) -> str:

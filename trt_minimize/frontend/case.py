@@ -1,8 +1,10 @@
 """What the user would really run: their program, their calls in order, and what PyTorch gives for each."""
 
+import pickle
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from trt_minimize.frontend.pt2 import load_pt2
 from trt_minimize.graph.layout import floats_as, identical
 from trt_minimize.graph.program import Bounds, Call, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
+from trt_minimize.report.model import OnnxNode
 from trt_minimize.store.tensors import TensorStore
 from trt_minimize.torch_private import pytree
 
@@ -100,6 +103,17 @@ class Case:
     def kept(self, build: str, index: int) -> TensorStore:
         """What the build of that name gave in the call at `index`."""
         return TensorStore(self.folder / f"kept-{build}-{index}", self.device)
+
+    def keep_onnx_nodes(self, made: Mapping[str, list[OnnxNode]]) -> None:
+        """Those of the first export, which is the user's own. They outlast a build that then fails."""
+        with suppress(FileExistsError), (self.folder / "onnx-nodes.pickle").open("xb") as file:
+            pickle.dump(made, file)
+
+    def onnx_nodes(self) -> Mapping[str, list[OnnxNode]]:
+        """What each of the user's nodes became."""
+        with suppress(FileNotFoundError):
+            return pickle.loads((self.folder / "onnx-nodes.pickle").read_bytes())  # type: ignore[no-any-return]
+        return {}
 
     def example(self, cast: bool = True) -> Arguments:
         """What the model is built for."""

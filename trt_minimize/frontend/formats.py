@@ -25,8 +25,42 @@ class Format(Enum):
     SAFETENSORS = "a safetensors file"
 
 
-def recognise(path: Path, limit: int) -> Format:
-    """The file's format. Raises `InputError` if it is none of ours, or would unpack to more than `limit` bytes."""
+class Built(Enum):
+    ONNX = "an ONNX model"
+    ENGINE = "a TensorRT engine"
+    PROGRAM = "an exported program"
+    PACKAGE = "an AOTInductor package"
+    TORCHSCRIPT = "a TorchScript module"
+
+
+def recognise_built(path: Path) -> Built:
+    """The format of a file for --built."""
+    head = _head(path)
+    if not head.startswith(b"PK"):
+        if found := _built_without_archive(head):
+            return found
+    elif "archive_format" in (names := _members(path, MAX_MODEL_BYTES)):
+        return Built.PACKAGE if any(name.startswith("data/aotinductor") for name in names) else Built.PROGRAM
+    elif "constants.pkl" in names:
+        return Built.TORCHSCRIPT
+    raise InputError(f"--built {path} is not an ONNX model, a TensorRT engine, or a module that Torch-TensorRT saved.")
+
+
+def _built_without_archive(head: bytes) -> Built | None:
+    if head.startswith((b"ftrt", b"ptrt", b"trt")):
+        return Built.ENGINE
+    is_onnx = head[0] == 0x08 and head[2:3] in (
+        b"\x12",
+        b"\x1a",
+        b"\x22",
+        b"\x28",
+        b"\x32",
+        b"\x3a",
+    )  # a ModelProto's fields
+    return Built.ONNX if is_onnx else None
+
+
+def _head(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             head = file.read(256)
@@ -36,6 +70,12 @@ def recognise(path: Path, limit: int) -> Format:
         raise InputError(f"{path} is empty.\nSave or copy it again.")
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself.\nFetch it with `git lfs pull`.")
+    return head
+
+
+def recognise(path: Path, limit: int) -> Format:
+    """The file's format. Raises `InputError` if it is none of ours, or would unpack to more than `limit` bytes."""
+    head = _head(path)
     if head.startswith(b"PK"):
         return _recognise_archive(path, limit)
     check_size(path, path.stat().st_size, limit)
@@ -47,12 +87,13 @@ def recognise(path: Path, limit: int) -> Format:
         if _TORCH_MAGIC not in head[:32]:
             raise InputError(f"{path} was written by pickle, or is damaged.\nSave it with torch.save.")
         return Format.PICKLE
-    if head.startswith((b"ftrt", b"ptrt", b"trt")):
+    if (built := _built_without_archive(head)) is Built.ENGINE:
         raise already_compiled(f"{path} is a TensorRT engine")
-    if head[0] == 0x08 and head[2:3] in (b"\x12", b"\x1a", b"\x22", b"\x28", b"\x32", b"\x3a"):  # a ModelProto's fields
+    if built:
         raise InputError(
             f"{path} is an ONNX model, and this tool hunts in PyTorch graphs.\n"
-            "Pass the PyTorch model that it came from, or use `polygraphy debug reduce`."
+            f"Pass the PyTorch model that it came from, and add --built {path}. "
+            "Without that model, use `polygraphy debug reduce`."
         )
     raise InputError(f"{path} is not a file that torch.save, torch.export.save, NumPy or safetensors wrote.")
 
@@ -77,7 +118,10 @@ def check_size(what: object, size: int, limit: int) -> None:
 
 
 def already_compiled(what: str) -> InputError:
-    return InputError(f"{what}, so the original graph is gone.\nPass the model as it was before it was compiled.")
+    return InputError(
+        f"{what}, so the original graph is gone.\n"
+        "Pass the model as it was before it was compiled, and this file with --built."
+    )
 
 
 def torchscript(what: str) -> InputError:
@@ -87,7 +131,7 @@ def torchscript(what: str) -> InputError:
     )
 
 
-def _recognise_archive(path: Path, limit: int) -> Format:
+def _members(path: Path, limit: int) -> set[str]:
     try:
         with zipfile.ZipFile(path) as archive:
             members = archive.infolist()
@@ -100,7 +144,11 @@ def _recognise_archive(path: Path, limit: int) -> Format:
             f"{path} unpacks to {size / GIB:,.1f} GiB, over the limit of {MAX_EXPANSION} times its own size.\n"
             "Save it without compression."
         )
-    names = {member.filename.partition("/")[2] or member.filename for member in members}
+    return {member.filename.partition("/")[2] or member.filename for member in members}
+
+
+def _recognise_archive(path: Path, limit: int) -> Format:
+    names = _members(path, limit)
     if "archive_format" in names:
         if any(name.startswith("models/") for name in names):
             return Format.PT2

@@ -32,6 +32,9 @@ class Hunter(Resources):
         try:
             return hunt_one(model, inputs, settings, self, observed)
         except NotExportable as refusal:
+            if settings.compiler.exports or settings.built:  # a verdict needs no graph of ours
+                report = hunt_one(model, inputs, replace(settings, route="compile"), self, observed)
+                return replace(report, settings=stored(settings))
             report = self._unexported(refusal, settings)
         except OnData as data:
             try:

@@ -101,7 +101,7 @@ def _prepared(
     except NotExportable as refusal:
         if not settings.route:
             raise
-        if form != "module":
+        if form != "module" and not settings.built:
             raise Inconclusive(f"This backend takes only exported graphs, and {refusal}") from refusal
         return prepare_unexported(refusal, settings, repeat, folder)
     budget.check_weights(shared.pool, weights_of(subject.exported), settings)

@@ -3,8 +3,10 @@
 import os
 import time
 from collections.abc import Collection, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trt_minimize.backends import versions
@@ -18,6 +20,7 @@ from trt_minimize.graph.ir import dtype_name
 from trt_minimize.hunt import describe
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
 from trt_minimize.hunt.scope import find_scope
+from trt_minimize.hunt.steps import culprit_of_file
 from trt_minimize.hunt.verdict import concluded
 from trt_minimize.outcome import Observed, Outcome, Status
 from trt_minimize.report.model import Report, Stats
@@ -29,8 +32,12 @@ from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import PLAIN, Settings, stored
 from trt_minimize.store.log import digest
 from trt_minimize.trial import direct, probes
+from trt_minimize.trial.likeness import file_resembles
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle, Searched
 from trt_minimize.trial.quantization import QuantizationOracle
+
+_UNLIKE_FILE = "A fresh build fails too, but not as the built file does. "
+"So the file may also be stale, or made with other settings."
 
 
 def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, observed: Observed | None) -> Report:
@@ -43,7 +50,7 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
         shared.guard.check("--save-fix", settings.save_fix)
     try:
         report.environment = versions(choose_device(settings))
-        with loaded(model, inputs, settings, shared) as ready:
+        with loaded(model, inputs, settings, shared, build=not settings.built) as ready:
             hunt = _Hunt(ready, shared, observed, started)
             try:
                 hunt.search()
@@ -97,16 +104,21 @@ class _Hunt:
     def __init__(self, ready: Loaded, shared: Resources, observed: Observed | None, started: float) -> None:
         self._ready, self._prepared, self._settings = ready, ready.prepared, ready.prepared.settings
         self._shared, self._progress, self._script, self._started = shared, shared.progress, observed, started
-        self._whole = ready.runner.submit(direct.whole, PLAIN, True)
         self._observed: Outcome | None = None  # unless the first search tells it
         self._searches: list[tuple[GraphOracle, Search]] = []
         self._notes: list[str] = []
         self._fresh_build: Any = None
-        self._stats, self._has_ended = Stats(), False
+        self._stats, self._has_ended, self._is_unlike_file = Stats(), False, False
+
+    @property
+    def _whole(self) -> Future[Any]:
+        return self._ready.runner.submit(direct.whole, PLAIN, True)
 
     def search(self) -> None:
         settings, oracle = self._settings, _functional_oracle(self._ready)
-        if self._script and not self._rebuild(self._script):
+        if (settings.built and not self._judge_file(settings.built)) or (
+            self._script and not self._rebuild(self._script)
+        ):
             self._has_ended = True
             return
         if (settings.verdict_only or settings.level != "aten" or oracle is None) and not self._observed:
@@ -128,7 +140,10 @@ class _Hunt:
         observed = self._observed or (found[0].findings.whole if found else None)
         by_step = self._script is not None and self._script.has_step and self._fresh_build == "right"
         conclusion = classify(
-            observed, [each.findings for each in found], cut_short=not self._has_ended, by_step=by_step
+            observed,
+            [each.findings for each in found],
+            cut_short=not self._has_ended or self._is_unlike_file,
+            by_step=by_step,
         )
         report = replace(
             blank,
@@ -142,8 +157,10 @@ class _Hunt:
             stats=self._stats,
         )
         report = concluded(describe.with_findings(report, found, settings), observed, conclusion)
+        if by_step and observed and settings.built:
+            report.culprits.append(culprit_of_file(settings, observed))
         program = found[0].oracle.program if found and settings.level == "aten" else prepared.functional
-        if observed and program:
+        if observed and program and (found or not settings.built):
             report.coverage = describe.coverage(program, observed)
         if report.failure == "build_error" and traits.on_build_error:
             report.notes.append(traits.on_build_error)
@@ -155,7 +172,7 @@ class _Hunt:
         return report
 
     def diagnose(self, report: Report, model: str | None, inputs: list[str]) -> Iterator[Report]:
-        if report.verdict == "fail" and report.culprits:
+        if report.verdict == "fail" and any(each.nodes for each in report.culprits):
             found = self._found()
             suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
             yield from diagnose(
@@ -164,6 +181,14 @@ class _Hunt:
 
     def _found(self) -> list[Searched]:
         return [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
+
+    def _judge_file(self, path: Path) -> bool:
+        """A built file gives the verdict. Returns whether a fresh build can add to that."""
+        self._progress.step(f"running {path.name}")
+        self._observed = outcome = without_search(self._ready.runner.submit(direct.shipped, path).result())
+        if outcome.status.failed and not self._settings.verdict_only:
+            self._script = Observed(outcome, has_step=True)
+        return self._script is not None
 
     def _rebuild(self, script: Observed) -> bool:
         """A script's own build gives the verdict. Returns whether a search can add to that."""
@@ -178,6 +203,11 @@ class _Hunt:
             if (fresh := self._whole.result().status) is not Status.UNKNOWN:
                 is_same = fresh.broke == outcome.status.broke
                 self._fresh_build = "right" if fresh.right else "same" if is_same else "different"
+        if self._settings.built and self._fresh_build == "same" and outcome.status is Status.MISMATCH:
+            alike = self._ready.runner.submit(file_resembles, outcome.calls, lowers=()).result()
+            self._is_unlike_file = alike is not True
+        if self._settings.built and (self._is_unlike_file or self._fresh_build == "different"):
+            self._notes.append(_UNLIKE_FILE)
         return outcome.status.right or self._fresh_build == "same"
 
     def _refined(self, oracle: FunctionalOracle) -> FunctionalOracle:

@@ -1,7 +1,11 @@
 """A step in the life of a build as a culprit. It has no nodes: a fresh build of the same graph is right."""
 
+from typing import Any
+
 from trt_minimize.observe.journal import Miss, Step
+from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Culprit, error_of
+from trt_minimize.settings import Settings
 
 _FRESH = "A fresh build with the same weights is right on the same inputs."
 _ADVICE = {
@@ -14,6 +18,7 @@ _ADVICE = {
     "overwritten_output": "Clone each result before the next call, or let the build allocate new outputs.",
     "input": "The same build is right for a contiguous copy. Call .contiguous() on that input.",
     "cuda_graph": f"{_FRESH} Run it without CUDA graphs.",
+    "built_file": "So the file is stale, was changed afterwards, or was made with other settings. Build it again.",
     "runtime": f"{_FRESH} Run it without that setting.",
 }
 
@@ -30,4 +35,18 @@ def culprit_of(step: Step, miss: Miss, sample: str, first_call: int) -> Culprit:
         explanation=f"{step.detail} {_ADVICE[step.stage]}".strip(),
         source=step.source or None,
         code=step.code,
+    )
+
+
+def culprit_of_file(settings: Settings, outcome: Outcome) -> Culprit:
+    said = f"A fresh build with {settings.backend} is right on the same inputs. {_ADVICE['built_file']}"
+    kind: Any = outcome.status.value
+    return Culprit(
+        kind,
+        [],
+        error_of(outcome.gap),
+        outcome.message,
+        stage="built_file",
+        explanation=said,
+        source=str(settings.built),
     )

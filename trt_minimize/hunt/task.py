@@ -22,15 +22,15 @@ from trt_minimize.hunt import task_report
 from trt_minimize.hunt.loading import Resources
 from trt_minimize.hunt.task_report import Known
 from trt_minimize.judge.hooks import Hooks
-from trt_minimize.outcome import Outcome
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Culprit, Report, Stats, faults
 from trt_minimize.settings import Settings, stored
 from trt_minimize.task.data import Data, held_out
 from trt_minimize.task.evaluation import Evaluator, Judge, Scores, Unrepeatable, outcome_of
+from trt_minimize.task.files import exclusions, save_fix, scores_of_file
 from trt_minimize.task.lowering import as_given, as_module, compiling_parts, narrowed
 from trt_minimize.task.narrowing import Cast, Narrowing, Quantized
 from trt_minimize.task.planning import Planner
-from trt_minimize.task.saving import save_fix
 from trt_minimize.trial.canary import Canary
 
 _WORST = 2  # samples that are recorded for a search of the graphs
@@ -107,8 +107,14 @@ class _TaskHunt:
         known.searched = [index for index in self._all if index not in set(known.held_out)]
         known.changes = Changes(parts=[path for path, each in evaluator.called.items() if each.is_part])
         self._step("running the task with the lowered model")
-        known.unfixed = known.fixed = evaluator.built(known.changes, self._all)
-        return outcome_of(known.unfixed, self._all).status.failed
+        if path := self._settings.built:
+            known.unfixed = scores_of_file(path, evaluator, self._all, self._shared.pool)
+            if not outcome_of(known.unfixed, self._all).status.failed or self._settings.verdict_only:
+                return False
+        known.fixed = evaluator.built(known.changes, self._all)
+        known.unfixed = known.unfixed or known.fixed
+        known.is_stale = bool(path) and outcome_of(known.fixed, self._all).status is Status.MATCH
+        return outcome_of(known.fixed, self._all).status.failed
 
     def keep_modules_precise(self) -> None:
         """If the narrow model misses in PyTorch too, plan there, and confirm with builds."""
@@ -152,12 +158,15 @@ class _TaskHunt:
 
     def save(self) -> None:
         known, path = self._known, self._settings.save_fix
-        if path and known.holds(known.fixed):
+        if not known.holds(known.fixed):
+            return
+        if path:
             self._step("saving the fixed model")
-            if why_not := save_fix(self._evaluator, known.changes, known.holds, self._all, self._shared.guard):
-                known.report.notes.append(f"{path} was not written: {why_not}")
-            else:
-                known.saved = str(path)
+            is_saved, notes = save_fix(self._evaluator, known.changes, known.holds, self._all, self._shared.guard)
+            known.saved = str(path) if is_saved else None
+            known.report.notes += notes
+        if self._settings.fix and self._settings.compiler.exports:
+            known.excluded = exclusions(self._evaluator, known.changes)
 
     def _narrowing(self) -> Narrowing | None:
         model, called = self._evaluator.model, self._evaluator.called

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trt_minimize.diagnose.fix import apply_code
+from trt_minimize.hunt.steps import culprit_of_file
 from trt_minimize.hunt.verdict import concluded_task
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Culprit, Error, Fix, Report, error_of
@@ -18,6 +19,7 @@ from trt_minimize.task.planning import Planner
 _MOST_RANKED = 8
 _OVERFLOW = "With only this module in the narrow dtype, the model's outputs are grossly wrong in PyTorch too."
 _NO_PLAN = "No set of modules short of the whole model met the limit."
+_ONE_SAMPLE = "Hunt the model on one sample, without --task, to try options and decompositions."
 _NO_NODE = (
     "The task is right in PyTorch, and holding the nodes that are wrong by themselves did not mend it. The backend's "
     "rounding may be adding up over the calls. Say how much error the task can bear with --metric."
@@ -40,6 +42,8 @@ class Known:
     fixed: Scores | None = None  # of a build with `changes`
     tries: int = 0  # of fixes on the held-out samples
     saved: str | None = None
+    excluded: list[str] = field(default_factory=list)  # the plan for AutoCast
+    is_stale: bool = False  # the built file fails, and a fresh build is right
     ended: str = ""  # why the hunt did not finish
 
     def holds(self, scores: Scores | None) -> bool:
@@ -53,13 +57,15 @@ def written(known: Known) -> Report:
     if known.unfixed is None:
         return replace(report, message=f"{known.ended} There is no verdict yet.")
     observed = without_search(outcome_of(known.unfixed, range(len(report.samples))))
-    is_mended = observed.status.failed and known.holds(known.fixed)
+    is_mended = observed.status.failed and (known.is_stale or known.holds(known.fixed))
     report = concluded_task(report, observed, is_mended)
     report.parts = known.changes.parts
     report.notes = [*_sequences(known), *report.notes, *filter(None, [known.ended])]
     if not observed.status.failed:
         report.calls_compared = len(report.samples)
         return report
+    if known.is_stale:
+        return replace(report, culprits=[culprit_of_file(known.settings, observed)], fresh_build="right")
     planner, graphs = known.planner, known.graphs
     if planner:
         report.ranking = planner.ranking()
@@ -111,6 +117,8 @@ def _fix(known: Known, report: Report, is_mended: bool) -> Fix:
         changes = planner.changes(plan)
     words = [planner.narrowing.words(modules_in_words(list(plan)))] if planner and plan else []
     if sites := [f"{short_op(op)} at {source}" if source else short_op(op) for _, op, source in changes.pytorch_sites]:
+        if known.settings.compiler.exports:
+            return Fix(False, f"an ONNX graph cannot leave {sites[0]} to PyTorch. {_ONE_SAMPLE}", Changes())
         words.append(f"keep {', '.join(dict.fromkeys(sites))} in PyTorch")
     if not words:
         return Fix(False, "the search did not get that far." if known.ended else "no change met the limit.", Changes())
@@ -139,12 +147,13 @@ def _fix(known: Known, report: Report, is_mended: bool) -> Fix:
         held_out_tries=known.tries if known.held_out else 0,
         precise_share=planner.share(plan) if planner else None,
         saved=known.saved,
+        nodes_to_exclude=known.excluded,
     )
 
 
 def _how_to_compile(known: Known) -> str:
     settings = known.settings
-    if not (settings.compiler.compiles and settings.compiler.form):
+    if settings.compiler.exports or not (settings.compiler.compiles and settings.compiler.form):
         return ""
     options = {**settings.compiler.small_graphs, **settings.options}
     arguments = f"backend={settings.backend!r}" + (f", options={options!r}" if options else "")

@@ -33,6 +33,8 @@ from trt_minimize.observe.watch import Watch
 from trt_minimize.quiet import hushed
 from trt_minimize.torch_private import pytree, with_weights
 
+_UNCALLED = "The script never called this build, so it was judged on its example inputs."
+
 
 class ProgramWatch(Watch):
     """One step in the life of a build: as it was built, refitted, copied or loaded."""
@@ -158,13 +160,13 @@ class ProgramWatch(Watch):
             self._again = None
             self._exposed = {k: x.clone() for k, x in module.named_buffers()} if module and self.is_stateful else {}
 
-    def judge_on_examples(self, built: Callable[..., Any]) -> None:
+    def judge_on_examples(self, built: Callable[..., Any], note: str = _UNCALLED) -> None:
         """For a build that the script has not called."""
         if self.record.judged or self.record.misses:
             return
         with self.journal.guarding(self.build.label), torch.no_grad():
             args, kwargs = self.examples()
-            self.record.notes.append("The script never called this build, so it was judged on its example inputs.")
+            self.record.notes.append(note)
             self.judged(built, args, kwargs)
 
     def examples(self) -> Arguments:

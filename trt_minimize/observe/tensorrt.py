@@ -12,7 +12,7 @@ from trt_minimize.backends.tensorrt.coverage import has_engine, left_to_pytorch
 from trt_minimize.backends.tensorrt.engine_file import Engine
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.backends.tensorrt.options import converted, ignored, rounding
-from trt_minimize.frontend.binding import Binder
+from trt_minimize.frontend.binding import Binder, by_name_or_position
 from trt_minimize.observe import ahead
 from trt_minimize.observe.files import Files
 from trt_minimize.observe.frames import step_here, this_thread
@@ -85,8 +85,9 @@ class _Observer:
             raise raised[0]
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            opened = Engine(bytes(engine))
             named = dict(zip(Binder(watch.program).names, pytree.tree_leaves((args, kwargs)), strict=True))
-            return Engine(bytes(engine)).run(named)
+            return opened.run(by_name_or_position(opened.inputs, named))
 
         self._lives.expect_call(watch, run)
         return engine

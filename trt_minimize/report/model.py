@@ -25,6 +25,10 @@ Stage = Literal[
     "weights",
     "guard",
     "overwritten_output",
+    "exporter",
+    "optimizer",
+    "parser",
+    "built_file",
 ]
 
 
@@ -39,6 +43,13 @@ class Node:
     shape: list[int] | None = None
     dtype: str | None = None
     code: str = ""  # the line at `source`
+
+
+@dataclass
+class OnnxNode:
+    op_type: str
+    name: str = ""  # in the file that the model is exported to, where that is known
+    module: str = ""
 
 
 @dataclass
@@ -96,6 +107,7 @@ class Culprit:
     code: str = ""
     value_range: list[float] | None = None  # the least and greatest size of the values that the precision cannot hold
     descent: Descent | None = None
+    onnx_nodes: list[OnnxNode] = field(default_factory=list)
     repro: Repro | None = None
     status: Literal["new", "known", "fixed"] | None = None
     worse: bool = False  # known, but its error grew tenfold, or it fails with another message
@@ -154,6 +166,7 @@ class Fix:
     samples_held_out: int = 0
     error_held_out: Error | None = None
     held_out_tries: int = 0  # the fixes that were tested on those samples, this one included
+    nodes_to_exclude: list[str] = field(default_factory=list)  # the plan for ModelOpt's AutoCast, as patterns
 
 
 @dataclass

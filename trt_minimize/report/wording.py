@@ -1,6 +1,7 @@
 """A report as plain words and rows, which every view lays out and escapes in its own way."""
 
 import math
+import pprint
 import re
 import unicodedata
 from collections import Counter
@@ -32,6 +33,7 @@ _STEPS = {
     "input": "The build misreads the layout of an input",
     "cuda_graph": "The build goes wrong under CUDA graphs",
     "runtime": "The build goes wrong under a setting of the runtime",
+    "built_file": "The built file is not what the model builds to",
 }
 _REFERENCES = {
     "function": "your own uncompiled code",
@@ -48,6 +50,7 @@ _STATUSES = {
     "known": " The baseline has it too.",
     "worse": " It is worse than in the baseline.",
 }
+_AUTOCAST = "The same nodes in an fp32 export, for ModelOpt's AutoCast, whose own result was not tested:"
 _SUSPECTS = "Suspects: these nodes fail alone, and are not known to fail in the model"
 _RANKED = "Ranked modules: the error at the model's outputs when only this one is narrow"
 _RULES = {
@@ -161,7 +164,7 @@ def _step_row(group: list[Culprit], report: Report) -> Row:
     headline = (
         f"{_STEPS.get(first.stage or '', 'The build goes wrong')}, and no node is at fault.{_STATUSES.get(status, '')}"
     )
-    code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source))
+    code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source and each.code))
     return Row(group, cells, headline, code[:_MOST_LINES], _details(group, report))
 
 
@@ -236,6 +239,11 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
     lines = [first.message] if first.message else []
     if first.kind == "quantization":
         lines = [f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group if each.message]
+    if made := list(dict.fromkeys(f"{each.op_type} {each.name}".strip() for each in first.onnx_nodes)):
+        lines.insert(
+            0,
+            f"In ONNX: {', '.join(made[:_MOST_OPS])}" + f" and {len(made) - _MOST_OPS} more" * (len(made) > _MOST_OPS),
+        )
     if first.kind == "drift" and not first.message and first not in report.suspects:
         lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
     if first.stage:
@@ -314,7 +322,14 @@ def summary(report: Report) -> list[str]:
         lines.append(f"{calls} compared with {_REFERENCES[report.compared_with]}.")
     if report.parts and report.verdict != "inconclusive":
         parts = " and ".join(f"model.{part}" if part else "the model" for part in sorted(report.parts))
-        how = "PyTorch ran" if report.environment.get("backend") == "eager" else "Through torch.compile, it lowered"
+        backend = registry.describe(str(report.environment.get("backend")))
+        how = (
+            "It exported"
+            if backend.exports
+            else "Through torch.compile, it lowered"
+            if backend.compiles
+            else "PyTorch ran"
+        )
         lines.append(f"It was judged on {plural(len(report.samples), 'sample')}. {how} {parts}.")
     count = plural(len(report.culprits), "culprit")
     if report.verdict == "fail":
@@ -440,7 +455,8 @@ def describe_fix(report: Report) -> list[str]:
         unfixed = f", against {fix.unfixed_latency_ms:,.2f} ms without the fix" if fix.unfixed_latency_ms else ""
         lines.append(f"A call takes {fix.latency_ms:,.2f} ms{unfixed}.")
     if fix.saved:
-        lines.append(f"The fixed model is saved as {fix.saved}, and matched when a new process loaded it.")
+        how = "that file was built" if "onnx" in report.environment else "a new process loaded it"
+        lines.append(f"The fixed model is saved as {fix.saved}, and matched when {how}.")
     return lines
 
 
@@ -458,7 +474,8 @@ def _scores(fix: Fix) -> list[str]:
 def fix_code(fix: Fix) -> list[tuple[str, str]]:
     """The code of a fix under its title: plain PyTorch if there is such, since all do the same."""
     ways = ("To apply it in your own code:", fix.recipe), ("To apply it with trt-minimize:", fix.code)
-    return [(title, code) for title, code in ways if code][:1]
+    listed = f"nodes_to_exclude = {pprint.pformat(fix.nodes_to_exclude, width=100, compact=True)}"
+    return [(title, code) for title, code in ways if code][:1] + ([(_AUTOCAST, listed)] if fix.nodes_to_exclude else [])
 
 
 def entry_result(entry: Entry) -> str:

@@ -85,6 +85,10 @@ class Evaluator:
         self._first_results: dict[int, list[Tensor]] = {}
         self._seconds = 0.0
 
+    @property
+    def timeout(self) -> float:
+        return self.judge.settings.timeout + _SLOWDOWN * self._seconds
+
     def run_reference(self, names: Iterable[str]) -> list[str]:
         """Stores the expected result of each sample as it comes, and takes the census. Returns the samples' names."""
         data, settings, seen, own = self.judge.data, self.judge.settings, [], []
@@ -133,7 +137,7 @@ class Evaluator:
         pool, model = (self._pool, self._saved) if self._saved else (InlinePool(), self.model)
         trial = partial(_build, model, self.judge, changes, indices)
         try:
-            return pool.submit(trial, self.judge.settings.timeout + _SLOWDOWN * self._seconds).result()
+            return pool.submit(trial, self.timeout).result()
         finally:
             if pool is not self._pool:
                 self._pool.builds += pool.builds

@@ -1,6 +1,7 @@
 """The model with each part that its task calls lowered. A hunt judges this very module, and `apply_fix` returns it."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +59,15 @@ def narrowed(model: nn.Module, settings: Settings, changes: Changes) -> nn.Modul
 def as_given(settings: Settings) -> Settings:
     """For a build of a model that is narrow already."""
     return replace(
-        settings, precision=None, reference=None, metrics={}, task=None, labels=None, holdout=0, trust_inputs=True
+        settings,
+        precision=None,
+        built=None,
+        reference=None,
+        metrics={},
+        task=None,
+        labels=None,
+        holdout=0,
+        trust_inputs=True,
     )
 
 
@@ -78,20 +87,36 @@ def lowered(model: nn.Module, settings: Settings, changes: Changes) -> tuple[nn.
         return _LoweredGraph(graph, inputs, own, held, builds)
 
     def lower(forward: Callable[..., Any]) -> Callable[..., Any]:
-        if not held.pytorch_sites and (build := backend.just_in_time(forward)):
-            tally.builds += 1
-            builds.append(build)
+        in_graphs = torch_private.compile_always(forward, backend=by_graph)
+        if held.pytorch_sites or not (build := backend.just_in_time(forward)):
+            return in_graphs
+        tally.builds += 1
+        builds.append(build)
+        if not settings.compiler.exports:
             return build.run
-        return torch_private.compile_always(forward, backend=by_graph)
+        return lambda *args, **kwargs: (build.run if _is_plain((args, kwargs)) else in_graphs)(*args, **kwargs)
 
-    return compiling_parts(model, changes.parts, lower), builds
+    is_traced = own.options.get("dynamo") is False
+    return compiling_parts(model, changes.parts, lower, nullcontext if is_traced else modelopt.exporting), builds
 
 
-def compiling_parts(model: nn.Module, parts: Sequence[str], lower: Callable[..., Callable[..., Any]]) -> nn.Module:
+def _is_plain(arguments: Any) -> bool:
+    """An object such as a cache of keys and values cannot be the input of an ONNX file."""
+    leaves = pytree.tree_leaves(arguments, is_leaf=lambda each: not isinstance(each, tuple | list | dict))
+    return all(isinstance(each, Tensor | int | float | str | None) for each in leaves)
+
+
+def compiling_parts(
+    model: nn.Module,
+    parts: Sequence[str],
+    lower: Callable[..., Callable[..., Any]],
+    exporting: Callable[[], Any] = modelopt.exporting,
+) -> nn.Module:
+    """`exporting` gives the mode in which the parts run."""
     for part in map(model.get_submodule, parts):
 
         def run(*args: Any, _compiled: Any = lower(part.forward), **kwargs: Any) -> Any:  # noqa: B008
-            with modelopt.exporting():
+            with exporting():
                 return _compiled(*args, **kwargs)
 
         replace_forward(part, run)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_minimize.backends.built import open_built
 from trt_minimize.compare import compare
 from trt_minimize.executor.reply import tally
 from trt_minimize.frontend.case import LATER_CALLS, observe, outputs_among
@@ -28,7 +29,7 @@ from trt_minimize.trial.context import Context
 from trt_minimize.trial.score import Score, make_calls
 
 Results = dict[str, Tensor]  # of one call, by their labels
-USERS = "users"  # the name under which the results of the user's own build are kept
+USERS, SHIPPED = "users", "shipped"  # the names under which the results of the user's own build and file are kept
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,28 @@ class Model:
 
     call: Callable[..., Any]
     coverage: Callable[[], tuple[bool, frozenset[str]]]  # whether anything is lowered, and the nodes that are not
-    hybrid: Hybrid | None = None  # without one, it takes its inputs in the hunt's precision
+    hybrid: Hybrid | None = None
+    casts: bool = True  # it takes its inputs in the hunt's precision, and not in the reference's
 
 
 def whole(context: Context, variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The user's own build, called as they call it. It gives the verdict."""
     outcome = run_model(context, partial(users_build, context, variant), USERS if keep else None)[0]
     return replace(outcome, basis="build")
+
+
+def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
+    """A built file, called as the model is. Raises `InputError` if its inputs or outputs are not the model's."""
+    case, file = context.case, open_built(path, context.backend, dict(variant.options))
+    for call in case.calls:
+        file.check(case.named(case.arguments(call)), len(outputs_among(case.labels[call.values])), call.sample)
+
+    def build() -> Model:
+        tally.builds += 1
+        run = file.load()
+        return Model(lambda *args, **kwargs: run(case.named((args, kwargs))), lambda: (True, frozenset()), casts=False)
+
+    return replace(run_model(context, build, SHIPPED)[0], basis="build")
 
 
 def in_place(context: Context, nodes: frozenset[str], variant: Variant = PLAIN, keep: bool = False) -> Outcome:
@@ -83,6 +99,7 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
         call=lambda *args, **kwargs: hybrid(context.case.named((args, kwargs))),
         coverage=lambda: (hybrid.compiled, frozenset(origins[name].name for name in hybrid.in_pytorch())),
         hybrid=hybrid,
+        casts=False,
     )
 
 
@@ -119,7 +136,7 @@ class _Calls:
         context, case, expected = self._context, self._case, self._case.reference(call)
         with context.lowered_side():
             model = self._model_for(call)
-            arguments = case.arguments(call, cast=not model.hybrid)
+            arguments = case.arguments(call, cast=model.casts)
             live = observe(model.call, arguments, case.names)
             if (count := len(outputs_among(live))) != (wanted := len(outputs_among(expected))):
                 raise RuntimeError(f"the lowered graph returned {count} outputs where {wanted} were expected")

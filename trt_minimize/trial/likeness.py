@@ -8,7 +8,7 @@ from torch import Tensor
 from trt_minimize.compare import compare
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.direct import USERS, Results, judge_results, name_of
+from trt_minimize.trial.direct import SHIPPED, USERS, Results, judge_results, name_of
 
 _HEADROOM = 3.0  # allowances: each of the two builds rounds in its own way
 _SHARE = 0.1  # of the user's error, by which they may also differ where rounding is coarse
@@ -39,6 +39,17 @@ def resemble(context: Context, nodes: frozenset[str], calls: tuple[int, ...]) ->
     return Outcome(status, basis="reproduction")
 
 
+def file_resembles(context: Context, calls: tuple[int, ...]) -> bool:
+    """Whether the built file gave, in these calls, what a fresh build gave."""
+    for index in calls:
+        expected = context.case.reference(context.case.calls[index])
+        file, fresh = (context.case.kept(name, index) for name in (SHIPPED, USERS))
+        both = (label for label in expected if label in file and label in fresh)
+        if not all(_is_near(context, file[label], fresh[label], expected[label]) for label in both):
+            return False
+    return True
+
+
 def _kept(context: Context, nodes: frozenset[str], index: int) -> tuple[Results, Results, Results]:
     """The results of the user's build, of ours and of PyTorch. A varied call that raised has PyTorch's."""
     expected = context.case.reference(context.case.calls[index])
@@ -60,5 +71,7 @@ def _is_near(context: Context, built: Tensor, other: Tensor, expected: Tensor) -
     gap, error = compare(built, other, rule), compare(built, expected, rule)
     if gap.ok or (gap.relative_l2 or 1) <= _HEADROOM * rule.allowance:
         return True
-    is_coarse = rule.rounding.itemsize < 4 or not built.is_floating_point() or context.program.quantized
+    is_coarse = (
+        rule.rounding.itemsize < 4 or not built.is_floating_point() or (context.searched and context.searched.quantized)
+    )
     return bool(is_coarse and gap.relative_l2 and gap.relative_l2 <= _SHARE * (error.relative_l2 or 0))

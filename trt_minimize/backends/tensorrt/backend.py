@@ -22,7 +22,7 @@ from trt_minimize.backends.tensorrt import internals
 from trt_minimize.backends.tensorrt import options as trt_options
 from trt_minimize.backends.tensorrt.compile_route import compile_lazily
 from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, leaving_to_pytorch, left_to_pytorch
-from trt_minimize.backends.tensorrt.messages import as_guard, tensorrt_errors
+from trt_minimize.backends.tensorrt.messages import GUARD_IMPORTS, as_guard, tensorrt_errors
 from trt_minimize.errors import Inconclusive, summarize
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import tag_of
@@ -30,7 +30,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.torch_private import dynamo_backend, pytree
 
 _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc": True, "decompose_attention": True}
-_IMPORTS = ("import logging", "import re", "from contextlib import contextmanager", "import torch_tensorrt")
+_IMPORTS = (*GUARD_IMPORTS, "import torch_tensorrt")
 _ENGINE_CACHE = ("cache_built_engines", "reuse_cached_engines", "engine_cache_dir", "custom_engine_cache")
 _FP32_OPTION = "autocast_excluded_nodes"
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
@@ -77,7 +77,7 @@ class TensorRT(Backend):
             ),
             notes=tuple(trt_options.ignored(given, version)),
             on_build_error=_FALLS_BACK if settings.route == "compile" else "",
-            call="compiled = torch_tensorrt.dynamo.compile(exported, inputs, {})",
+            call=_as_code,
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             rounding_remedies=("disable_tf32", "use_fp32_acc"),
             for_fp32=("disable_tf32",),
@@ -147,8 +147,14 @@ class TensorRT(Backend):
         return Lowered(run, has_engine(module), left_to_pytorch(module))
 
     def save(
-        self, program: ExportedProgram, example: Any, options: Mapping[str, Any], held: Collection[str], path: Path
-    ) -> str:
+        self,
+        program: ExportedProgram,
+        example: Any,
+        names: Sequence[str],
+        options: Mapping[str, Any],
+        held: Collection[str],
+        path: Path,
+    ) -> None:
         merged = self._merged(options)
         if "use_python_runtime" in merged:  # up to 2.12, only the C++ runtime's engines can be saved
             merged["use_python_runtime"] = False
@@ -156,7 +162,6 @@ class TensorRT(Backend):
         with tensorrt_errors(), inheriting_tags(), leaving_to_pytorch(held), torch.cuda.device(self._device):
             module = self._trt.dynamo.compile(program, **inputs, **merged)
             self._trt.save(module, str(path), output_format="exported_program", retrace=False, **inputs)
-        return "torch_tensorrt"
 
     def _inputs(self, source: Source) -> list[Any]:
         def described(example: torch.Tensor, dims: Mapping[int, tuple[int, int]]) -> Any:
@@ -253,6 +258,11 @@ class TensorRT(Backend):
         elif cuda_graphs:
             body.append("torch_tensorrt.runtime.set_cudagraphs_mode(True)")
         return Snippet(_IMPORTS, tuple(body), as_guard())
+
+
+def _as_code(options: Mapping[str, Any]) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
+    return f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
 
 
 def _uncached(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""Running a serialized engine with TensorRT's own runtime. It needs no Torch-TensorRT."""
+"""Running a serialized engine with TensorRT's own runtime. It needs no Torch-TensorRT.
+
+A reproducer may hold a copy of this code.
+"""
 
 import importlib
 from collections.abc import Mapping
@@ -10,7 +13,6 @@ from torch import Tensor
 
 from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
 from trt_minimize.errors import Inconclusive
-from trt_minimize.frontend.binding import by_name_or_position
 
 _DTYPES = {
     "FLOAT": torch.float32,
@@ -39,6 +41,7 @@ class Engine:
     def __init__(self, serialized: bytes) -> None:
         trt = library()
         self._runtime = trt.Runtime(logger(trt))
+        self._runtime.engine_host_code_allowed = True  # a version-compatible engine brings its own runtime
         with tensorrt_errors():
             self._engine = self._runtime.deserialize_cuda_engine(serialized)
             if self._engine is None:
@@ -47,18 +50,18 @@ class Engine:
             if self._context is None:
                 raise RuntimeError("Failed to create its execution context")
         self.inputs = [name for name in self._engine if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self._outputs = [name for name in self._engine if name not in self.inputs]
+        self.outputs = [name for name in self._engine if name not in self.inputs]
         self._on_host = {
             name for name in self._engine if self._engine.get_tensor_location(name) == trt.TensorLocation.HOST
         }
         self._allocator = _allocator(trt)
 
-    def run(self, given: Mapping[str, Any]) -> list[Tensor]:
-        """`given` has the model's flat inputs by name. The engine decides the dtypes."""
+    def run(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """The engine decides the dtypes."""
         context, held = self._context, []
         with tensorrt_errors(running=True):
-            for name, value in by_name_or_position(self.inputs, given).items():
-                tensor = torch.as_tensor(value).to("cpu" if name in self._on_host else "cuda", self._dtype(name))
+            for name in self.inputs:
+                tensor = torch.as_tensor(inputs[name]).to("cpu" if name in self._on_host else "cuda", self._dtype(name))
                 held.append(
                     tensor := tensor.contiguous() if tensor.numel() else tensor.new_empty(1)[:0].view(tensor.shape)
                 )
@@ -66,13 +69,20 @@ class Engine:
                 context.set_tensor_address(
                     name, tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize
                 )
-            for name in self._outputs:
+            for name in self.outputs:
                 context.set_output_allocator(name, self._allocator)
                 context.set_tensor_address(name, 0)
             if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
                 raise RuntimeError("Failed to run the engine")
             torch.cuda.current_stream().synchronize()
-        return [self._allocator.take(name, self._dtype(name)) for name in self._outputs]
+        return [self._allocator.take(name, self._dtype(name)) for name in self.outputs]
+
+    def ranges(self, name: str) -> list[tuple[int, int]]:
+        """The least and greatest size of each dimension of an input."""
+        if -1 not in (shape := tuple(self._engine.get_tensor_shape(name))):
+            return [(size, size) for size in shape]
+        low, _, high = self._engine.get_tensor_profile_shape(name, 0)
+        return list(zip(low, high, strict=True))
 
     def _dtype(self, name: str) -> torch.dtype:
         return _DTYPES[self._engine.get_tensor_dtype(name).name]

@@ -11,6 +11,7 @@ from typing import Any
 
 from trt_minimize.errors import summarize
 
+GUARD_IMPORTS = ("import logging", "import re", "from contextlib import contextmanager")
 _LOG = "torch_tensorrt [TensorRT Conversion Context]"
 _TACTIC_TIMING = re.compile("OutOfMemory|out of memory|workspace|skipping tactic|insufficient memory", re.I)
 _NO_ENGINE = re.compile(

@@ -1,0 +1,176 @@
+"""Opening a file that is shipped, and fitting a model's inputs to it. Such a file is a program, and it is run."""
+
+import importlib
+import math
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_minimize import torch_private
+from trt_minimize.backends.base import Backend, Exporter
+from trt_minimize.backends.tensorrt.engine_file import Engine, library
+from trt_minimize.backends.tensorrt.messages import tensorrt_errors
+from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.frontend.binding import Binder, by_name_or_position, describe
+from trt_minimize.frontend.formats import Built, recognise_built
+
+Ranges = Sequence[tuple[float, float]]  # the least and greatest size of each dimension
+Run = Callable[[Mapping[str, Any]], Any]
+_ANY_SIZE = 0, math.inf
+_ONNX_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64, 16: torch.bfloat16}
+_ONNX_OTHERS = {2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32, 7: torch.int64, 9: torch.bool}
+
+
+@dataclass(frozen=True)
+class Input:
+    ranges: Ranges | None = None
+    dtype: torch.dtype | None = None
+
+    def takes(self, value: Any) -> bool:
+        if not isinstance(value, Tensor) or self.ranges is None:
+            return True
+        sizes = zip(value.shape, self.ranges, strict=False)
+        is_of_its_kind = not self.dtype or self.dtype.is_floating_point or not value.is_floating_point()
+        return is_of_its_kind and value.dim() == len(self.ranges) and all(a <= size <= b for size, (a, b) in sizes)
+
+    def __str__(self) -> str:
+        sizes = (
+            str(low) if low == high else "any" if high == math.inf else f"{low}..{high}"
+            for low, high in self.ranges or ()
+        )
+        return f"{str(self.dtype or '').removeprefix('torch.')}[{', '.join(sizes)}]" if self.ranges is not None else ""
+
+
+@dataclass(frozen=True)
+class BuiltFile:
+    path: Path
+    inputs: Mapping[str, Input] | None  # None if it takes the model's tensors by position, and does not say more
+    outputs: int | None
+    start: Callable[[], Run]  # whatever this raises is a failure of the build
+
+    def check(self, given: Mapping[str, Any], outputs: int, sample: str) -> None:
+        """`given` has the model's flat inputs by name."""
+        bound, inputs = self._bound(given), self.inputs or {}
+        if not all(each.takes(bound[name]) for name, each in inputs.items()):
+            raise InputError(
+                f"{sample} does not fit the inputs of {self.path}.\n"
+                f"the file takes  {', '.join(f'{name} {each}' for name, each in inputs.items())}\n"
+                f"the model takes {', '.join(f'{name} {describe(value)}' for name, value in given.items())}"
+            )
+        if self.outputs not in (None, outputs):
+            raise InputError(
+                f"the outputs of {self.path} are not the model's: the file has {self.outputs}, and the model has "
+                f"{outputs}.\nPass the very module that was exported, with any wrapper that it had."
+            )
+
+    def load(self) -> Run:
+        run, inputs = self.start(), self.inputs or {}
+
+        def cast(name: str, value: Any) -> Any:
+            dtype = inputs[name].dtype if name in inputs else None
+            return torch.as_tensor(value).to(dtype) if dtype else value
+
+        return lambda given: run({name: cast(name, value) for name, value in self._bound(given).items()})
+
+    def _bound(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self.inputs is None:
+            return {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        return by_name_or_position(list(self.inputs), given)
+
+
+def open_built(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile:
+    """`backend` and its `options` build a file that is ONNX."""
+    kind = recognise_built(path)
+    if kind is Built.ONNX:
+        return _onnx(path, backend, options)
+    if kind is Built.ENGINE:
+        return _engine(path)
+    try:
+        return _module(path, kind)
+    except Inconclusive:
+        raise
+    except Exception as error:
+        raise Inconclusive(
+            f"{path} cannot be loaded here: {summarize(error, 300)}\nA compiled module needs the versions and the "
+            "kind of GPU that it was built with, and any module that it names, which --import loads."
+        ) from error
+
+
+def _onnx(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile:
+    if not isinstance(backend, Exporter):
+        raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
+    import onnx
+
+    try:
+        graph = onnx.load(path, "protobuf", load_external_data=False).graph
+    except Exception as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({summarize(error, 120)}).\nSave or copy it again."
+        ) from error
+    for name in {each.value for x in graph.initializer for each in x.external_data if each.key == "location"}:
+        if not (path.parent / name).is_file():
+            raise InputError(f"{path} has its weights in {name}, which is not beside it.\nCopy the two together.")
+    weights, inputs = {each.name for each in graph.initializer}, {}
+    for each in (each for each in graph.input if each.name not in weights):
+        tensor = each.type.tensor_type
+        ranges = [(dim.dim_value, dim.dim_value) if dim.dim_value > 0 else _ANY_SIZE for dim in tensor.shape.dim]
+        dtype = (_ONNX_FLOATS | _ONNX_OTHERS).get(tensor.elem_type)
+        inputs[each.name] = Input(ranges if tensor.HasField("shape") else None, dtype)
+
+    def start() -> Run:
+        runtime = backend.open(path, options)
+        return lambda given: [x.to(backend.device) for x in runtime.run(given)]
+
+    return BuiltFile(path, inputs, len(graph.output), start)
+
+
+def _engine(path: Path) -> BuiltFile:
+    trt = library()
+    try:
+        engine = Engine(path.read_bytes())
+    except RuntimeError as error:
+        raise Inconclusive(
+            f"{path} cannot be loaded by {trt.__name__} {trt.__version__} on this {torch.cuda.get_device_name()}. An "
+            "engine runs only with the TensorRT and on the kind of GPU that it was built for, and only if it is whole. "
+            f"Run this where it was built, or pass its ONNX file.\n{error}"
+        ) from error
+    return BuiltFile(
+        path, {name: Input(engine.ranges(name)) for name in engine.inputs}, len(engine.outputs), lambda: engine.run
+    )
+
+
+def _module(path: Path, kind: Built) -> BuiltFile:
+    if _has_engines(path):
+        importlib.import_module("torch_tensorrt")  # it registers the op that runs them
+    if kind is not Built.PROGRAM:
+        module = torch.jit.load(path) if kind is Built.TORCHSCRIPT else torch_private.load_package(path)
+        return BuiltFile(path, None, None, lambda: tensorrt_errors(running=True)(lambda given: module(*given.values())))
+    with path.open("rb") as file:  # by its name, torch would insist on the suffix
+        program = torch.export.load(file)
+    binder, inputs = Binder(program), {}
+    for name, example in zip(binder.names, binder.examples, strict=True):
+        if isinstance(example, Tensor):
+            inputs[name] = Input([(n, n) if isinstance(n, int) else _ANY_SIZE for n in example.shape], example.dtype)
+
+    def start() -> Run:
+        module = program.module()
+
+        def run(given: Mapping[str, Any]) -> Any:
+            args, kwargs = binder.arguments(given)
+            with tensorrt_errors(running=True):
+                return module(*args, **kwargs)
+
+        return run
+
+    return BuiltFile(path, inputs, None, start)
+
+
+def _has_engines(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        graphs = (name for name in archive.namelist() if name.endswith((".json", ".py")))
+        return any(b"execute_engine" in archive.read(name) for name in graphs)

@@ -1,0 +1,1 @@
+"""The route through `torch.onnx.export`, to TensorRT or to ONNX Runtime."""

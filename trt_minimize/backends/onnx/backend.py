@@ -1,0 +1,241 @@
+"""`torch.onnx.export` with TensorRT or ONNX Runtime behind it, as backends."""
+
+import importlib
+import inspect
+import tempfile
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from trt_minimize.backends.base import Exporter, IsRight, Lowered, Runtime, Snippet, Source, Traits
+from trt_minimize.backends.onnx import options as onnx_options
+from trt_minimize.backends.onnx import snippets, stages
+from trt_minimize.backends.onnx.builder import Builder, ParserError
+from trt_minimize.backends.onnx.export import Dynamic, Exported, export
+from trt_minimize.backends.onnx.session import Session
+from trt_minimize.backends.tensorrt.engine_file import library
+from trt_minimize.errors import InputError, unknown
+from trt_minimize.frontend.binding import Arguments, Binder
+from trt_minimize.frontend.case import Case
+from trt_minimize.report.model import OnnxNode, Stage
+from trt_minimize.settings import Settings
+from trt_minimize.torch_private import pytree
+
+_NEWEST_OPSET = 23
+_LARGEST = 2**20  # a bound for a size that is only known to vary
+_IN_FP32 = (
+    "On the CPU, ONNX Runtime computes most fp16 nodes in fp32, so it hides rounding that a GPU has. To see that "
+    "rounding, use --backend onnx-tensorrt, or else --backend eager."
+)
+
+
+class Onnx(Exporter):
+    def __init__(self, settings: Settings, known: Mapping[str, Any], remedies: Mapping[str, Any]) -> None:
+        if settings.cuda_graphs:
+            raise InputError(f"--cuda-graphs does not work with {settings.backend}.")
+        self._options, self._route = onnx_options.checked(settings.options, known), settings.route
+        self.device = torch.device(settings.device or "cpu")
+        is_new = self._options.get("dynamo", True)
+        exports = {"optimize": False, "opset_version": _NEWEST_OPSET if is_new else 20, "dynamo": not is_new}
+        remedies = {**remedies, **exports}
+        self.traits = Traits(
+            environment={"backend": settings.backend, **_versions("onnx", "onnxscript")}
+            | {"compile_options": self._options},
+            call=onnx_options.as_code,
+            remedies=tuple((name, value) for name, value in remedies.items() if self._options.get(name) != value),
+        )
+
+    def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        if self._route == "compile":  # its integers vary, and its sizes may
+            return Lowered(_AsCalled(self, case.load_module(), options))
+        model = case.load_module() if case.saved.module else case.load_program()
+        dynamic = [case.dynamic.get(name, {}) for name in case.names]
+        return Lowered(self._built(model, case.example(), dynamic, options, case.keep_onnx_nodes))
+
+    def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
+        return Lowered(self._built(*_parts(source), options))
+
+    def just_in_time(self, function: Callable[..., Any]) -> Lowered:
+        return Lowered(_AsCalled(self, _Function(function), {}))
+
+    def save(
+        self,
+        program: ExportedProgram,
+        example: Any,
+        names: Sequence[str],
+        options: Mapping[str, Any],
+        held: Collection[str],
+        path: Path,
+    ) -> None:
+        is_traceable = not _reads_sizes(program)
+        examples = Binder(program).examples
+        dynamic = [
+            {d: (0, 0, _LARGEST) for d, n in enumerate(getattr(x, "shape", ())) if type(n) is not int} for x in examples
+        ]
+        export(
+            program,
+            example,
+            dynamic,
+            {**self._options, **options, **({} if is_traceable else {"dynamo": True})},
+            path,
+            names,
+        )
+
+    def onnx_nodes(self, program: ExportedProgram) -> Mapping[str, list[OnnxNode]]:
+        if not self._options.get("dynamo", True):
+            return {}
+        with tempfile.TemporaryDirectory() as folder:
+            return export(program, ((), {}), (), self._options, Path(folder, "model.onnx")).made
+
+    def op_types(self, source: Source) -> list[OnnxNode]:
+        with tempfile.TemporaryDirectory() as folder:
+            return stages.op_types(export(*_parts(source), self._options, Path(folder, "model.onnx")).path)
+
+    def stage_at_fault(self, source: Source, is_right: IsRight) -> tuple[Stage, str]:
+        with tempfile.TemporaryDirectory() as folder:
+
+            def exported(optimize: bool) -> Exported:
+                options = {"optimize": optimize} | self._options | ({} if optimize else {"optimize": False})
+                return export(*_parts(source), options, Path(folder, f"{optimize}.onnx"))
+
+            found = stages.in_export(exported, is_right, isinstance(self, OnnxRuntime))
+            return found or self._stage_in_runtime(exported(True), is_right)
+
+    @abstractmethod
+    def _stage_in_runtime(self, exported: Exported, is_right: IsRight) -> tuple[Stage, str]:
+        """The exported file is not at fault."""
+
+    def _built(
+        self,
+        model: Any,
+        example: Arguments,
+        dynamic: Dynamic,
+        options: Mapping[str, Any],
+        keep: Callable[[Mapping[str, list[OnnxNode]]], None] = lambda _: None,
+    ) -> Callable[..., Any]:
+        merged = {**self._options, **options}
+        if any(dynamic) and not merged.get("dynamo", True) and _reads_sizes(model):
+            module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
+            return _AsCalled(self, module, options, generalizes=False)
+        folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")
+        exported = export(model, example, dynamic, merged, Path(folder.name, "model.onnx"))
+        keep(exported.made)
+        runtime = self.open(exported.path, options, _profile(exported, example, dynamic))
+
+        def run(*args: Any, _folder: Any = folder, **kwargs: Any) -> Any:
+            return exported.result([x.to(self.device) for x in runtime.run(exported.feed((args, kwargs)))])
+
+        return run
+
+
+class OnnxRuntime(Onnx):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, onnx_options.ONNX_RUNTIME, {"graph_optimization_level": "disable"})
+        self.traits.environment.update(_versions("onnxruntime"))
+        providers = importlib.import_module("onnxruntime").get_available_providers()
+        if (provider := self._options.get("provider")) and provider not in providers:
+            raise unknown("provider", provider, providers)
+        if settings.precision == "fp16" and provider in (None, "CPUExecutionProvider"):
+            self.traits = replace(self.traits, notes=(_IN_FP32,))
+
+    def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
+        return Session(str(path), **onnx_options.for_runtime({**self._options, **options}))
+
+    def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
+        return snippets.for_onnx_runtime(self._options)
+
+    def _stage_in_runtime(self, exported: Exported, is_right: IsRight) -> tuple[Stage, str]:
+        if stages.reads_rightly(exported, stages.unoptimized, is_right):
+            return "optimizer", "The file is right until ONNX Runtime's own graph optimizations rewrite it."
+        return "engine", "The fault is not in the ONNX file, but in the kernel that ONNX Runtime has for it."
+
+
+class TensorRT(Onnx):
+    def __init__(self, settings: Settings) -> None:
+        trt = library()
+        super().__init__(settings, onnx_options.TENSORRT, {"disable_tf32": True, "optimization_level": 0})
+        self.traits.environment[trt.__name__] = trt.__version__
+        self.traits = replace(self.traits, rounding_remedies=("disable_tf32",), for_fp32=("disable_tf32",))
+
+    def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
+        return Builder(str(path), profile, **onnx_options.for_runtime({**self._options, **options}))
+
+    def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
+        return snippets.for_tensorrt(self._options)
+
+    def _stage_in_runtime(self, exported: Exported, is_right: IsRight) -> tuple[Stage, str]:
+        try:
+            self.open(exported.path, {})
+        except ParserError:
+            return "parser", "The ONNX file is valid, and TensorRT's parser refuses it."
+        return "engine", "The fault is not in the ONNX file, but in the engine that TensorRT builds from it."
+
+
+class _AsCalled:
+    """It exports a module in its first call. A size that then changes becomes dynamic. A new number is a new export."""
+
+    def __init__(self, backend: Onnx, module: nn.Module, options: Mapping[str, Any], generalizes: bool = True) -> None:
+        self._backend, self._module, self._options, self._generalizes = backend, module, options, generalizes
+        self._built: dict[Hashable, tuple[list[list[int | None]], Callable[..., Any]]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = pytree.tree_flatten((args, kwargs))
+        shapes: list[list[Any]] = [list(x.shape) if isinstance(x, Tensor) else [] for x in leaves]
+        key = (str(layout), *(self._kind(x) if isinstance(x, Tensor) else x for x in leaves))
+        known, run = self._built.get(key, (shapes, None))
+        fixed = [
+            [a if a == b else None for a, b in zip(*pair, strict=True)] for pair in zip(known, shapes, strict=True)
+        ]
+        if run is None or fixed != known:
+            pairs = zip(fixed, shapes, strict=True)
+            dynamic = [{d: (0, n, _LARGEST) for d, n in enumerate(shape) if its[d] is None} for its, shape in pairs]
+            self._built[key] = (
+                fixed,
+                (run := self._backend._built(self._module, (args, kwargs), dynamic, self._options)),
+            )
+        return run(*args, **kwargs)
+
+    def _kind(self, x: Tensor) -> Hashable:
+        """The exporter fixes any size of 0 or 1."""
+        return x.dtype, tuple(min(size, 2) if self._generalizes else size for size in x.shape)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self._function, self.training = getattr(inspect.unwrap(function), "__self__", None), function, False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def _parts(source: Source) -> tuple[ExportedProgram, Arguments, Dynamic]:
+    pairs = zip(source.inputs, source.dynamic, strict=False)
+    dynamic = [{dim: (low, x.shape[dim], high) for dim, (low, high) in dims.items()} for x, dims in pairs]
+    return source.exported, (tuple(source.inputs), {}), dynamic
+
+
+def _profile(exported: Exported, example: Arguments, dynamic: Dynamic) -> dict[str, list[list[int]]]:
+    """The min, opt and max shapes of each input whose range is known."""
+    ranges = {name: dynamic[at] for name, at in exported.inputs.items() if dynamic and dynamic[at]}
+    return {
+        name: [[ranges[name][d][end] if d in ranges[name] else n for d, n in enumerate(x.shape)] for end in range(3)]
+        for name, x in exported.feed(example).items()
+        if name in ranges and all(high < _LARGEST for *_, high in ranges[name].values())
+    }
+
+
+def _reads_sizes(model: Any) -> bool:
+    """A graph of ATen ops has its sizes as Python numbers, which the old exporter's tracer takes for constants."""
+    graph = model.graph if isinstance(model, ExportedProgram | fx.GraphModule) else fx.Graph()
+    return bool(graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int))
+
+
+def _versions(*packages: str) -> dict[str, Any]:
+    return {name: importlib.import_module(name).__version__ for name in packages}

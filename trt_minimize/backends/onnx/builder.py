@@ -1,0 +1,65 @@
+"""Building an ONNX file with TensorRT's parser, strongly typed. A reproducer holds a copy of this code."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from trt_minimize.backends.tensorrt.engine_file import Engine, library
+from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
+
+Range = Sequence[Sequence[int]]  # the min, opt and max shapes of an input
+
+
+class ParserError(RuntimeError):
+    pass
+
+
+class Builder:
+    """It builds in the first call, and again with a wider profile for each call that lies outside the profile."""
+
+    def __init__(self, path: str, profile: Mapping[str, Range] | None = None, **options: Any) -> None:
+        self._trt = trt = library()
+        self._builder, self._options, self._profile = trt.Builder(logger(trt)), options, dict(profile or {})
+        self._network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        self._parser = parser = trt.OnnxParser(self._network, logger(trt))  # it owns the weights
+        if not parser.parse_from_file(path):
+            errors = [parser.get_error(at) for at in range(parser.num_errors)]
+            said = (f"{each.node_operator()}: {each.desc()}".removeprefix(": ") for each in errors[:2])
+            raise ParserError("; ".join(said) or "TensorRT cannot read the file")
+        self._inputs = [self._network.get_input(at) for at in range(self._network.num_inputs)]
+        self._engine: Engine | None = None
+
+    def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        for each in (each for each in self._inputs if each.is_shape_tensor or -1 in tuple(each.shape)):
+            sizes = inputs[each.name].flatten().tolist() if each.is_shape_tensor else list(inputs[each.name].shape)
+            low, opt, high = map(list, self._profile.setdefault(each.name, [sizes] * 3))
+            if (wider := [list(map(min, low, sizes)), opt, list(map(max, high, sizes))]) != [low, opt, high]:
+                self._profile[each.name], self._engine = wider, None
+        self._engine = self._engine or Engine(self.serialized())
+        return self._engine.run(inputs)
+
+    def serialized(self) -> bytes:
+        config, profile = self._config(), self._builder.create_optimization_profile()
+        with tensorrt_errors():
+            for each in (each for each in self._inputs if each.name in self._profile):
+                declare = profile.set_shape_input if each.is_shape_tensor else profile.set_shape
+                declare(each.name, *self._profile[each.name])
+            config.add_optimization_profile(profile)
+            if (engine := self._builder.build_serialized_network(self._network, config)) is None:
+                raise RuntimeError("Failed to build the engine")
+        return bytes(engine)
+
+    def _config(self) -> Any:
+        trt, options, config = self._trt, self._options, self._builder.create_builder_config()
+        config.builder_optimization_level = options.get("optimization_level", config.builder_optimization_level)
+        config.max_aux_streams = options.get("max_aux_streams", config.max_aux_streams)
+        if options.get("workspace_size"):
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options["workspace_size"])
+        if options.get("disable_tf32"):
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if options.get("hardware_compatible"):
+            config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        for name in filter(options.get, ("sparse_weights", "version_compatible")):
+            config.set_flag(getattr(trt.BuilderFlag, name.upper()))
+        return config

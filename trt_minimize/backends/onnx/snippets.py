@@ -1,0 +1,76 @@
+"""The part of a reproducer that exports its model and runs the file."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from trt_minimize.backends.base import Snippet
+from trt_minimize.backends.onnx import builder, quantizers, session
+from trt_minimize.backends.onnx.options import for_exporter, for_runtime
+from trt_minimize.backends.tensorrt import engine_file
+from trt_minimize.backends.tensorrt.messages import GUARD_IMPORTS, as_guard, logger
+
+_IMPORTS = (
+    "from collections.abc import Mapping, Sequence",
+    "from contextlib import suppress",
+    "from pathlib import Path",
+    "import numpy",
+    "import onnx",
+)
+_LOADER = """import pathlib, numpy
+
+def load_data():
+    yield dict(numpy.load(pathlib.Path(__file__).with_name("inputs.npz")))
+"""
+_BODY = """\
+path, named = str(Path(__file__).with_name("model.onnx")), dict(zip(INPUTS, make_inputs(CASTS)))
+{export}
+used = [each.name for each in onnx.load(path).graph.input]
+arrays = {{name: (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True) for name, x in named.items()}}
+numpy.savez(Path(path).with_name("inputs.npz"), **{{name: arrays[name] for name in used}})
+runtime = {runtime}
+
+def lowered(*values):
+    return [x.to(DEVICE) for x in runtime.run({{name: x for name, x in zip(INPUTS, values) if name in used}})]
+
+"""
+_NEW = "torch.onnx.export(program, (), path, input_names=INPUTS, external_data=False, verbose=False{})"
+_OLD = """\
+vars(module := program.module(check_guards=False)).pop("train")
+axes = {{name: [d for d in range(x.dim()) if x.shape[d] != named[name].shape[d]] for name, x in zip(INPUTS, inputs)}}
+torch.onnx.export(module, inputs, path, input_names=INPUTS, dynamic_axes=axes{})"""
+
+
+def for_onnx_runtime(options: Mapping[str, Any]) -> Snippet:
+    own = Snippet(("import ctypes",), (), helpers=_from(session, "class Session"))
+    return _snippet(own, options, "Session", "polygraphy run model.onnx --onnxrt --save-outputs outputs.json")
+
+
+def for_tensorrt(options: Mapping[str, Any]) -> Snippet:
+    parts = inspect.getsource(logger), _from(engine_file, "_DTYPES ="), _from(builder, "Range =")
+    imports = (*GUARD_IMPORTS, "import importlib", "from functools import cache")
+    own = Snippet(imports, (), as_guard(), "\n\n".join(["Inconclusive = RuntimeError\n", *parts]))
+    variable = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if engine_file.library().__name__ == "tensorrt_rtx" else ""
+    return _snippet(own, options, "Builder", f"{variable}polygraphy run model.onnx --trt --strongly-typed --onnxrt")
+
+
+def _snippet(own: Snippet, options: Mapping[str, Any], runtime: str, command: str) -> Snippet:
+    exporting, running = ("".join(f", {k}={v!r}" for k, v in f(options).items()) for f in (for_exporter, for_runtime))
+    if quantizers.translations():
+        exporting += ", custom_translation_table=translations()"
+        imports = (*own.imports, "from onnx import TensorProto", "from onnxscript import opset20")
+        own = replace(own, imports=imports, helpers=f"{own.helpers}\n\n{_from(quantizers, '# By its bits')}")
+    export = (_NEW if options.get("dynamo", True) else _OLD).format(exporting)
+    return replace(
+        own,
+        imports=(*_IMPORTS, *own.imports),
+        body=tuple(_BODY.format(export=export, runtime=f"{runtime}(path{running})").splitlines()),
+        files={"data_loader.py": _LOADER},
+        command=f"{command} --data-loader-script data_loader.py",
+    )
+
+
+def _from(module: Any, start: str) -> str:
+    source = inspect.getsource(module)
+    return source[source.index(start) :]
