@@ -1,7 +1,6 @@
 """A fault that both trt-minimize and Polygraphy can see: one node of ResNet-50 that gives NaN in the engine.
 
-Polygraphy takes ONNX, where Torch-TensorRT's faults do not exist. So this one is planted on each tool's lowered side:
-an `abs` becomes a `log`, in the ONNX file and in a wrapper around Torch-TensorRT.
+It is planted: an `abs` becomes a `log`, in the ONNX file, in the exporter, and in a wrapper around Torch-TensorRT.
 """
 
 import torch
@@ -26,6 +25,17 @@ def write(folder):
     torch.save(inputs, folder / "nan_node.inputs.pt")
     model.layer3[2].function = torch.log
     torch.onnx.export(model, inputs, folder / "nan_node.onnx", dynamo=False)
+
+
+def plant_in_exporter():
+    """Makes every later `torch.onnx.export` write Log for `abs`."""
+    from onnxscript import opset18
+
+    def export(*args, _export=torch.onnx.export, custom_translation_table=None, **kwargs):
+        table = {**(custom_translation_table or {}), torch.ops.aten.abs.default: lambda x: opset18.Log(x)}
+        return _export(*args, custom_translation_table=table, **kwargs)
+
+    torch.onnx.export = export
 
 
 def backend(gm, example_inputs):

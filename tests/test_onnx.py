@@ -1,6 +1,7 @@
-"""The route through ONNX, with the real exporter and ONNX Runtime. A fault is planted unless its test says otherwise."""
+"""The route through ONNX, with the real exporter and ONNX Runtime. A fault is planted unless a test says otherwise."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -59,6 +60,27 @@ def test_reproducer_writes_a_small_onnx_file_and_a_polygraphy_command(backend):
     assert run_script(folder / "data_loader.py").returncode == 0 and (folder / "inputs.npz").exists()
 
 
+REPORTED = {  # pytorch/pytorch issues 186146, 111159, 101535 and 105349
+    "masked_scatter": (lambda x: x.sin().masked_scatter(x[:, :1] > 0, x.cos()), True),
+    "index_add": (lambda x: x.sin().index_add(0, torch.tensor([0, 0, 1, 1]), x).cos(), False),
+    "scatter_reduce": (lambda x: x.sin().scatter_reduce(0, (x > 0).long(), x, "mean").cos(), True),
+    "avg_pool2d": (lambda x: functional.avg_pool2d(x.sin()[None], 2, divisor_override=3).cos(), True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", REPORTED)
+def test_real_fault_from_a_public_report_is_traced_to_its_line(op):
+    (function, dynamo), x = REPORTED[op], torch.randn(4, 8)
+    with suppress(Exception):
+        path = export(Net(function).eval(), (x,), dynamo=dynamo, input_names=["x"])
+        if torch.allclose(Session(path).run({"x": x})[0], function(x), atol=1e-4):
+            pytest.skip("these versions have mended it")
+    result = hunt(function, *ORT, "--option", f"dynamo={dynamo}", "--explain", inputs=[x])
+    assert (result.names(), result.field("stage"), result.report["complete"]) == ([[op]], ["exporter"], True)
+    assert f"{op}(" in result.report["culprits"][0]["nodes"][0]["code"]
+
+
 def test_op_that_cannot_be_exported_is_named_and_is_not_left_to_pytorch():
     """Neither exporter has this op."""
     result = hunt(lambda x: x.sin().lgamma().cos(), *ORT, "--explain", "--save-fix", "fixed.onnx")
@@ -95,8 +117,9 @@ def test_plan_is_saved_with_its_casts_and_told_in_the_names_of_the_fp32_export(i
     """ONNX Runtime hides an overflow between nodes, but not one in a weight."""
     Path(file := f"huge_{inputs}.py").write_text(
         "import torch\n"
+        "from torch import nn\n"
         "def build():\n"
-        "    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2)), torch.nn.Tanh(), torch.nn.Linear(8, 8))\n"
+        "    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))\n"
         "    model[1].weight.data[:] *= 1e6\n"
         "    samples = (torch.randn(4, 8) for _ in range(8))\n"
         f"    return model.eval(), {'samples' if inputs == 'stream' else 'next(samples)'}\n"
@@ -221,6 +244,7 @@ def test_run_writes_the_file_of_the_script_and_judges_it(line, culprits):
     result = cli("run", "--jobs", 0, "--json", "report.json", "export.py")
     (entry,) = result.report["hunts"]
     assert result.code == len(culprits) and onnx.load("m.onnx"), result.out
+    assert entry["report"]["complete"] and entry["report"]["calls_compared"] == 1
     assert [each["nodes"][0]["name"] for each in entry["report"]["culprits"]] == culprits
 
 

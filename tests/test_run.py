@@ -611,3 +611,20 @@ def test_save_is_skipped_when_the_build_is_overridden():
     result = run_script(ENTRIES.partition("never_called")[0], "--backend", "eager")
     assert (result.code, Path("engine.pt2").exists(), Path("engine.pt").exists()) == (0, False, False), result.out
     assert "loaded torch.Size" in result.out and "was skipped" in result.out
+
+
+def test_fix_of_several_graphs_is_one_piece_of_code_that_mends_the_script():
+    script = """
+import torch, onnx_cases
+torch.manual_seed(0)
+model, samples = onnx_cases.Overflowing().eval(), [torch.randn(rows, 16) for rows in (2, 3)]
+with torch.no_grad():
+    expected = [model(x) for x in samples]
+{}
+with torch.no_grad():
+    got = list(map(torch.compile(model, backend="eager"), samples))
+print("close:", torch.allclose(torch.cat(got).float(), torch.cat(expected), atol=0.01))
+"""
+    out = run_script(script.format(""), "--precision", "fp16", "--fix").out
+    assert "close: False" in out and out.count("Fix: keep norm in fp32.") == 1, out
+    assert "close: True" in run_script(script.format(out[out.index("import copy") : out.index("# The plan")])).out

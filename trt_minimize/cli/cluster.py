@@ -162,7 +162,7 @@ def _received(returned: _Returned, plan: Plan, session: Session) -> Entry:
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(data)
         elif plan.settings.save_fix:
-            session.guard.write("save_fix", plan.settings.save_fix, data)
+            session.guard.write("save_fix", plan.settings.save_fix.with_name(name), data)
     for culprit in returned.entry.report.culprits if returned.entry.report else ():
         if culprit.repro:
             culprit.repro = replace(culprit.repro, folder=str(folders[Path(culprit.repro.folder).name]))
@@ -193,7 +193,7 @@ def _hunt(plan: Plan, folder: Path, home: Path, flags: Mapping[str, Any]) -> _Re
         Path(name, "log").touch()
         outputs: dict[str, Any] = {
             "repro": plan.settings.repro and out,
-            "save_fix": plan.settings.save_fix and out / "fixed.pt2",
+            "save_fix": plan.settings.save_fix and out / plan.settings.save_fix.name,
         }
         moved |= {str(path): str(getattr(plan.settings, key)) for key, path in outputs.items() if path}
         log, cache = TrialLog(Path(name, "log")), NodeCache(flags["cache"] and home / flags["cache"])

@@ -71,6 +71,7 @@ class Plan:
             given,
             backend=code(given.backend),
             task=code(given.task) if isinstance(given.task, str) else given.task,
+            built=given.built and Path(move(str(given.built))),
             imports=tuple(map(code, given.imports)),
             metrics={code(name): limit for name, limit in given.metrics.items()},
             options={key: {"pickle": code(x["pickle"])} if is_pickled(x) else x for key, x in given.options.items()},
@@ -166,8 +167,6 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     flags["route"] = table.get("route")
     if flags["save_fix"]:
         flags["save_fix"] = folder / flags["save_fix"]
-    if flags["built"]:
-        flags["built"] = folder / flags["built"]
     if flags["repro"]:
         flags["repro"] = folder / flags["repro"]
         check_writable(flags["repro"], folder=True)

@@ -22,6 +22,7 @@ from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import whole
 
 _SMALL_MODULE = 32  # nodes
+_UNTESTED = "# The plan was tested on the graph. To test this code, put it before the compile and `run` it again."
 _MASK = 1e30  # a value of this size is the fill of a mask
 
 
@@ -39,12 +40,16 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
         return lambda: modelopt_code(quantizers) if all(name.endswith("_quantizer") for name in quantizers) else ""
 
     modules, large = _as_modules(program, frozenset(changes.fp32_nodes))
-    if modules and changes == Changes(changes.options, fp32_nodes=changes.fp32_nodes) and saved.module and saved.cast:
-        added, dtype = variant_of(program, changes).options, saved.cast
-        answer = oracle.verdict.submit(_mixed, modules, large, added)
-        code = "\n".join([mixed_code(dtype, modules, large), *(f"# Compile it with {k}={v!r}." for k, v in added)])
-        return lambda: code if answer.result().status is Status.MATCH else ""
-    return lambda: ""
+    if not (modules and program.precision and changes == Changes(changes.options, fp32_nodes=changes.fp32_nodes)):
+        return lambda: ""
+    added = variant_of(program, changes).options
+    code = "\n".join(
+        [mixed_code(program.precision, modules, large), *(f"# Compile it with {k}={v!r}." for k, v in added)]
+    )
+    if not (saved.module and saved.cast):  # the hunt has a graph, and not the module
+        return lambda: f"{code}\n{_UNTESTED}" if inquiry.settings.route else ""
+    answer = oracle.verdict.submit(_mixed, modules, large, added)
+    return lambda: code if answer.result().status is Status.MATCH else ""
 
 
 def in_fp32(program: Program, names: frozenset[str]) -> frozenset[str]:

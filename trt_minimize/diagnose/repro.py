@@ -83,7 +83,8 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
             with suppress(subprocess.TimeoutExpired):
                 out, err = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)
             said = out[out.find("FAULT: ") :] if "FAULT: " in out else ""
-            verified = process.returncode == 1 and bool(said) and _is_like(symptom, said.removeprefix("FAULT: "))
+            is_like = _is_like(symptom, each.fault.first.outcome.status, said.removeprefix("FAULT: "))
+            verified = process.returncode == 1 and bool(said) and is_like
             written.append(replace(each, said=said if verified else "", repro=replace(each.repro, verified=verified)))
             if not verified:
                 last = (out or err).strip().rpartition("\n")[2]
@@ -250,8 +251,10 @@ def _symptom(said: str) -> str:
     return said.partition(":")[0] if not said or said.startswith("wrong") else signature(Status.ERROR.value, said)
 
 
-def _is_like(symptom: str | None, said: str) -> bool:
+def _is_like(symptom: str | None, in_hunt: Status, said: str) -> bool:
     """Whether a new process has the same kind of failure, and not another, such as a file that its plug-in misses."""
+    if in_hunt is Status.MISMATCH and not said.startswith("wrong"):
+        return False
     if symptom is None or symptom in (Status.CRASH.value, Status.TIMEOUT.value):
         return True
     words = 1 if symptom.startswith("wrong") else 2  # of an error, up to the type of the exception

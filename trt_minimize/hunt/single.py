@@ -36,8 +36,10 @@ from trt_minimize.trial.likeness import file_resembles
 from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle, Searched
 from trt_minimize.trial.quantization import QuantizationOracle
 
-_UNLIKE_FILE = "A fresh build fails too, but not as the built file does. "
-"So the file may also be stale, or made with other settings."
+_UNLIKE_FILE = (
+    "A fresh build fails too, but not as the built file does. So the file may also be stale, or made with other "
+    "settings."
+)
 
 
 def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, observed: Observed | None) -> Report:

@@ -140,6 +140,9 @@ class ProgramWatch(Watch):
                 f"The script captured {self.build.label} in a CUDA graph. Its replays were not judged."
             )
             return built(*args, **kwargs)
+        return self._judged(built, args, kwargs, module)
+
+    def _judged(self, built: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module | None) -> Any:
         inputs = None
         with self.journal.guarding(self.build.label):
             self._follow_buffers(module)
@@ -167,7 +170,7 @@ class ProgramWatch(Watch):
         with self.journal.guarding(self.build.label), torch.no_grad():
             args, kwargs = self.examples()
             self.record.notes.append(note)
-            self.judged(built, args, kwargs)
+            self._judged(built, args, kwargs, None)
 
     def examples(self) -> Arguments:
         nodes = {node.name: example_of(node) for node in self.placed.graph.find_nodes(op="placeholder")}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trt_minimize.report.model import Coverage, Culprit, Report, Stats, Suite
+from trt_minimize.report.model import Coverage, Culprit, Fix, Report, Stats, Suite
 
 NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
 _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
@@ -49,9 +49,11 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
     common = [note for note in leading.notes if all(note in each.notes for each in reports)]
     own = ((graph, note) for graph, each in named for note in (*each.notes, each.regression))
     notes += [*common, *(f"{graph}: {note}" for graph, note in own if note and note not in common)]
-    fixes = [(graph, each.fix) for graph, each in named if each.fix]
+    fix = _one_fix(reports) if suite.script else None
     notes += [
-        f"{graph}: {'a verified fix is to' if fix.verified else 'no fix:'} {fix.description}" for graph, fix in fixes
+        f"{graph}: {'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
+        for graph, each in named
+        if each.fix and not fix
     ]
     references = {each.compared_with for each in reports}
     complete = all(each.complete for each in reports) and bool(reports) and not suite.partial
@@ -77,7 +79,7 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         cosine=leading.cosine if len(reports) == 1 else None,
         first_call=number(leading, leading.first_call),
         notes=suite.notes + notes,
-        fix=None,
+        fix=fix,
         coverage=Coverage(
             sum(each.coverage.nodes for each in reports),
             sum(each.coverage.lowered for each in reports),
@@ -89,4 +91,20 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
             sum(r.stats.builds for r in reports), round(sum(r.stats.seconds for r in reports), 2), leading.stats.jobs
         ),
         graph=[node for each in reports for node in each.graph] if samples else [],
+    )
+
+
+def _one_fix(reports: Sequence[Report]) -> Fix | None:
+    """If every failing graph has a verified fix. It has code only where one piece of code is the fix of them all."""
+    failing = [each.fix for each in reports if each.verdict == "fail"]
+    if not failing or len(fixes := [fix for fix in failing if fix and fix.verified]) < len(failing):
+        return None
+    worst = max(fixes, key=lambda fix: (fix.error_after and fix.error_after.value) or 0)
+    words, recipes = (list(dict.fromkeys(getattr(fix, key) for fix in fixes)) for key in ("description", "recipe"))
+    return replace(
+        worst,
+        description=", and ".join(words),
+        code="",
+        recipe=recipes[0] if len(recipes) == 1 else "",
+        latency_ms=worst.latency_ms if len(reports) == 1 else None,
     )

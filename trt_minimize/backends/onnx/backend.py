@@ -17,7 +17,7 @@ from trt_minimize.backends.base import Exporter, IsRight, Lowered, Runtime, Snip
 from trt_minimize.backends.onnx import options as onnx_options
 from trt_minimize.backends.onnx import snippets, stages
 from trt_minimize.backends.onnx.builder import Builder, ParserError
-from trt_minimize.backends.onnx.export import Dynamic, Exported, export
+from trt_minimize.backends.onnx.export import Dynamic, Exported, as_module, export
 from trt_minimize.backends.onnx.session import Session
 from trt_minimize.backends.tensorrt.engine_file import library
 from trt_minimize.errors import InputError, unknown
@@ -121,8 +121,7 @@ class Onnx(Exporter):
     ) -> Callable[..., Any]:
         merged = {**self._options, **options}
         if any(dynamic) and not merged.get("dynamo", True) and _reads_sizes(model):
-            module = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
-            return _AsCalled(self, module, options, generalizes=False)
+            return _AsCalled(self, as_module(model), options, generalizes=False)
         folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")
         exported = export(model, example, dynamic, merged, Path(folder.name, "model.onnx"))
         keep(exported.made)

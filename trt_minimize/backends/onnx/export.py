@@ -129,6 +129,16 @@ def _first_name(node: fx.Node) -> str:
     return name
 
 
+def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
+    """One that the tracer can run. An exported module checks sizes with symbols, and raises in `train`."""
+    module: Any = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
+    if hasattr(module, "validate_inputs"):
+        module.validate_inputs = False
+    for part in module.modules():
+        vars(part).pop("train", None)
+    return module  # type: ignore[no-any-return]
+
+
 def _by_tracing(
     model: Any, arguments: Arguments, dynamic: Dynamic, options: dict[str, Any], path: Path, names: Sequence[str]
 ) -> Exported:
@@ -143,9 +153,7 @@ def _by_tracing(
 
         def __init__(self) -> None:
             super().__init__()
-            self.model = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
-            for part in self.model.modules():
-                vars(part).pop("train", None)  # that of an exported module raises
+            self.model = as_module(model)
 
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             given = dict(enumerate(leaves)) | dict(zip(places.values(), tensors, strict=True))

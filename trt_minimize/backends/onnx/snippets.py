@@ -37,9 +37,18 @@ def lowered(*values):
 """
 _NEW = "torch.onnx.export(program, (), path, input_names=INPUTS, external_data=False, verbose=False{})"
 _OLD = """\
-vars(module := program.module(check_guards=False)).pop("train")
+class Plain(torch.nn.Module):  # the tracer takes a module with a `graph` for TorchScript
+    def __init__(self):
+        super().__init__()
+        self.model = program.module(check_guards=False)
+        self.model.validate_inputs = False
+        del self.model.train
+
+    def forward(self, *values):
+        return self.model(*values)
+
 axes = {{name: [d for d in range(x.dim()) if x.shape[d] != named[name].shape[d]] for name, x in zip(INPUTS, inputs)}}
-torch.onnx.export(module, inputs, path, input_names=INPUTS, dynamic_axes=axes{})"""
+torch.onnx.export(Plain().eval(), inputs, path, input_names=INPUTS, dynamic_axes=axes{})"""
 
 
 def for_onnx_runtime(options: Mapping[str, Any]) -> Snippet:

@@ -1,0 +1,36 @@
+"""python -m benchmarks.onnx_speed: the route through ONNX on a GPU, against one export and build, and Polygraphy."""
+
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.measure import measure
+from benchmarks.speed import PYTHON, figures, files, ours, polygraphy
+
+BACKEND = "--backend", "onnx-tensorrt"
+FLOOR = """
+import sys, torch
+from trt_minimize.backends.onnx.builder import Builder
+program, (x,) = torch.export.load(sys.argv[1]), torch.load(sys.argv[2])
+torch.onnx.export(program, (), sys.argv[3], input_names=["x"], verbose=False)
+(got,) = Builder(sys.argv[3]).run({"x": x.cuda()})
+with torch.no_grad():
+    expected = program.module().cuda()(x.cuda())
+print(f"error {(got - expected).norm() / expected.norm():.2g}")
+"""
+WRITE = "import pathlib, sys, onnxscript, benchmarks.nan_node as n; n.write(pathlib.Path(sys.argv[1]))"
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as threads:
+        folder = Path(name)
+        list(threads.map(measure, ([*PYTHON, "fixtures", folder, "resnet50"], [sys.executable, "-c", WRITE, folder])))
+        peer = threads.submit(polygraphy, folder)
+        floor = measure([sys.executable, "-c", FLOOR, *files(folder, "resnet50"), folder / "floor.onnx"])
+        print(f"resnet50, floor: {floor.out.strip() or floor.screen[-300:]}; {figures(floor, floor)}", flush=True)
+        run = ours(folder, "resnet50", *BACKEND)
+        print(f"resnet50: {run.out}; {figures(run, floor)}", flush=True)
+        (planted := folder / "planted.py").write_text("import benchmarks.nan_node as n; n.plant_in_exporter()")
+        run = ours(folder, "nan_node", *BACKEND, "--import", planted)
+        print(f"nan_node: {run.out}; {figures(run, floor)}", flush=True)
+        peer.result()
