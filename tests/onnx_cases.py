@@ -30,6 +30,10 @@ def gated():
     return Gated().eval(), {"gate": torch.randn(4, 8), "x": torch.randn(4, 8), "scale": 3}
 
 
+def gated_stream():
+    return gated()[0], ({"gate": torch.randn(rows, 8), "x": torch.randn(rows, 8)} for rows in (2, 3, 4))
+
+
 class Norm(nn.Module):
     """Its squares overflow in fp16."""
 

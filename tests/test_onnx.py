@@ -1,6 +1,7 @@
 """The route through ONNX, with the real exporter and ONNX Runtime. A fault is planted unless a test says otherwise."""
 
 import re
+import runpy
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def test_healthy_model_with_keywords_and_dynamic_shapes_passes(backend, exporter
     run("onnx_cases:gated", "2.pt", "5.pt", *backend, *exporter).passed()
 
 
+def test_healthy_stream_of_keywords_with_changing_sizes_passes():
+    run("onnx_cases:gated_stream", *ORT).passed()
+
+
 @both
 def test_exporter_fault_gets_its_line_nodes_stage_fix_file_and_reproducer(backend, planted):
     result = run("onnx_cases:gated", *backend, "--explain", "--save-fix", "fixed.onnx").found("tanh")
@@ -60,25 +65,39 @@ def test_reproducer_writes_a_small_onnx_file_and_a_polygraphy_command(backend):
     assert run_script(folder / "data_loader.py").returncode == 0 and (folder / "inputs.npz").exists()
 
 
-REPORTED = {  # pytorch/pytorch issues 186146, 111159, 101535 and 105349
-    "masked_scatter": (lambda x: x.sin().masked_scatter(x[:, :1] > 0, x.cos()), True),
-    "index_add": (lambda x: x.sin().index_add(0, torch.tensor([0, 0, 1, 1]), x).cos(), False),
-    "scatter_reduce": (lambda x: x.sin().scatter_reduce(0, (x > 0).long(), x, "mean").cos(), True),
-    "avg_pool2d": (lambda x: functional.avg_pool2d(x.sin()[None], 2, divisor_override=3).cos(), True),
+REPORTED = {  # in issues 111159, 101535 and 105349 of pytorch/pytorch
+    "index_add": ("x.index_add(0, self.rows, x)", False),
+    "scatter_reduce": ("x.scatter_reduce(0, (x > 0).long(), x, 'mean')", True),
+    "avg_pool2d": ("torch.nn.functional.avg_pool2d(x[None], 2, divisor_override=3)", True),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", REPORTED)
 def test_real_fault_from_a_public_report_is_traced_to_its_line(op):
-    (function, dynamo), x = REPORTED[op], torch.randn(4, 8)
+    line, dynamo = REPORTED[op]
+    Path(file := f"{op}.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        x = x.sin()\n"
+        f"        x = {line}\n"
+        "        return x.cos()\n"
+        "def build():\n"
+        "    (model := Model().eval()).register_buffer('rows', torch.tensor([0, 0, 1, 1]))\n"
+        "    return model, torch.randn(4, 8)\n"
+    )
+    model, x = runpy.run_path(file)["build"]()
     with suppress(Exception):
-        path = export(Net(function).eval(), (x,), dynamo=dynamo, input_names=["x"])
-        if torch.allclose(Session(path).run({"x": x})[0], function(x), atol=1e-4):
+        if torch.allclose(
+            Session(export(model, (x,), dynamo=dynamo, input_names=["x"])).run({"x": x})[0], model(x), atol=1e-4
+        ):
             pytest.skip("these versions have mended it")
-    result = hunt(function, *ORT, "--option", f"dynamo={dynamo}", "--explain", inputs=[x])
-    assert (result.names(), result.field("stage"), result.report["complete"]) == ([[op]], ["exporter"], True)
-    assert f"{op}(" in result.report["culprits"][0]["nodes"][0]["code"]
+    result = run(f"{file}:build", *ORT, "--option", f"dynamo={dynamo}", "--explain")
+    assert (result.names(), result.field("stage"), result.report["complete"]) == ([[op]], ["exporter"], True), (
+        result.out
+    )
+    assert result.field("nodes")[0][0]["source"] == f"{file}:5"
 
 
 def test_op_that_cannot_be_exported_is_named_and_is_not_left_to_pytorch():

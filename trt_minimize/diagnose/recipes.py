@@ -109,11 +109,18 @@ def _mixed(context: Context, modules: Plan, large: Plan, options: Any) -> Outcom
     return whole(replace(context, case=replace(context.case, saved=saved)), Variant(options))
 
 
-def mixed_code(dtype: torch.dtype, modules: Sequence[str], wide: Sequence[str], parts: Sequence[str] = ("",)) -> str:
+def mixed_code(
+    dtype: torch.dtype,
+    modules: Sequence[str],
+    wide: Sequence[str],
+    parts: Sequence[str] = ("",),
+    multiplying: Sequence[str] = (),
+) -> str:
     source = inspect.getsource(mixed).partition("\n\n")[2]
     lines, arguments = [f"in_fp32 = {pprint.pformat(list(modules), width=100, compact=True)}"], ["in_fp32"]
     if rounded := [path for path in modules if path not in wide] if wide else None:
         lines.append(f"cast_back = {pprint.pformat(rounded, width=100, compact=True)}")
     arguments += [f"fp32_outputs={'set(in_fp32) - set(cast_back)' if rounded else 'in_fp32'}"] if wide else []
     arguments += [] if list(parts) == [""] else [f"parts={list(parts)}"]
+    arguments += [f"multiplying={list(multiplying)}"] if multiplying else []
     return "\n".join([source, "", *lines, f"model = mixed_precision(model, {dtype}, {', '.join(arguments)})"])

@@ -14,8 +14,12 @@ def mixed_precision(
     in_fp32: Sequence[str] = (),
     fp32_outputs: Collection[str] = (),
     parts: Sequence[str] = ("",),
+    multiplying: Collection[str] = (),
 ) -> torch.nn.Module:
-    """Casts `parts` of an fp32 model in place, but for the modules `in_fp32`. The parts still take and give fp32."""
+    """Casts `parts` of an fp32 model in place, but for the modules `in_fp32`. The parts still take and give fp32.
+
+    The results of `fp32_outputs` stay wide until they reach narrow weights, or a module whose class is `multiplying`.
+    """
 
     def cast(value: Any, to: torch.dtype) -> Any:
         if isinstance(value, torch.Tensor):
@@ -38,10 +42,13 @@ def mixed_precision(
     for name, module in kept.items():
         model.set_submodule(name, module)
     for name, module in model.named_modules():
+        weights = {weight.dtype for weight in module.parameters(recurse=False)}
         if name in kept:
             convert(module, torch.float32, None if name in fp32_outputs or name in parts else dtype)
-        elif name in parts and not any(name.startswith(f"{each}.") for each in kept):
+        elif any(name.startswith(f"{each}.") for each in kept):
+            continue
+        elif name in parts:
             convert(module, dtype, torch.float32)
-        elif fp32_outputs and any(weight.dtype is dtype for weight in module.parameters(recurse=False)):
+        elif fp32_outputs and (dtype in weights or type(module).__name__ in multiplying):
             convert(module, dtype, None)
     return model

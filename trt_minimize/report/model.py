@@ -114,9 +114,14 @@ class Culprit:
     added_copy: bool = False  # known, as one more copy of a faulty layer that the baseline has
 
     @property
+    def is_of_modules(self) -> bool:
+        """Its nodes are whole modules, which a hunt on a task has found."""
+        return bool(self.nodes) and all(node.aten_name == node.module and "." not in node.op for node in self.nodes)
+
+    @property
     def fault(self) -> tuple[object, ...]:
         """Equal for repeats of one fault, such as the same op in every layer."""
-        ops = () if self.kind == "quantization" else tuple(node.op for node in self.nodes)
+        ops = () if self.kind == "quantization" or self.is_of_modules else tuple(node.op for node in self.nodes)
         return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
 
 
@@ -141,6 +146,7 @@ class Changes:
     parts: list[str] = field(default_factory=list)  # the modules that a task calls; the rest is only for such a hunt
     fp32_modules: list[str] = field(default_factory=list)
     fp32_outputs: list[str] = field(default_factory=list)  # those of them whose results are not cast back
+    multiplying: list[str] = field(default_factory=list)  # classes of modules that cannot take such a result as it is
     unquantized_modules: list[str] = field(default_factory=list)
     pytorch_sites: list[list[str]] = field(default_factory=list)  # nodes of any graph, by module, op and source line
 

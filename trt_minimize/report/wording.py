@@ -123,7 +123,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     nodes = [node for culprit in group for node in culprit.nodes]
     most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
     names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
-    ops = list(dict.fromkeys(short_op(node.op) for node in first.nodes))
+    ops = list(dict.fromkeys(short_op(node.op) for node in (nodes if first.is_of_modules else first.nodes)))
     marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
     modules = list(filter(None, map(_module, nodes)))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
@@ -142,7 +142,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
         where = f" from {modules[0]} to {modules[-1]}"
     status = _STATUSES.get(marks[-1], "")
     headline = f"{_span(first.nodes)}{where} {_does(first, len({node.name for node in first.nodes}))}.{status}"
-    if report.parts and first.nodes[0].aten_name == first.nodes[0].module:  # they are modules
+    if first.is_of_modules:
         subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
         headline = f"{subject} {_does(first, len(nodes))}.{status}"
         cells = (folded(modules), *cells[1:2], places[1], *cells[3:])
@@ -342,7 +342,8 @@ def summary(report: Report) -> list[str]:
             )
         elif report.complete:
             held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
-            held = "kept in fp32" if report.parts and report.ranking else held
+            if any(modules := [each.is_of_modules for each in report.culprits]):
+                held = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
             held = "left unquantized" if report.quantization == "loss" else held
             these = "this culprit is" if len(report.culprits) == 1 else f"these {count} are"
             lines.append(f"The list is verified complete: the model matches when {these} {held}.")

@@ -24,6 +24,7 @@ _PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "linear", "sca
 class Called:
     node: Node  # the module, as a report lists it
     weights: int
+    has_weights: bool  # of its own
     is_part: bool = False  # the task itself calls it
     peak: float = 0.0  # the largest magnitude among its results, masks aside
     multiplies: bool = False  # its own code has a matrix product, whose operands must be of one dtype
@@ -41,7 +42,8 @@ def take_census(model: nn.Module) -> dict[str, Called]:
 
     def counted(path: str, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if path not in found:
-            found[path] = Called(_node(path, module), sum(each.numel() for each in module.parameters()))
+            weights = sum(each.numel() for each in module.parameters())
+            found[path] = Called(_node(path, module), weights, any(True for _ in module.parameters(recurse=False)))
         found[path].is_part |= not running
         running.append(path)
         try:

@@ -53,7 +53,9 @@ def narrowed(model: nn.Module, settings: Settings, changes: Changes) -> nn.Modul
     if not settings.precision:
         return model
     dtype = DTYPES[settings.precision]
-    return mixed_precision(model.float(), dtype, changes.fp32_modules, changes.fp32_outputs, changes.parts)
+    return mixed_precision(
+        model.float(), dtype, changes.fp32_modules, changes.fp32_outputs, changes.parts, changes.multiplying
+    )
 
 
 def as_given(settings: Settings) -> Settings:

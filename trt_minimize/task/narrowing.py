@@ -79,10 +79,12 @@ class Cast(Narrowing):
 
         large = [path for path in plan if not has_headroom(self.called[path].peak, self.dtype)]
         exact = [path for path in plan if path in large or not (path in gross or is_multiplied(path))]
-        return [replace(changes, fp32_modules=list(plan), fp32_outputs=wide) for wide in (exact, large)]
+        products = sorted({each.node.op for each in self.called.values() if each.multiplies and not each.has_weights})
+        changes = replace(changes, fp32_modules=list(plan))
+        return [replace(changes, fp32_outputs=wide, multiplying=products * bool(wide)) for wide in (exact, large)]
 
     def code(self, changes: Changes) -> str:
-        return mixed_code(self.dtype, changes.fp32_modules, changes.fp32_outputs, changes.parts)
+        return mixed_code(self.dtype, changes.fp32_modules, changes.fp32_outputs, changes.parts, changes.multiplying)
 
     def words(self, listed: str) -> str:
         return f"keep {listed} in fp32"

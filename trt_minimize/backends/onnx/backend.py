@@ -62,7 +62,13 @@ class Onnx(Exporter):
         return Lowered(self._built(*_parts(source), options))
 
     def just_in_time(self, function: Callable[..., Any]) -> Lowered:
-        return Lowered(_AsCalled(self, _Function(function), {}))
+        by_layout: dict[str, _AsCalled] = {}
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            leaves, layout = pytree.tree_flatten((args, kwargs))
+            return by_layout.setdefault(str(layout), _AsCalled(self, _Function(function, layout), {}))(*leaves)
+
+        return Lowered(run)
 
     def save(
         self,
@@ -206,11 +212,15 @@ class _AsCalled:
 
 
 class _Function(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model, self._function, self.training = getattr(inspect.unwrap(function), "__self__", None), function, False
+    """It takes the leaves of its arguments, since `torch.export` cannot make the sizes in `**kwargs` dynamic."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, function: Callable[..., Any], layout: pytree.TreeSpec) -> None:
+        super().__init__()
+        self.model, self.training = getattr(inspect.unwrap(function), "__self__", None), False
+        self._function, self._layout = function, layout
+
+    def forward(self, *leaves: Any) -> Any:
+        args, kwargs = pytree.tree_unflatten(leaves, self._layout)
         return self._function(*args, **kwargs)
 
 

@@ -130,10 +130,13 @@ def _first_name(node: fx.Node) -> str:
 
 
 def as_module(model: nn.Module | ExportedProgram) -> nn.Module:
-    """One that the tracer can run. An exported module checks sizes with symbols, and raises in `train`."""
+    """One that the tracer can run. An exported module has checks, an op and a `train` that it cannot."""
     module: Any = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
     if hasattr(module, "validate_inputs"):
         module.validate_inputs = False
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+            node.target = torch.ops.aten.clone.default
+        module.recompile()
     for part in module.modules():
         vars(part).pop("train", None)
     return module  # type: ignore[no-any-return]
