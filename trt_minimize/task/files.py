@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 
@@ -60,6 +61,7 @@ def _run_file(
     return judge.scores(lambda *args, **kwargs: run(named_inputs(signature, (args, kwargs))), indices)
 
 
+@torch.no_grad()  # as every build is made; with gradients, attention is exported in another form
 def save_fix(
     evaluator: Evaluator, changes: Changes, holds: Callable[[Scores], bool], indices: Sequence[int], guard: Guard
 ) -> tuple[bool, list[str]]:
@@ -90,6 +92,7 @@ def save_fix(
     return True, keep(guard, path, draft)
 
 
+@torch.no_grad()
 def exclusions(evaluator: Evaluator, changes: Changes) -> list[str]:
     """The plan as AutoCast takes it. There is none if the fp32 model cannot be exported as one file."""
     settings, plan = evaluator.judge.settings, changes.fp32_modules
