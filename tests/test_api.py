@@ -12,7 +12,7 @@ from torch.fx.passes import net_min_base
 import planted
 import support
 import trt_minimize
-from trt_minimize import Inconclusive, InputError, TensorRTMinimizer, TensorRTMinizerSetting, assert_matches
+from trt_minimize import Inconclusive, InputError, TensorRTMinimizer, TensorRTMinizerSetting
 
 NAMES = ["sin", "tanh", "exp", "neg", "erf"]
 METHODS = ["sequential", "binary", "accumulate", "block", "skip", "defined"]
@@ -216,15 +216,6 @@ def test_implicit_batch():
         TensorRTMinizerSetting(explicit_batch_dimension=False, use_experimental_rt=True)
     with pytest.raises(ValueError, match="no longer has an implicit batch"):
         TensorRTMinimizer(traced(straight), [torch.randn(4)], settings=TensorRTMinizerSetting(False)).minimize()
-
-
-def test_assert_matches():
-    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), torch.randn(4, 8)
-    assert_matches(model, x, backend="eager", precision="fp16")
-    with pytest.raises(AssertionError, match=r"(?s)FAIL.*tanh"):
-        assert_matches(model, x, backend="planted:backend", options={"faults": [{"at": "tanh"}]})
-    with pytest.raises(AssertionError, match="INCONCLUSIVE"):
-        assert_matches(model, x, backend="planted:always_raises")
 
 
 def test_mistyped_setting_is_warned_of():

@@ -121,6 +121,7 @@ class TestFix:
         assert changes(result) == {"pytorch_nodes": ["max_1"]} and fix["lowered_share"] == pytest.approx(2 / 3)
         assert fix["error_before"]["value"] > 0.1 > fix["error_after"]["value"]
         assert fix["latency_ms"] > 0 and fix["unfixed_latency_ms"] > 0
+        assert "cosine" not in result.out and "Next: add --explain --repro" in result.out
         for fixed in (pasted(result), apply_fix(Net(model), (x, y), "report.json")):
             torch.testing.assert_close(fixed(-x, y), model(-x, y))
             with pytest.raises(InputError, match="wrong shape"):

@@ -6,6 +6,7 @@ from support import TESTS
 
 LAYERS = [
     "__main__",
+    "testing",
     "cli",
     "api",
     "hunt",

@@ -96,7 +96,7 @@ def comparable(suite):
     for report in filter(None, (hunt["report"] for hunt in suite["hunts"])):
         del report["stats"]
         if report["fix"]:
-            del report["fix"]["latency_ms"], report["fix"]["unfixed_latency_ms"]
+            report["fix"] = {key: value for key, value in report["fix"].items() if "latency" not in key}
     return json.dumps(suite, indent=0)
 
 

@@ -1,6 +1,7 @@
 """Find the nodes of a PyTorch model that Torch-TensorRT gets wrong.
 
 The names in `__all__` are the public API. They load on first use, so that the command line starts without torch.
+PYTEST_DONT_REWRITE, since this package may be imported before pytest finds its plug-in.
 """
 
 import importlib
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
         TensorRTMinimizer,
         TensorRTMinimizerSetting,
         TensorRTMinizerSetting,
-        assert_matches,
         lower_mod_default,
     )
+    from trt_minimize.testing.assertion import assert_matches
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,10 +32,10 @@ __all__ = [
     "capture",
     "lower_mod_default",
 ]
+_MODULES = {"apply_fix": ".api.apply", "capture": ".api.capture", "assert_matches": ".testing.assertion"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = {"apply_fix": ".api.apply", "capture": ".api.capture"}.get(name, ".api.minimizer")
-    return getattr(importlib.import_module(module, __name__), name)
+    return getattr(importlib.import_module(_MODULES.get(name, ".api.minimizer"), __name__), name)

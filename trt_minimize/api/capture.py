@@ -14,7 +14,7 @@ from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.hunter import Hunter
 from trt_minimize.hunt.observed import Findings
 from trt_minimize.observe.journal import Journal
-from trt_minimize.observe.patching import observing
+from trt_minimize.observe.patching import observing, paused
 from trt_minimize.observe.process import child_environment
 from trt_minimize.quiet import hushed
 from trt_minimize.report.model import Suite
@@ -57,6 +57,6 @@ class Captured:
             raise Inconclusive(
                 " ".join(self._journal.notes()[0]) or "Nothing was compiled and called inside the block."
             )
-        with hushed(), open_pool(jobs) as pool:
+        with hushed(), paused(), open_pool(jobs) as pool:
             hunter = Hunter(pool)
             return findings.suite("capture()", lambda plan: plan.run(hunter.hunt), lambda task: task(), self._scan)

@@ -23,6 +23,7 @@ from trt_minimize.hunt.hunter import Hunter
 from trt_minimize.hunt.scope import between
 from trt_minimize.hunt.single import run_range
 from trt_minimize.judge.hooks import Hooks
+from trt_minimize.observe.patching import paused
 from trt_minimize.outcome import Status
 from trt_minimize.output import check_writable
 from trt_minimize.quiet import hushed
@@ -235,7 +236,7 @@ class TensorRTMinimizer:
             skip=(skip,) if isinstance(skip, str) else tuple(skip or ()),
             find_last_node=find_last_node,
         )
-        with hushed(), open_pool(self._jobs) as pool:
+        with hushed(), paused(), open_pool(self._jobs) as pool:
             yield Hunter(pool, hooks=hooks), settings
 
     def _hooks(self) -> Hooks:
@@ -255,14 +256,3 @@ class TensorRTMinimizer:
         """The caller's own lowering gets its graphs where the caller put the inputs."""
         tensors = (leaf for leaf in pytree.tree_leaves(self.sample_input) if isinstance(leaf, Tensor))
         return next((str(tensor.device) for tensor in tensors), None)
-
-
-def assert_matches(module: Any, inputs: Any, **settings: Any) -> None:
-    """For tests: fail with the table of culprits unless the lowered `module` matches PyTorch.
-
-    `settings` are fields of `TensorRTMinimizerSetting`. An inconclusive hunt fails too.
-    """
-    __tracebackhide__ = True  # pytest shows the caller's line
-    report = TensorRTMinimizer(module, inputs, settings=TensorRTMinimizerSetting(**settings)).report()
-    if report.verdict != "pass":
-        raise AssertionError("\n" + table.as_text(report))

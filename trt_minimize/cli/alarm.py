@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from trt_minimize.errors import Stopped
+from trt_minimize.errors import InputError, Stopped
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _REPEAT_SECONDS = 1.0  # in case some library swallows the exception
@@ -23,7 +23,11 @@ class Alarm:
 
     def __enter__(self) -> "Alarm":
         # Under nohup, a hang-up is to be ignored. The timer needs its SIGINT whatever the shell has set.
-        handled = (n for n in _SIGNALS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN)
+        handled = [n for n in _SIGNALS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
+        if threading.current_thread() is not threading.main_thread():  # where no signal arrives
+            if self._time_limit:
+                raise InputError("a time limit works only on the main thread.")
+            handled = []
         self._before = {number: signal.signal(number, self._handle) for number in handled}
         self._timer = threading.Thread(target=self._keep_time, daemon=True)
         self._timer.start()

@@ -1,7 +1,7 @@
 """The commands that hunt: one model, or a suite of them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -54,7 +54,7 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     if settings.repro:
         check_writable(settings.repro, folder=True)
     with open_session(flags, outputs.guard) as session:
-        report = session.hunt(model, inputs, settings)
+        report = session.hunt(model, list(inputs) or None, settings)
     return session.exit_code(finish(report, earlier, outputs))
 
 
@@ -124,7 +124,7 @@ def finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outp
     return result.exit_code
 
 
-def baseline_of(flags: dict[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:
+def baseline_of(flags: Mapping[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:
     if flags["baseline"] is None:
         return None
     if not isinstance(earlier := read_report(flags["baseline"]), kind):

@@ -47,28 +47,36 @@ class Outputs:
         return _STDOUT in self._paths.values()
 
     def deliver(self, result: Report | Suite, partial: bool = False) -> None:
-        """Write every output that can be written, then raise for the first that could not.
+        """The table is shown even if a file cannot be written."""
+        kept = ""
+        try:
+            kept = self.write(result, partial)
+        finally:
+            piped = [_VIEWS[view](result) for view, path in self._paths.items() if path == _STDOUT]
+            for stream in (sys.stdout, sys.stderr):
+                if isinstance(stream, io.TextIOWrapper):
+                    stream.reconfigure(errors="backslashreplace")
+            with suppress(OSError):  # the reader has gone
+                sys.stdout.writelines(piped)
+                table.show(result, table.console_for(sys.stderr if piped else sys.stdout))
+                if kept:
+                    print(inert(printable(kept)), file=sys.stderr if piped else sys.stdout)
 
-        A baseline is replaced only by a finished hunt, and not by one that is `partial` in any other way.
+    def write(self, result: Report | Suite, partial: bool = False) -> str:
+        """Write every file that can be written, then raise for the first that could not.
+
+        A baseline is replaced only by a finished hunt that is not `partial`. If it is kept, a sentence says so.
         """
-        failures, paths = [], dict(self._paths)
+        failures, paths, kept = [], dict(self._paths), ""
         if self._updates_baseline and (partial or not is_finished(result)):
             paths["json"] = paths["json"].with_name(f"{paths['json'].stem}.partial.json")
+            kept = f"This run is partial, so the baseline was kept. The new report is {paths['json']}."
         for view, path in paths.items():
             try:
                 if path != _STDOUT:
                     self.guard.write(f"--{view}", path, _VIEWS[view](result))
             except InputError as error:
                 failures.append(error)
-        piped = [_VIEWS[view](result) for view, path in self._paths.items() if path == _STDOUT]
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")
-        with suppress(OSError):  # the reader has gone
-            sys.stdout.writelines(piped)
-            table.show(result, table.console_for(sys.stderr if piped else sys.stdout))
-            if paths != self._paths:
-                kept = f"This run is partial, so the baseline was kept. The new report is {paths['json']}."
-                print(inert(printable(kept)), file=sys.stderr if piped else sys.stdout)
         if failures:
             raise failures[0]
+        return kept

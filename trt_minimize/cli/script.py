@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -49,16 +49,29 @@ _NOTHING = (
     metavar="N",
     help=f"MiB of inputs to keep in all (default {MAX_MIB}).",
 )
-def run_script(
-    script: tuple[str, ...], scan: bool, save: Path | None, max_calls: int, max_mib: int, **flags: Any
-) -> int:
+def run_script(script: tuple[str, ...], **flags: Any) -> int:
     """Run SCRIPT, or -m MODULE, as python would, and compare every call of what it compiles with PyTorch.
 
     A graph that goes wrong is then hunted. --backend, --precision and --option override the script's own choices.
     """
-    settings = settings_from(flags)
     if script == ("-m",) or (script[0] != "-m" and not Path(script[0]).is_file()):
         raise InputError(f"there is no script {script[0]}.\nGive the flags first, then SCRIPT.py or -m MODULE.")
+    with tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
+        journal = journal_from(flags, Path((save := flags["save"]) or scratch).resolve())
+        outputs, earlier = Outputs(flags, filter(os.path.isfile, script)), baseline_of(flags, Suite)
+        if save and save.is_dir() and any(save.iterdir()):
+            raise InputError(f"--save {save} is not empty.\nName a new folder, so that nothing in it is lost.")
+        output = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
+        with open_session(flags, outputs.guard) as session:
+            journal.folder.mkdir(parents=True, exist_ok=True)
+            result = _observe(script, journal, output, session, flags["scan"], save=bool(save))
+    if not save:
+        forget_files(result)
+    return session.exit_code(finish(result, earlier, outputs))
+
+
+def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:
+    settings = settings_from(flags)
     if settings.is_on_data:
         raise InputError(
             "--task, --labels and --holdout need the model itself.\nPass it as file.py:function, without `run`."
@@ -67,30 +80,28 @@ def run_script(
         raise InputError("--built needs the model itself.\nPass it as file.py:function, without `run`.")
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
-    outputs, earlier = Outputs(flags | {"save": save}, filter(os.path.isfile, script)), baseline_of(flags, Suite)
-    if earlier:
-        settings = for_baseline(settings)
     if settings.repro:
         check_writable(settings.repro, folder=True)
-    if save and save.is_dir() and any(save.iterdir()):
-        raise InputError(f"--save {save} is not empty.\nName a new folder, so that nothing in it is lost.")
     settings = replace(  # the script may change its working folder
-        settings,
+        for_baseline(settings) if flags["baseline"] else settings,
         backend=absolute(settings.backend),
         imports=tuple(map(absolute, settings.imports)),
         metrics={absolute(name): limit for name, limit in settings.metrics.items()},
     )
-    chose_backend = flags["backend"] is not None
-    output = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
-    with open_session(flags, outputs.guard) as session, tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
-        (folder := Path(save or scratch).resolve()).mkdir(parents=True, exist_ok=True)
-        journal = Journal(folder, settings, chose_backend, scan or bool(save), max_calls, max_mib * 2**20)
-        result = _observe(script, journal, output, session, scan, save=bool(save))
-    for report in (entry.report for entry in result.hunts if entry.report and not save):
+    keeps_all = flags["scan"] or bool(flags["save"])
+    return Journal(
+        folder, settings, flags["backend"] is not None, keeps_all, flags["max_calls"], flags["max_mib"] * 2**20
+    )
+
+
+def forget_files(result: Suite) -> None:
+    """The graphs were not saved, so no report may name their files."""
+    for report in (entry.report for entry in result.hunts if entry.report):
         report.model = result.script or ""
-        if report.fix and report.fix.code:  # the files that it names are gone
-            report.fix.code = "# Add --save DIR to get code that applies this fix to the saved graph."
-    return session.exit_code(finish(result, earlier, outputs))
+        if report.fix and report.fix.code:
+            report.fix.code = (
+                "# Add --save DIR to `trt-minimize run` to get code that applies this fix to the saved graph."
+            )
 
 
 def _observe(

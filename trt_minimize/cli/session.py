@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -49,9 +49,8 @@ class Session:
     def pool(self) -> Pool:
         return self._start_pool()
 
-    def hunt(
-        self, model: str, inputs: Sequence[Path] | None, settings: Settings, observed: Observed | None = None
-    ) -> Report:
+    def hunt(self, model: Any, inputs: Any, settings: Settings, observed: Observed | None = None) -> Report:
+        name = str(model) if isinstance(model, str | Path) else type(model).__name__
         try:
             with self._alarm.armed():
                 self.progress.step("starting")
@@ -60,12 +59,12 @@ class Session:
                 from trt_minimize.hunt.hunter import Hunter
 
                 hunter = Hunter(pool, self.progress, self.log, self._cache, guard=self.guard)
-                return hunter.hunt(model, list(inputs) if inputs else None, settings, observed)
+                return hunter.hunt(model, inputs, settings, observed)
         except BaseException as error:
             if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
-                return Report(model=model, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
+                return Report(model=name, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
             if isinstance(error, SystemExit):
-                raise InputError(f"the code of {model} called sys.exit({error.code!r}).") from error
+                raise InputError(f"the code of {name} called sys.exit({error.code!r}).") from error
             raise
 
     def warm_up(self, likely: Callable[[], Settings]) -> None:

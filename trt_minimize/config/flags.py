@@ -86,7 +86,7 @@ GROUPS = {
         ),
         _flag("--built", "Judge this .onnx, engine or compiled module.", type=PATH, metavar="FILE"),
         _flag("--experimental-rt", "Use Torch-TensorRT's C++ runtime."),
-        _flag("--precision", "Cast the lowered side only.", type=click.Choice(PRECISIONS)),
+        _flag("--precision", "Cast the model, and compare with it in fp32.", type=click.Choice(PRECISIONS)),
         _flag(
             "--option options", "A compile option; repeatable.", metavar="KEY=VALUE", multiple=True, callback=_options
         ),
@@ -104,7 +104,7 @@ GROUPS = {
         _flag("--import imports", "A module or .py file to import first; repeatable.", metavar="MODULE", multiple=True),
         _flag("--trust-inputs", "Let input files run code as they load."),
     ],
-    "Searching": [
+    "Judging": [
         _flag("--rtol", "Relative tolerance, in place of the built-in rule.", type=float, metavar="R"),
         _flag("--atol", "Absolute tolerance, in place of the built-in rule.", type=float, metavar="A"),
         _flag("--reference", "Compare with the model in fp32. --precision implies it.", type=click.Choice(REFERENCES)),
@@ -122,19 +122,6 @@ GROUPS = {
             f"Samples that only test a fix (default {HOLDOUT}, from {LEAST_FOR_HOLDOUT} samples on).",
             type=float,
             metavar="SHARE",
-        ),
-        _flag("--strategy", f"{', '.join(STRATEGIES)}.", metavar="NAME", default="auto"),
-        _flag("--start", "The first node to search.", metavar="NODE"),
-        _flag("--end", "The last node to search.", metavar="NODE"),
-        _flag("--skip", "A node not to search; repeatable.", metavar="NODE", multiple=True),
-        _flag("--level", "The grain of the hunt.", type=click.Choice(LEVELS), default="aten"),
-        _flag("--verdict-only", "Stop at the whole model's verdict."),
-        _flag(
-            "--timeout",
-            "The limit for one trial (default 900).",
-            type=_SECONDS,
-            metavar="SECONDS",
-            default=Settings.timeout,
         ),
     ],
     "Going further": [
@@ -159,19 +146,38 @@ GROUPS = {
         _flag("--log", "Write each trial and its outcome as a line of JSON.", type=PATH, metavar="PATH"),
         _flag("-v --verbose", "Show the backend's own output."),
     ],
+    "Searching": [
+        _flag("--verdict-only", "Stop at the whole model's verdict."),
+        _flag(
+            "--timeout",
+            "The limit for one trial (default 900).",
+            type=_SECONDS,
+            metavar="SECONDS",
+            default=Settings.timeout,
+        ),
+        _flag("--start", "The first node to search.", metavar="NODE"),
+        _flag("--end", "The last node to search.", metavar="NODE"),
+        _flag("--skip", "A node not to search; repeatable.", metavar="NODE", multiple=True),
+        _flag(
+            "--strategy", f"auto, or a classic traversal: {', '.join(STRATEGIES[1:])}.", metavar="NAME", default="auto"
+        ),
+        _flag("--level", "The grain of the hunt.", type=click.Choice(LEVELS), default="aten"),
+    ],
 }
-HUNT_GROUPS = ("Lowering", "Loading", "Searching", "Going further")
+HUNT_GROUPS = ("Lowering", "Loading", "Judging", "Going further", "Searching")
+_MOST_USED = ("backend", "precision", "metrics", "explain", "fix", "json", "baseline")
 
 
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        titles = {id(flag): title for title, flags in GROUPS.items() for flag in flags}
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for parameter in sorted(self.get_params(ctx), key=lambda each: id(each) not in titles):
+        titles = {flag.name: title for title, flags in GROUPS.items() for flag in flags}
+        titles |= dict.fromkeys(_MOST_USED, "Most used")
+        *middle, last = GROUPS
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Most used", *middle, "Other", last)}
+        for parameter in self.get_params(ctx):
             if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-                row = record[0], parameter.help or ""
-                sections.setdefault(titles.get(id(parameter), "Other"), []).append(row)
-        for title, rows in sections.items():
+                sections[titles.get(parameter.name, "Other")].append((record[0], parameter.help or ""))
+        for title, rows in (each for each in sections.items() if each[1]):
             with formatter.section(title):
                 formatter.write_dl(rows)
 

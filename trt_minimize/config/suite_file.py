@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import click
-
-from trt_minimize.config.flags import GROUPS, HUNT_GROUPS, for_baseline, settings_from
+from trt_minimize.config.flags import HUNT_GROUPS, for_baseline, settings_from
+from trt_minimize.config.keys import as_flags, keys_of, listed
 from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.frontend.sources import files_named
@@ -24,8 +23,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_FLAGS = [flag for group in HUNT_GROUPS for flag in GROUPS[group]]
-_KEYS = {key: flag for flag in _FLAGS for key in (flag.opts[0][2:].replace("-", "_"), flag.name or "")}
+_KEYS = keys_of(HUNT_GROUPS)
 _FILE_KEYS = ("model", "inputs", "baseline", "backend", "import", "imports", "task", "built")
 _OWN_KEYS = ("name", "model", "inputs", "baseline", "route", "resources")
 _HEAD_KEYS = ("version", "notes", "partial", "end")
@@ -49,7 +47,7 @@ class Plan:
         try:
             return Entry(
                 self.name,
-                None if self.error else hunt(self.model, self.inputs or None, self.settings, self.observed),
+                None if self.error else hunt(self.model, list(self.inputs) or None, self.settings, self.observed),
                 self.error,
             )
         except InputError as error:
@@ -118,7 +116,7 @@ def read_suite(path: Path) -> Listing:
         except (OSError, ValueError) as error:  # `InputError`, or a path that no system takes
             plans.append(Plan(name, error=str(error)))
         words = (
-            word for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS for word in _listed(value)
+            word for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS for word in listed(value)
         )
         named_files = (path.parent / (function_source(word) or word) for word in words if isinstance(word, str))
         implied = map(Path, filter(None, files_named(plans[-1].model or None, (), plans[-1].settings)))
@@ -129,7 +127,7 @@ def read_suite(path: Path) -> Listing:
         names = itertools.chain([plan.name], (f"{plan.name} ({copy})" for copy in itertools.count(2)))
         name = next(name for name in names if name not in named)
         named[name] = replace(plan, name=name)
-    notes = [*map(str, _listed(data.get("notes", []))), *([_CUT_SHORT] if is_cut_short else [])]
+    notes = [*map(str, listed(data.get("notes", []))), *([_CUT_SHORT] if is_cut_short else [])]
     return Listing(list(named.values()), notes, bool(data.get("partial")) or is_cut_short)
 
 
@@ -156,14 +154,8 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     table = defaults | own
     if not isinstance(model := table.get("model"), str):
         raise InputError('this hunt has no model. Add model = "model.pt2".')
-    words = [word for key, value in table.items() if key in _KEYS and key != "options" for word in _words(key, value)]
-    for options in (defaults.get("options", {}), own.get("options", {})):
-        words += _words("options", options)
-    try:
-        flags = click.Command("hunt", params=list(_FLAGS)).make_context("hunt", words).params
-    except click.ClickException as error:
-        raise InputError(error.format_message()) from error
-
+    given = {key: value for key, value in table.items() if key in _KEYS and key != "options"}
+    flags = as_flags(given, *({"options": each.get("options", {})} for each in (defaults, own)))
     flags["route"] = table.get("route")
     if flags["save_fix"]:
         flags["save_fix"] = folder / flags["save_fix"]
@@ -179,22 +171,5 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     resources = table.get("resources", {})
     if not isinstance(resources, dict) or not all(type(n) in (int, float) and n >= 0 for n in resources.values()):
         raise InputError(f"resources must be a table of amounts, such as {{GPU = 1, CPU = 8}}, not {resources!r}.")
-    inputs = tuple(Path(str(item)) for item in _listed(table.get("inputs", [])))
+    inputs = tuple(Path(str(item)) for item in listed(table.get("inputs", [])))
     return Plan(name, model, inputs, settings, earlier, resources=resources).with_files(lambda path: str(folder / path))
-
-
-def _words(key: str, value: Any) -> list[str]:
-    flag = _KEYS[key]
-    if flag.is_flag:
-        if not isinstance(value, bool):
-            raise InputError(f"{key} must be true or false, not {value!r}.")
-        return flag.opts[:1] * value
-    if isinstance(value, dict) and flag.multiple:
-        value = [f"{name}={item!r}" if key == "options" else f"{name}={item}" for name, item in value.items()]
-    if isinstance(value, list | dict) and not flag.multiple:
-        raise InputError(f"{key} takes one value, not {value!r}.")
-    return [f"{flag.opts[0]}={item}" for item in _listed(value)]
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

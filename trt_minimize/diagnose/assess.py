@@ -14,13 +14,21 @@ from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.direct import Model, partly_lowered, run_model, users_build
 
 _TIMED_RUNS = 10
+_LEAST_MS = 2.0  # under this, the time is mostly that of Python
+_MOST_SPREAD = 1.1  # the second slowest call over the fastest
+
+
+@dataclass(frozen=True)
+class Latency:
+    ms: float
+    is_steady: bool  # other trials run meanwhile, and may have disturbed it
 
 
 @dataclass(frozen=True)
 class Assessment:
     outcome: Outcome
     in_pytorch: set[str]
-    latency_ms: float | None
+    latency: Latency | None
 
 
 def assess(context: Context, changes: Changes) -> Assessment | Outcome:
@@ -30,16 +38,16 @@ def assess(context: Context, changes: Changes) -> Assessment | Outcome:
     outcome, model = run_model(context, partial(partly_lowered, context, held, variant_of(program, changes)))
     if outcome.status not in (Status.MATCH, Status.NOT_LOWERED) or not (model and model.hybrid):
         return outcome
-    return Assessment(outcome, model.hybrid.in_pytorch(), _milliseconds(context, model))
+    return Assessment(outcome, model.hybrid.in_pytorch(), _latency(context, model))
 
 
-def unfixed_latency(context: Context) -> float | None:
+def unfixed_latency(context: Context) -> Latency | None:
     with suppress(Failed), context.lowered_side():
-        return _milliseconds(context, users_build(context, PLAIN))
+        return _latency(context, users_build(context, PLAIN))
     return None
 
 
-def _milliseconds(context: Context, model: Model) -> float | None:
+def _latency(context: Context, model: Model) -> Latency | None:
     """The median time of the first call, after one that warms up. None if the state cannot be set back for each."""
     case, times = context.case, []
     if not model.hybrid and (context.functional is None or context.functional.state):
@@ -53,6 +61,7 @@ def _milliseconds(context: Context, model: Model) -> float | None:
             started = time.perf_counter()
             with context.lowered_side():
                 model.call(*args, **kwargs)
-            times.append(time.perf_counter() - started)
-        return round(1000 * statistics.median(times[1:]), 4)
+            times.append(1000 * (time.perf_counter() - started))
+        times = sorted(times[1:])
+        return Latency(round(statistics.median(times), 4), times[0] >= max(_LEAST_MS, times[-2] / _MOST_SPREAD))
     return None

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from trt_minimize.diagnose.assess import Assessment, assess, unfixed_latency
+from trt_minimize.diagnose.assess import Assessment, Latency, assess, unfixed_latency
 from trt_minimize.diagnose.faults import Fault, Inquiry
 from trt_minimize.diagnose.onnx_nodes import start_exclusions
 from trt_minimize.diagnose.recipes import in_fp32, modules_of, start_recipe
@@ -62,7 +62,7 @@ def find_fix(inquiry: Inquiry) -> Fix:
         result = answer.result()
         changes = replace(changes, following_casts=sorted(oracle.program.follows))
         if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
-            before = unfixed.result() if unfixed else None
+            before = timed if isinstance(timed := unfixed and unfixed.result(), Latency) else None
             return Fix(
                 verified=True,
                 description=_describe(changes, inquiry, oracle.program),
@@ -76,8 +76,9 @@ def find_fix(inquiry: Inquiry) -> Fix:
                 fp32_share=len(changes.fp32_nodes) / len(oracle.program.listed(oracle.program.nodes)),
                 samples_searched=len(report.samples),
                 tried_in_fp32=sorted(curve) if len(curve) > 1 else [],
-                latency_ms=result.latency_ms,
-                unfixed_latency_ms=before if isinstance(before, float) else None,
+                latency_ms=result.latency.ms if result.latency else None,
+                unfixed_latency_ms=before.ms if before else None,
+                latency_is_steady=all(each and each.is_steady for each in (before, result.latency)),
                 nodes_to_exclude=excluded(),
             )
     even = "" if inquiry.settings.compiler.exports else ", even with the culprits in PyTorch"

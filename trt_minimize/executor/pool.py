@@ -67,9 +67,12 @@ class Pool(ABC):
 
 def open_pool(jobs: int | None, verbose: bool = False) -> Pool:
     """`jobs` workers; with None, as many as cores and free memory allow; with 0, this process."""
-    if jobs is None:
-        jobs = max(1, min(cores(), free_memory() // _BYTES_PER_WORKER, MAX_DEFAULT_JOBS))
+    jobs = default_jobs() if jobs is None else jobs
     return ProcessPool(jobs, verbose) if jobs else InlinePool()
+
+
+def default_jobs() -> int:
+    return max(1, min(cores(), free_memory() // _BYTES_PER_WORKER, MAX_DEFAULT_JOBS))
 
 
 def cores() -> int:

@@ -1,7 +1,7 @@
 """What was observed of a script -> a report for each build. Only one that went wrong is hunted. Imports no torch."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -36,12 +36,13 @@ class Findings:
     """The records of a journal, as the hunts of a suite."""
 
     journal: Journal
+    taken: Sequence[Record] | None = None  # in place of all that it holds
 
     @cached_property
     def records(self) -> dict[str, Record]:
         """By name. Graphs are numbered under their label, so that a name stays the same from run to run."""
         names, labels, cases, found = dict[Any, str](), Counter[str](), Counter[str](), {}
-        for record in self.journal.records():
+        for record in self.journal.records() if self.taken is None else self.taken:
             if not (
                 record.judged
                 or record.misses

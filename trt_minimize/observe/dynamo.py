@@ -61,7 +61,6 @@ class _Observer:
     def __init__(self, patches: Patches) -> None:
         self._patches, self._journal = patches, patches.journal
         self._weight_files, self._uncompiled = WeightFiles(), Uncompiled()
-        patches.at_end.append(lambda: self._uncompiled.report(self._journal))
 
     def function(self, written: Callable[..., Any], owner: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """`compiled` is what dynamo has made of `written`, which is a method of `owner` or a plain function."""
@@ -82,6 +81,7 @@ class _Observer:
             with self._journal.guarding(label):
                 if entered.number == 1:
                     self._uncompiled.see_model(owner)
+                    self._patches.at_end.append(lambda: self._uncompiled.report(self._journal))
                 self._compare(entered, written, owner, (args, kwargs), results)
             return results
 

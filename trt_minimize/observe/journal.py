@@ -20,6 +20,7 @@ from trt_minimize.registry import describe
 from trt_minimize.report.model import Stage
 from trt_minimize.settings import MAX_CALLS, MAX_MIB, Settings, is_pickled
 
+VARIABLE = "TRT_MINIMIZE_JOURNAL"  # tells a new process the folder
 Id = tuple[int, int]  # a time and a process
 _numbers = itertools.count(1)
 
@@ -88,6 +89,7 @@ class Record:
     worst: Gap | None = None  # of the calls that matched
     misses: list[Miss] = field(default_factory=list)  # the first ones, and each that was worse than all before it
     missed: int = 0
+    proven: int = 0  # the misses whose cause was known at once, which `missed` does not count
     means: dict[str, Gap] = field(default_factory=dict)  # of each of the user's metrics
     by_graph: int = 0  # the calls for which the reference was a graph, and not the function that was compiled
     lowered: bool = True
@@ -121,7 +123,7 @@ class Journal:
     keeps_all: bool = False  # calls that match are wanted too, with whatever weights they need
     max_calls: int = MAX_CALLS  # that match, and as many that do not, for each record
     max_bytes: int = MAX_MIB * 2**20  # of the inputs that a process keeps
-    owner: int = field(default_factory=os.getpid)
+    owner: int | None = None  # the process of `run`, for which a script that went wrong waits when it has ended
     spent: int = 0
     _has_missed: bool = False
 
@@ -184,6 +186,10 @@ class Journal:
                     self.unjudged(f"Part of {label} was not judged: {cause}")
                 else:
                     self.note(f"A graph of {label} could not be saved: {cause}")
+
+    def clear_notes(self) -> None:
+        for path in self.folder.glob("*.txt"):
+            path.unlink()
 
     def clear(self) -> None:
         """Leave only the graphs and their inputs."""

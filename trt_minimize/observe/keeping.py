@@ -83,6 +83,7 @@ def add_miss(journal: Journal, call: Call, miss: Miss, gaps: Mapping[str, Gap], 
 
 def add_proven(journal: Journal, call: Call, miss: Miss) -> None:
     """A miss whose cause is known needs no inputs."""
+    call.record.proven += 1
     if sum(each.proven for each in call.record.misses) < journal.max_calls:
         call.record.misses.append(miss)
     journal.write(call.record)

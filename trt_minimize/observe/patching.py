@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -15,10 +16,11 @@ import wrapt
 
 from trt_minimize.errors import summarize
 from trt_minimize.observe.frames import this_thread, unobserved
-from trt_minimize.observe.journal import Journal, Record, Step
+from trt_minimize.observe.journal import VARIABLE, Journal, Record, Step
 
 T = TypeVar("T")
 Around = Callable[..., Any]  # it takes the library's function, and then that function's arguments
+_open: list["Patches | None"] = []  # only the last one observes; None is a pause
 
 
 @dataclass
@@ -35,8 +37,8 @@ class Patches(ExitStack):
 
     def __init__(self, journal: Journal) -> None:
         super().__init__()
-        self.journal, self.active = journal, True
-        self.callback(setattr, self, "active", False)
+        self.journal, self.active = journal, False
+        self.enter_context(_innermost(self))
         self.at_end: list[Callable[[], None]] = []  # what must still be judged when the script has ended
         self._shared: dict[Any, Any] = {}
         self._building: dict[int, Facts] = {}  # by thread
@@ -66,7 +68,7 @@ class Patches(ExitStack):
         """Call `patch(self, library)` in the module `ours`, which is imported only then."""
 
         def patch(module: ModuleType) -> None:
-            if self.active:
+            if self in _open:
                 with self.journal.guarding(library):
                     importlib.import_module(f"trt_minimize.observe.{ours}").patch(self, module)
 
@@ -138,6 +140,34 @@ def observing(journal: Journal) -> Patches:
     patches.after_import("torch.onnx", "onnx_export")
     patches.after_import("torch_tensorrt", "tensorrt")
     return patches
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Nothing that is compiled meanwhile is observed, in any thread or new process. A hunt builds wrong graphs."""
+    folder = os.environ.pop(VARIABLE, None)
+    try:
+        with _innermost(None):
+            yield
+    finally:
+        os.environ.update({VARIABLE: folder} if folder else {})
+
+
+@contextmanager
+def _innermost(patches: Patches | None) -> Iterator[None]:
+    def activate() -> None:
+        for each in filter(None, (patches, *_open)):
+            each.active = [each] == _open[-1:]
+
+    _open.append(patches)
+    activate()
+    try:
+        yield
+    finally:
+        _open.remove(patches)
+        activate()
+        if any(_open) and "torch._dynamo" in sys.modules:  # a graph that was compiled meanwhile would run unseen
+            sys.modules["torch"].compiler.reset()
 
 
 def _rebind(old: Any, new: Any) -> None:

@@ -12,18 +12,18 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import wrapt
 
 from trt_minimize.observe.frames import stack
-from trt_minimize.observe.journal import Journal
+from trt_minimize.observe.journal import VARIABLE, Journal
 from trt_minimize.observe.patching import Patches, observing
 
 T = TypeVar("T")
 
-_VARIABLE = "TRT_MINIMIZE_JOURNAL"
 _STARTUP = str(Path(__file__).with_name("startup"))
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 1.0, 10.0  # for a script to end by itself, and then after it is signalled
@@ -35,7 +35,7 @@ def child_environment(journal: Journal) -> dict[str, str]:
 
     (journal.folder / "journal.entry").write_bytes(cloudpickle.dumps(journal))
     path = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, _VARIABLE: str(journal.folder)}
+    return {"PYTHONPATH": path, VARIABLE: str(journal.folder)}
 
 
 def observe_this_process(folder: Path) -> None:
@@ -48,7 +48,7 @@ def observe_this_process(folder: Path) -> None:
 def _check_child(patches: Patches, command: Any, environment: Mapping[str, str] | None) -> None:
     words = [os.fsdecode(word) for word in command[:2]] if isinstance(command, list | tuple) else [""]
     variables = os.environ if environment is None else environment
-    loses_us = _VARIABLE not in variables or _STARTUP not in variables.get("PYTHONPATH", "")
+    loses_us = VARIABLE not in variables or _STARTUP not in variables.get("PYTHONPATH", "")
     is_python = Path(words[0]).name.startswith("python")
     is_torchs_own = any(str(frame.f_globals.get("__name__")).startswith("torch._inductor") for frame in stack())
     if patches.active and is_python and not is_torchs_own and (loses_us or words[-1] in ("-E", "-I", "-S")):
@@ -76,7 +76,7 @@ def _end(patches: Patches) -> None:
 class Script:
     def __init__(self, command: Sequence[str], journal: Journal, output: tuple[int, int]) -> None:
         self._journal, self._waits, self._lost = journal, False, False
-        environment = os.environ | child_environment(journal)
+        environment = os.environ | child_environment(replace(journal, owner=os.getpid()))
         self._process = subprocess.Popen(
             [sys.executable, *command], env=environment, stdout=output[0], stderr=output[1]
         )

@@ -30,7 +30,8 @@ class Uncompiled:
         self._compiled.update(id(x) for x in inputs if isinstance(x, nn.Parameter))
 
     def report(self, journal: Journal) -> None:
-        for name, weights in self._models.values():
+        models, self._models = self._models, {}
+        for name, weights in models.values():
             inside = {
                 module for path, weight in weights.items() if weight in self._compiled for module in _holding(path)
             }

@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from trt_minimize.report import wording
-from trt_minimize.report.model import Culprit, Fix, GraphNode, Report, Suite, entries
+from trt_minimize.report.model import Culprit, Entry, Fix, GraphNode, Report, Suite, entries
 
 WIDTH, HEIGHT = 960, 280
 LEFT, RIGHT, TOP, BOTTOM = 64, 16, 16, 40
@@ -44,7 +44,9 @@ def to_html(result: Report | Suite) -> str:
     )
     frame = {"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": WIDTH - RIGHT, "bottom": HEIGHT - BOTTOM}
     return environment.get_template("page.html.jinja").render(
-        entries=entries(result),
+        entries=sorted(entries(result), key=_urgency),
+        title=getattr(result, "script", None) or "Suite",
+        notes=result.notes if isinstance(result, Suite) else (),
         is_suite=isinstance(result, Suite),
         frame=frame,
         wording=wording,
@@ -127,12 +129,27 @@ def trade_off(fix: Fix) -> Plot | None:
 
 
 def around(report: Report, culprit: Culprit) -> list[tuple[str, list[GraphNode], int]]:
-    """Three columns, of what feeds the culprit, its own nodes and what reads it: (role, nodes shown, how many more)."""
+    """Columns of (role, nodes shown, how many more): what feeds the culprit, its own nodes, and what reads it.
+
+    A node of the culprit stands to the right of those that it reads.
+    """
     by_name = {node.aten_name: node for node in report.graph}
     own = [by_name[node.aten_name] for node in culprit.nodes if node.aten_name in by_name]
-    names = {node.aten_name for node in own}
-    read = dict.fromkeys(name for node in own for name in node.inputs if name not in names)
+    depths: dict[str, int] = {}
+    for node in own:
+        depths[node.aten_name] = max((depths[name] + 1 for name in node.inputs if name in depths), default=0)
+    steps = [[node for node in own if depths[node.aten_name] == depth] for depth in sorted(set(depths.values()))]
+    chain = [("culprit", nodes, _MOST_NODES) for nodes in steps]
+    if len(steps) > _MOST_NODES:
+        hidden = [node for nodes in steps[_MOST_NODES - 2 : -1] for node in nodes]
+        chain[_MOST_NODES - 2 : -1] = [("culprit", hidden, 0)]
+    read = dict.fromkeys(name for node in own for name in node.inputs if name not in depths)
     before = [by_name.get(name) or GraphNode(name, name, "input") for name in read]
-    after = [node for node in report.graph if node.aten_name not in names and not names.isdisjoint(node.inputs)]
-    columns = (("node", before, _MOST_NEIGHBOURS), ("culprit", own, _MOST_NODES), ("node", after, _MOST_NEIGHBOURS))
+    after = [node for node in report.graph if node.aten_name not in depths and depths.keys() & set(node.inputs)]
+    columns = ("node", before, _MOST_NEIGHBOURS), *chain, ("node", after, _MOST_NEIGHBOURS)
     return [(role, nodes[:most], max(0, len(nodes) - most)) for role, nodes, most in columns if nodes and own]
+
+
+def _urgency(entry: Entry) -> tuple[bool, int, bool]:
+    """What fails the run comes first, then what a baseline excuses, then what passed."""
+    return not entry.exit_code, entry.exit_code, bool(entry.report and entry.report.verdict == "pass")

@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Sequence
 
 from trt_minimize.report import wording
 from trt_minimize.report.model import Report, Suite, entries
@@ -11,7 +12,8 @@ def to_markdown(result: Report | Suite) -> str:
     lines: list[str] = []
     if isinstance(result, Suite):
         lines += ["## trt-minimize suite", ""]
-        lines += _table(("Hunt", "Result"), [(entry.name, wording.entry_result(entry)) for entry in result.hunts])
+        rows = [(entry.name, wording.entry_result(entry), wording.entry_error(entry)) for entry in result.hunts]
+        lines += _table(("Hunt", "Result", "Error"), rows)
         lines += _bullets(result.notes)
     for entry in entries(result):
         lines += [f"## {escape(entry.name)}", ""]
@@ -35,7 +37,7 @@ def _report(report: Report) -> list[str]:
     return [*lines, wording.effort(report), "", escape(f"Versions: {wording.versions(report)}"), ""]
 
 
-def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
+def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
     cells = [headings, ("---",) * len(headings), *(tuple(map(escape, row)) for row in rows)]
     return [*(f"| {' | '.join(row)} |" for row in cells), ""]
 

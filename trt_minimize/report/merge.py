@@ -106,5 +106,5 @@ def _one_fix(reports: Sequence[Report]) -> Fix | None:
         description=", and ".join(words),
         code="",
         recipe=recipes[0] if len(recipes) == 1 else "",
-        latency_ms=worst.latency_ms if len(reports) == 1 else None,
+        latency_is_steady=worst.latency_is_steady and len(reports) == 1,
     )

@@ -121,7 +121,9 @@ class Culprit:
     @property
     def fault(self) -> tuple[object, ...]:
         """Equal for repeats of one fault, such as the same op in every layer."""
-        ops = () if self.kind == "quantization" or self.is_of_modules else tuple(node.op for node in self.nodes)
+        if self.kind == "quantization":
+            return (self.kind,)
+        ops = () if self.is_of_modules else tuple(node.op for node in self.nodes)
         return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
 
 
@@ -162,6 +164,7 @@ class Fix:
     lowered_share: float | None = None
     latency_ms: float | None = None
     unfixed_latency_ms: float | None = None
+    latency_is_steady: bool = False  # both were long and even enough to be compared
     graph: str = ""  # a digest of the graph in which the nodes of `changes` have their names
     fp32_share: float = 0.0
     tried_in_fp32: list[list[float]] = field(default_factory=list)  # a share of the nodes, and the model's error then
@@ -306,11 +309,11 @@ def entries(result: Report | Suite) -> list[Entry]:
 
 
 def faults(culprits: list[Culprit]) -> list[list[Culprit]]:
-    """The culprits, with repeats of one fault together."""
+    """The culprits, with repeats of one fault together. Those that a baseline excuses come last."""
     groups: dict[tuple[object, ...], list[Culprit]] = {}
     for culprit in culprits:
         groups.setdefault((culprit.fault, culprit.status, culprit.worse, culprit.added_copy), []).append(culprit)
-    return list(groups.values())
+    return sorted(groups.values(), key=lambda group: group[0].status == "known" and not group[0].worse)
 
 
 def worst_of(repeats: list[Culprit]) -> Culprit:

@@ -3,6 +3,7 @@
 import math
 import pprint
 import re
+import textwrap
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ _KINDS = {
     "drift": ("need", "more precision"),
     "quantization": ("lose", "too much to quantization"),
 }
+_FAULTS = ("wrong_value", "build_error", "crash", "timeout")
 _STEPS = {
     "refit": "The build goes wrong when it is refitted",
     "engine_cache": "The build goes wrong when it comes from the cache",
@@ -99,6 +101,14 @@ class Row:
     code: list[str]  # the lines of source there
     details: list[str]
 
+    @property
+    def status(self) -> str:
+        return _status(self.culprits[0])
+
+
+def _status(culprit: Culprit) -> str:
+    return "worse" if culprit.worse else culprit.status or ""
+
 
 def sections(report: Report) -> list[tuple[str, list[Row]]]:
     titled = (
@@ -124,7 +134,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
     names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
     ops = list(dict.fromkeys(short_op(node.op) for node in (nodes if first.is_of_modules else first.nodes)))
-    marks = ["flaky" if first.flaky else "", "worse" if first.worse else first.status or ""]
+    marks = ["flaky" if first.flaky else "", _status(first)]
     modules = list(filter(None, map(_module, nodes)))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
     error = worst_of(group).error
@@ -148,7 +158,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
         cells = (folded(modules), *cells[1:2], places[1], *cells[3:])
     if first.kind == "quantization" and first in report.culprits:
         headline = (
-            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric. "
+            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric.{status} "
             "The table shows what one layer costs when no other is quantized."
         )
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
@@ -159,7 +169,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
 def _step_row(group: list[Culprit], report: Report) -> Row:
     """A fault that lies in what the script did with a build, and in no node."""
     first, places = group[0], folded([each.source or "" for each in group], wildcards=False)
-    status = "worse" if first.worse else first.status or ""
+    status = _status(first)
     cells = "none", "", places, "\n".join(filter(None, [first.stage, status])), describe_error(first.error, "\n")
     headline = (
         f"{_STEPS.get(first.stage or '', 'The build goes wrong')}, and no node is at fault.{_STATUSES.get(status, '')}"
@@ -314,7 +324,7 @@ def _verdict(report: Report) -> str:
 def summary(report: Report) -> list[str]:
     """The lines that follow the faults."""
     lines = []
-    if report.cosine is not None and not (report.error and report.error.metric == "non_finite"):
+    if report.cosine is not None and _cosine_tells(report):
         against = f" to PyTorch's outputs in {report.reference}" if report.reference else ""
         lines.append(f"The cosine similarity{against} is {report.cosine:.6f}.")
     if report.calls_compared and report.compared_with and report.verdict == "pass":
@@ -332,6 +342,8 @@ def summary(report: Report) -> list[str]:
         )
         lines.append(f"It was judged on {plural(len(report.samples), 'sample')}. {how} {parts}.")
     count = plural(len(report.culprits), "culprit")
+    if report.culprits and all(each.is_of_modules for each in report.culprits):
+        count = plural(sum(len(each.nodes) for each in report.culprits), "module")
     if report.verdict == "fail":
         if report.complete and not any(each.nodes for each in report.culprits):
             pass
@@ -345,7 +357,7 @@ def summary(report: Report) -> list[str]:
             if any(modules := [each.is_of_modules for each in report.culprits]):
                 held = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
             held = "left unquantized" if report.quantization == "loss" else held
-            these = "this culprit is" if len(report.culprits) == 1 else f"these {count} are"
+            these = f"this {count[2:]} is" if count.startswith("1 ") else f"these {count} are"
             lines.append(f"The list is verified complete: the model matches when {these} {held}.")
         elif report.settings.get("verdict_only"):
             lines.append("No culprit was looked for, because of --verdict-only.")
@@ -393,6 +405,14 @@ def summary(report: Report) -> list[str]:
     return lines + [f"Note: {note}" for note in report.notes]
 
 
+def _cosine_tells(report: Report) -> bool:
+    """It was asked for, or it helps to choose a `--metric` for a loss of precision. The verdict may have it already."""
+    is_loss = bool(report.culprits) and all(each.kind == "drift" for each in report.culprits)
+    metrics = report.settings.get("metrics", ())
+    is_wanted = "cosine" in metrics if metrics else is_loss
+    return is_wanted and not (report.error and report.error.metric in ("cosine", "non_finite"))
+
+
 def _same_message(first: str, second: str) -> bool:
     return signature("build_error", first) == signature("build_error", second)
 
@@ -424,8 +444,10 @@ def next_step(report: Report) -> str:
         return "Next: say how much error your task can bear, as with --metric top1=0.99, and add --fix to meet that."
     if not asked.get("fix"):
         return "Next: add --fix to find the smallest change that makes the outputs match."
-    if not (is_loss or asked.get("repro") or asked.get("backend") == "eager"):
-        return "Next: add --explain --repro DIR to write a bug report for the backend's maintainers."
+    is_backends = any(each.kind in _FAULTS and each.stage != "precision" for each in report.culprits)
+    if is_backends and not (asked.get("repro") or asked.get("backend") == "eager"):
+        flags = "--repro DIR" if asked.get("explain") else "--explain --repro DIR"
+        return f"Next: add {flags} to write a bug report for the backend's maintainers."
     return ""
 
 
@@ -452,9 +474,10 @@ def describe_fix(report: Report) -> list[str]:
             f"It was tested only on the {plural(fix.samples_searched, 'sample')} that it was tuned on, which shows "
             f"little about new data. Give more samples, and --holdout {HOLDOUT}."
         )
-    if fix.latency_ms is not None:
-        unfixed = f", against {fix.unfixed_latency_ms:,.2f} ms without the fix" if fix.unfixed_latency_ms else ""
-        lines.append(f"A call takes {fix.latency_ms:,.2f} ms{unfixed}.")
+    if fix.latency_is_steady and fix.latency_ms and fix.unfixed_latency_ms:
+        lines.append(
+            f"A call takes {fix.latency_ms:,.1f} ms, against {fix.unfixed_latency_ms:,.1f} ms without the fix."
+        )
     if fix.saved:
         how = "that file was built" if "onnx" in report.environment else "a new process loaded it"
         lines.append(f"The fixed model is saved as {fix.saved}, and matched when {how}.")
@@ -486,6 +509,11 @@ def entry_result(entry: Entry) -> str:
     report = entry.report
     new = f", {sum(c.status == 'new' for c in report.culprits)} new" if report.fixed is not None else ""
     return report.verdict + (f": {plural(len(report.culprits), 'culprit')}{new}" if report.verdict == "fail" else "")
+
+
+def entry_error(entry: Entry) -> str:
+    message = entry.report.message if entry.report else entry.error
+    return describe_error(entry.report.error if entry.report else None) or textwrap.shorten(message or "", 100)
 
 
 def plural(count: int, noun: str) -> str:

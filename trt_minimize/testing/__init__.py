@@ -1,0 +1,1 @@
+"""The command's hunts inside tests: `assert_matches`, and the plug-in for pytest."""
