@@ -31,7 +31,7 @@ def crops(seed, count, size):
 
 
 def t5():
-    settings = {"task": translate.translate, "precision": "bf16", "metrics": {translate.changed: 0.1}}
+    settings = {"task": translate.translate, "precision": "fp16", "metrics": {translate.changed: 0.1}}
     return translate.build()[0], lambda new: translate.batches(24 * new, 24), settings
 
 
