@@ -40,6 +40,7 @@ install-check: .venv/base
 bench: .venv/dev $(if $(GPU),.venv/$(EXTRA) .venv/peers)
 	$(BIN)/python -m benchmarks.scale
 	$(if $(GPU),$(BIN)/python -m benchmarks.speed,@echo "No GPU: the TensorRT benchmarks were not run.")
+	$(if $(GPU),$(BIN)/python -m benchmarks.onnx_speed)
 
 schema: .venv/base
 	$(BIN)/python -c 'import json, trt_minimize.report.files as f; print(json.dumps(f.schema(), indent=1))' \

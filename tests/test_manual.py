@@ -16,7 +16,10 @@ from support import COMMAND, ENVIRONMENT, TESTS
 
 DOCS = TESTS.parent / "docs"
 PAGES = [TESTS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
-GUIDES = ["wrong-answers", "failed-builds", "precision", "quantization", "generation", "ci", "transformers", "tasks"]
+GUIDES = [
+    *("wrong-answers", "failed-builds", "precision", "quantization", "generation"),
+    *("ci", "transformers", "tasks", "onnx"),
+]
 FIGURE = re.compile(r"\d+(\.\d+)?e[-+]\d+|\d+\.\d+|\d+(?=%| dB| times)")  # these depend on the processor
 
 
