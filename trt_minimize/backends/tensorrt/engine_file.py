@@ -49,11 +49,10 @@ class Engine:
             self._context = self._engine.create_execution_context()
             if self._context is None:
                 raise RuntimeError("Failed to create its execution context")
-        self.inputs = [name for name in self._engine if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self.outputs = [name for name in self._engine if name not in self.inputs]
-        self._on_host = {
-            name for name in self._engine if self._engine.get_tensor_location(name) == trt.TensorLocation.HOST
-        }
+        names = [self._engine.get_tensor_name(at) for at in range(self._engine.num_io_tensors)]
+        self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in self.inputs]
+        self._on_host = {name for name in names if self._engine.get_tensor_location(name) == trt.TensorLocation.HOST}
         self._allocator = _allocator(trt)
 
     def run(self, inputs: Mapping[str, Any]) -> list[Tensor]:
