@@ -144,7 +144,7 @@ def test_pair_is_not_blamed_if_only_the_users_own_build_fails():
 def test_pair_is_narrowed_down_before_the_verdict():
     slow = SlowVerdict(300, any_of({frozenset([150, 151]): WRONG}), lead=1000)
     found, builds = search(300, None, oracle=slow)
-    assert [each.nodes for each in found.culprits] == [{150, 151}] and builds - slow.before_verdict <= 1
+    assert [each.nodes for each in found.culprits] == [{150, 151}] and builds - slow.before_verdict <= 4
 
 
 @quick
@@ -165,6 +165,54 @@ def test_builds_among_3000_nodes(fault, outcome):
     found, builds = search(3000, any_of({fault: outcome}))
     assert [finding.nodes for finding in found.culprits] == [fault]
     assert builds <= (120 if len(fault) == 1 else 200)
+
+
+def layers(count, faulty):
+    """A mask, and then layers of 20 nodes. In a faulty one, five nodes and the mask cannot be built together."""
+    size = 1 + 20 * count
+    producers = [frozenset([node - 1, 0] if node % 20 == 6 else [node - 1] if node else []) for node in range(size)]
+    faults = {frozenset([0, *range(20 * at + 3, 20 * at + 8)]): BROKEN for at in faulty}
+    return size, producers, ["mask", *(f"op{node % 20}" for node in range(1, size))], faults
+
+
+@pytest.mark.parametrize("faulty", [range(24), [0, 1, 5, 23]])
+def test_fault_of_one_layer_is_tried_in_the_others(faulty):
+    size, producers, families, faults = layers(24, faulty)
+    found, builds = search(size, any_of(faults), producers, families)
+    assert {each.nodes for each in found.culprits} == faults.keys() and is_complete(found)
+    assert builds <= search(size, any_of(dict([faults.popitem()])), producers, families)[1] + 70
+
+
+def test_copy_that_fails_with_fewer_nodes_is_searched_by_itself():
+    size, producers, families, _ = layers(4, [])
+    faults = {frozenset([3, 4, 5]): WRONG, frozenset([23, 24, 25]): WRONG, frozenset([43, 44]): WRONG}
+    found, _ = search(size, any_of(faults), producers, families)
+    assert {each.nodes for each in found.culprits} == faults.keys() and is_complete(found)
+
+
+def test_search_starts_at_the_module_that_the_message_names():
+    def largest_probe(message):
+        oracle = Formula(2000, lambda nodes: Outcome(Status.ERROR, message=message) if {1503, 1507} <= nodes else RIGHT)
+        labels = [(f"block.{node // 10}", f"add_{node}") for node in range(2000)]
+        topology = Topology([frozenset()] * 2000, [1.0] * 2000, list(map(str, range(2000))), labels=labels)
+        oracle.scan = lambda pack: oracle.answer(None, [RIGHT] * len(pack))
+        (hunt := Search(topology, oracle, range(2000), Progress())).auto()
+        assert blamed(hunt.findings()) == [{1503, 1507}]
+        return max(len(build[0]) for build in oracle.builds if build and len(build[0]) < 1900)
+
+    assert largest_probe("[ELEMENTWISE]-[aten_ops.add]-[block.150/add_7]: bad types") <= 128 < largest_probe("no")
+    assert largest_probe("a misleading message about [block.20/add_7]") > 128
+
+
+def test_match_is_not_followed_by_a_long_search():
+    found, builds = search(700, lambda nodes: BROKEN if len(nodes) == 1 and min(nodes) % 9 == 0 else RIGHT)
+    assert is_complete(found) and builds <= 20 and {9, 693} <= {min(each.nodes) for each in found.unscanned}
+
+
+def test_crash_of_a_pair_is_found_beside_many_wrong_nodes():
+    crash = Outcome(Status.CRASH)
+    found, _ = search(300, lambda nodes: crash if {151, 152} <= nodes else WRONG if nodes & {20, 90, 200} else RIGHT)
+    assert blamed(found) == [{20}, {90}, {151, 152}, {200}] and is_complete(found)
 
 
 def test_node_that_fails_only_when_cut_out_is_not_blamed():

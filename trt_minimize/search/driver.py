@@ -1,11 +1,13 @@
 """The order of the passes: scan, verify, and look for more until the model matches."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cache, partial
 
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.classify import classify
+from trt_minimize.search.copies import find_copies
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
-from trt_minimize.search.findings import Findings, context, findings_of, is_reproduced, standing
+from trt_minimize.search.findings import Findings, context, findings_of, is_reproduced, standing, without_search
 from trt_minimize.search.interactions import find_cause, start_finding_cause
 from trt_minimize.search.likeness import check_likeness, start_reproducing
 from trt_minimize.search.necessity import (
@@ -66,7 +68,7 @@ class Search:
 
     def _scan(self, nodes: Sequence[int]) -> None:
         early = True
-        for done, (node, outcome) in enumerate(scan(nodes, self._asker), 1):
+        for done, (node, outcome) in enumerate(scan(nodes, self._asker, cache(partial(self._needs_scan, nodes))), 1):
             self._progress.step("scanning nodes", done, len(nodes))
             self.evidence.scanned[node] = outcome
             if outcome.status.failed:
@@ -85,6 +87,12 @@ class Search:
                 start_finding_cause(self._scope, asker)
         self._get_verdict()
         self._confirm()
+
+    def _needs_scan(self, nodes: Sequence[int]) -> bool:
+        """Not if the model plainly matches. The scan's builds go on until that is known."""
+        with speculating(self._asker, self._whole) as asker:
+            list(scan(nodes, asker))
+        return without_search(self._whole.result()).status is not Status.MATCH
 
     def check(self, suspects: Iterable[Suspect]) -> None:
         """Verify the suspects of a classic traversal, and look for no others."""
@@ -172,10 +180,10 @@ class Search:
         self.evidence.finished = True
 
     def _search_ahead(self, whole: Outcome) -> None:
-        """If no node is wrong alone, look for the cause while the graph is built whole to see that it fails too."""
-        if whole.status is Status.MISMATCH and not (
-            whole.rate or self.evidence.suspects or self.evidence.topology.leads
-        ):
+        """If no node fails alone as the model does, look for the cause while the graph is built whole to check it."""
+        seen = {each.outcome.status for each in self.evidence.suspects}
+        is_unexplained = whole.status not in seen if whole.status is Status.CRASH else not (whole.status.broke or seen)
+        if is_unexplained and not (whole.rate or self.evidence.topology.leads):
             self._progress.step("looking for nodes that fail together")
             self._asker.start("verify", NONE)
             suspect = find_cause(self._scope, NONE, whole, self._asker)
@@ -219,6 +227,9 @@ class Search:
         if suspect is None or (suspect.nodes, suspect.support, suspect.source) in known:
             return False
         self._propose(suspect)
+        if suspect.source == "interaction":
+            for copy in find_copies(suspect, frozenset(self._scope), self._asker):
+                self._propose(copy)
         return True
 
     def _scan_in_context(self) -> None:

@@ -92,9 +92,12 @@ class Asker:
             return [self.oracle.reproduce(nodes)]
         return [self.oracle.verify(nodes, attempt) for attempt in range(tries)]
 
+    def wait(self, answer: Future[T]) -> T:
+        return answer.result()
+
     def ask(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> Outcome:
         for attempt, answer in enumerate(self.start(kind, nodes, tries)):
-            self.evidence.answers[kind, nodes][attempt] = answer.result()
+            self.evidence.answers[kind, nodes][attempt] = self.wait(answer)
         outcome = self.evidence.outcome(kind, nodes)
         assert outcome
         return outcome

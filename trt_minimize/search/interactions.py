@@ -1,5 +1,6 @@
 """The pass for what no node shows alone: nodes that fail only together, and failures that come and go."""
 
+import bisect
 from collections.abc import Sequence
 
 from trt_minimize.outcome import TRIES, Outcome, Status
@@ -10,6 +11,7 @@ from trt_minimize.search.problem import NONE, NodeSet
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 
 _MOST_THAT_HANG = 8  # nodes; a larger graph that times out may only be slow
+_NAMED_RUNS = (8, 16, 32, 64, 128)
 
 
 def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
@@ -21,7 +23,7 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     ):
         return drift
     first = _failing(failure, asker, tries=1)
-    region = narrow(nodes, first)
+    region = narrow(_near_named(nodes, failure, first, asker), first)
     if failure.status is Status.TIMEOUT:
         return _hang(region, first, asker)
     if len(region) == len(nodes):  # nothing has shown yet that the failure repeats
@@ -36,6 +38,15 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
         return _drift(nodes, held, failure, asker)
     outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
     return _flaky(region, outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+
+
+def _near_named(nodes: Sequence[int], failure: Outcome, first: First, asker: Asker) -> Sequence[int]:
+    """A run that ends with the nodes which the failure's message names, if one fails. Otherwise all the nodes."""
+    named = asker.topology.named_in(failure.message)
+    end = bisect.bisect_right(nodes, named[-1]) if named else 0
+    runs = [nodes[max(0, end - length) : end] for length in _NAMED_RUNS if end and 4 * length <= len(nodes)]
+    at = first([frozenset(run) for run in runs])
+    return nodes if at is None else runs[at]
 
 
 def start_finding_cause(nodes: Sequence[int], asker: Asker) -> None:

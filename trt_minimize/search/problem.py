@@ -1,6 +1,7 @@
 """What a search is given, and what it may ask. Nodes are numbered in execution order."""
 
 import itertools
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -22,6 +23,13 @@ class Topology:
     replaceable: NodeSet = NONE  # a cut may hold a stand-in for these, so its building clears nobody
     leads: NodeSet = NONE  # if there are any, the other nodes have been cleared in another form of the graph
     quantized: NodeSet = NONE  # each is a layer with its quantizers
+    labels: Sequence[tuple[str, str]] = ()  # the module and the name of each node
+
+    def named_in(self, message: str) -> list[int]:
+        """The nodes that a backend's message may speak of. It knows their modules, but may have renumbered them."""
+        modules, names = set(re.findall(r"([\w.]+)/\w", message)), set(re.findall(r"[/%](\w+)", message))
+        inside = [at for at, (module, _) in enumerate(self.labels) if module in modules]
+        return inside or [at for at, (_, name) in enumerate(self.labels) if name in names]
 
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))

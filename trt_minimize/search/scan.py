@@ -2,37 +2,43 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from trt_minimize.outcome import Outcome
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.evidence import Asker
 from trt_minimize.search.problem import Topology
 
 _PACKS = 7  # with the whole model's build, one for each default worker; fixed, so that --jobs changes no answer
 _MIN_PACK_COST, _MAX_PACK_COST = 24.0, 160.0
 _SPLIT = 4
+_FREE_SPLITS = 3
+_NOT_SPLIT = Outcome(Status.UNKNOWN, message="its pack did not build, and was not split since the model matches")
 
 
-def scan(nodes: Sequence[int], asker: Asker) -> Iterator[tuple[int, Outcome]]:
+def scan(
+    nodes: Sequence[int], asker: Asker, is_needed: Callable[[], bool] = lambda: True
+) -> Iterator[tuple[int, Outcome]]:
     """Yield each node's outcome. A node that breaks a build has been tried alone; a wrong value may be its pack's.
 
-    One build for each pack, and about 4 * log4(pack size) more for each node that breaks its pack.
+    One build for each pack, and about 4 * log4(pack size) more for each node that breaks its pack. After the first
+    few, packs are split only if that `is_needed`.
     """
-    oracle = asker.oracle
+    oracle, splits = asker.oracle, itertools.count(1)
     packs = deque((pack, oracle.scan(pack)) for pack in _pack(nodes, asker.topology))
     singles: list[int] = []
     while packs:
         pack, answer = packs.popleft()
-        outcomes = answer.result()
-        if not isinstance(outcomes, Outcome):
+        if not isinstance(outcomes := asker.wait(answer), Outcome):
             yield from zip(pack, outcomes, strict=True)
-            continue
-        for part in _divide(pack, _SPLIT):
-            if len(part) == 1:
-                asker.start("probe", frozenset(part))
-                singles += part
-            else:
-                packs.append((part, oracle.scan(part)))
+        elif next(splits) > _FREE_SPLITS and not is_needed():
+            yield from ((node, _NOT_SPLIT) for node in pack)
+        else:
+            for part in _divide(pack, _SPLIT):
+                if len(part) == 1:
+                    asker.start("probe", frozenset(part))
+                    singles += part
+                else:
+                    packs.append((part, oracle.scan(part)))
     yield from ((node, asker.ask("probe", frozenset([node]))) for node in singles)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Asker, Evidence, Kind
+from trt_minimize.search.evidence import Asker, Evidence, Kind, T
 from trt_minimize.search.problem import NONE, NodeSet
 
 
@@ -32,10 +32,11 @@ class _Speculator(Asker):
         self._check()
         return super().start(kind, nodes, tries)
 
-    def ask(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> Outcome:
-        for answer in self.start(kind, nodes, tries):
-            wait([answer, self._whole], return_when=FIRST_COMPLETED)
-        return super().ask(kind, nodes, tries)
+    def wait(self, answer: Future[T]) -> T:
+        self._check()
+        wait([answer, self._whole], return_when=FIRST_COMPLETED)
+        self._check()
+        return answer.result()
 
     def _check(self) -> None:
         if not (self._whole.running() or (self.evidence.region and self._whole.result().status is Status.MISMATCH)):

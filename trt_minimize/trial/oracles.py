@@ -65,7 +65,9 @@ class GraphOracle(ABC):
             families.append("" if unit[-1] in program.constants else first.op)
         views = frozenset(unit_of[node.name] for node in program.graph.nodes if node.is_view)
         quantized = frozenset(unit_of[name] for name in program.quantized)
-        return Topology(tuple(producers), tuple(costs), tuple(families), replaceable=views, quantized=quantized)
+        origins = (program.origins.get(unit[0]) for unit in program.units)
+        labels = tuple((origin.module, origin.name) if origin else ("", "") for origin in origins)
+        return Topology(tuple(producers), tuple(costs), tuple(families), views, quantized=quantized, labels=labels)
 
     def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
         return self.verdict.submit(direct.whole, variant, variant == PLAIN and not attempt, attempt=attempt)
