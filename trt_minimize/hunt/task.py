@@ -169,10 +169,10 @@ class _TaskHunt:
             known.excluded = exclusions(self._evaluator, known.changes)
 
     def _narrowing(self) -> Narrowing | None:
-        model, called = self._evaluator.model, self._evaluator.called
+        model, called, precision = self._evaluator.model, self._evaluator.called, self._settings.precision
         if self._is_loss:
             return Quantized(model, called)
-        return Cast(model, called, DTYPES[self._settings.precision]) if self._settings.precision else None
+        return Cast(model, called, DTYPES[precision], self._known.searched) if precision else None
 
     def _hunt_graphs(self, worst: Sequence[int], by_graph: HuntGraphs) -> Report:
         changes, settings = self._known.changes, replace(as_given(self._settings), fix=False, save_fix=None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.evidence import Asker, Evidence, Kind, T
@@ -34,7 +35,7 @@ class _Speculator(Asker):
 
     def wait(self, answer: Future[T]) -> T:
         self._check()
-        wait([answer, self._whole], return_when=FIRST_COMPLETED)
+        wait(list[Future[Any]]([answer, self._whole]), return_when=FIRST_COMPLETED)
         self._check()
         return answer.result()
 

@@ -6,7 +6,7 @@ import linecache
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,11 @@ class Called:
     weights: int
     has_weights: bool  # of its own
     is_part: bool = False  # the task itself calls it
-    peak: float = 0.0  # the largest magnitude among its results, masks aside
+    peaks: dict[int, float] = field(default_factory=dict)  # by sample: its largest result, masks aside
     multiplies: bool = False  # its own code has a matrix product, whose operands must be of one dtype
 
 
-def take_census(model: nn.Module) -> dict[str, Called]:
+def take_census(model: nn.Module, sample: Callable[[], int]) -> dict[str, Called]:
     """Changes `model`, so that its calls fill in the result. Modules are listed in the order of their first calls."""
     found: dict[str, Called] = {}
     running: list[str] = []
@@ -53,7 +53,7 @@ def take_census(model: nn.Module) -> dict[str, Called]:
             running.pop()
         for x in (x for x in floats_in(result) if x.numel()):
             if (peak := float(torch.stack(x.aminmax()).abs().max())) < 1e30:
-                found[path].peak = max(found[path].peak, peak)
+                found[path].peaks[sample()] = max(found[path].peaks.get(sample(), 0.0), peak)
         return result
 
     forwards = {path: module.forward for path, module in model.named_modules()}

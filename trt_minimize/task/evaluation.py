@@ -91,8 +91,9 @@ class Evaluator:
 
     def run_reference(self, names: Iterable[str]) -> list[str]:
         """Stores the expected result of each sample as it comes, and takes the census. Returns the samples' names."""
-        data, settings, seen, own = self.judge.data, self.judge.settings, [], []
-        self.called = take_census(model := moved_module(self._reference, data.device, share_parameters=True))
+        data, settings, seen, own = self.judge.data, self.judge.settings, list[str](), []
+        model = moved_module(self._reference, data.device, share_parameters=True)
+        self.called = take_census(model, seen.__len__)
         for index, name in enumerate(names):
             started = time.monotonic()
             data.expect(index, result := self._expected(model, index, name))

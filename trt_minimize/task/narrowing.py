@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -28,6 +28,10 @@ class Narrowing(ABC):
         """Those that a plan may name."""
         return list(self.called)
 
+    def overflows(self, path: str) -> bool:
+        """Whether the narrow module cannot hold its result in some sample."""
+        return False
+
     @abstractmethod
     @contextmanager
     def only(self, reference: nn.Module, path: str) -> Iterator[nn.Module]:
@@ -51,6 +55,13 @@ class Narrowing(ABC):
 @dataclass(frozen=True)
 class Cast(Narrowing):
     dtype: torch.dtype
+    samples: Sequence[int]  # those of the search
+
+    def overflows(self, path: str) -> bool:
+        return self._peak(path) > torch.finfo(self.dtype).max
+
+    def _peak(self, path: str) -> float:
+        return max(self.called[path].peaks.get(index, 0.0) for index in self.samples)
 
     @contextmanager
     def only(self, reference: nn.Module, path: str) -> Iterator[nn.Module]:
@@ -77,7 +88,7 @@ class Cast(Narrowing):
             parent = max((each for each in self.called if is_inside(path, each)), key=len, default=None)
             return parent is not None and self.called[parent].multiplies
 
-        large = [path for path in plan if not has_headroom(self.called[path].peak, self.dtype)]
+        large = [path for path in plan if not has_headroom(self._peak(path), self.dtype)]
         exact = [path for path in plan if path in large or not (path in gross or is_multiplied(path))]
         products = sorted({each.node.op for each in self.called.values() if each.multiplies and not each.has_weights})
         changes = replace(changes, fp32_modules=list(plan))

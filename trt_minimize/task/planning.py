@@ -32,10 +32,12 @@ class Planner:
         """The smallest plan that was found, and wider ones to fall back on. There are none if no plan holds."""
         worst = self.samples[: 1 + (len(self.samples) >= 32)]
         budget = min(max(_PROBES[0], _RANKING_EVALUATIONS * len(self.samples) // len(worst)), _PROBES[1])
-        paths = self.narrowing.modules
-        for path, error in modules.measure(
-            paths, lambda each: self.evaluator.alone(self.narrowing, each, worst), budget
-        ):
+
+        def alone(path: str) -> float:
+            """It runs only on the worst samples, so an overflow in another would not show."""
+            return 1.0 if self.narrowing.overflows(path) else self.evaluator.alone(self.narrowing, path, worst)
+
+        for path, error in modules.measure(self.narrowing.modules, alone, budget):
             self.errors[path] = error
             progress.step("ranking modules", len(self.errors), max(budget, len(self.errors)))
         progress.step("trying plans in PyTorch")
