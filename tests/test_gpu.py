@@ -261,3 +261,22 @@ def test_nothing_lowered_is_inconclusive():
 def test_doctor():
     done = subprocess.run([*COMMAND, "doctor"], env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0 and "passed" in done.stdout, done.stdout
+
+
+@pytest.mark.tensorrt
+def test_node_that_changes_a_dtype_inside_the_network_is_named():
+    """A real fault of Torch-TensorRT 2.11: a cumsum of integers gives floats, which the embedding refuses."""
+    model = Net(lambda self, mask: self.table((mask.cumsum(1) * mask - 1) + 2), table=nn.Embedding(16, 8))
+    result = process(*save(model, torch.ones(2, 6, dtype=torch.long)), "--jobs", 1)
+    if result.code == 0:
+        pytest.skip("this version has mended it")
+    (departure,) = result.field("departure")
+    assert (departure["node"], departure["got"], departure["rejected_by"]) == ("cumsum", "float32", "embedding")
+
+
+@pytest.mark.tensorrt
+def test_sweep_runs_a_dynamic_engine_over_its_range():
+    model, rows = nn.Sequential(nn.Linear(8, 8), nn.Softmax(0)), torch.export.Dim("rows", min=1, max=70)
+    files = save(model, torch.randn(4, 8), dynamic_shapes=[{0: rows}])
+    (sizes,) = process(*files, "--sweep", "--jobs", 1).passed().report["sizes"]
+    assert {1, 33, 70} <= set(sizes["tried"])

@@ -42,7 +42,7 @@ APPLIED = (
     "reference",
 )
 
-_NOT_STORED = ("timeout", "trust_inputs", "thorough")
+_NOT_STORED = ("timeout", "trust_inputs", "thorough", "sizes")
 
 Shape = tuple[int, ...]
 Profile = Mapping[str, tuple[Shape, Shape, Shape]]  # input name -> its min, opt and max shapes
@@ -64,6 +64,8 @@ class Settings:
     device: str | None = None
     cuda_graphs: str | None = None
     profile: Profile = field(default_factory=dict)
+    sweep: bool = False
+    sizes: tuple[tuple[int, ...], ...] = ()  # no flag: those at which a sweep has doubted the build
     imports: tuple[str, ...] = ()
     trust_inputs: bool = False
     built: Path | None = None
@@ -128,6 +130,8 @@ class Settings:
             raise InputError(f"--save-fix works with {able}. {self.backend} has no format to save in.")
         if self.built and self.task:
             raise InputError("--built cannot be used with --task, since a file has no modules for a task to call.")
+        if self.built and self.sweep:
+            raise InputError("--sweep makes a build of its own, so it cannot be used with --built.")
         if self.fix and self.level != "aten":
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
         if self.experimental_rt and not self.compiler.has_runtimes:
@@ -145,7 +149,7 @@ class Settings:
     @property
     def is_of_nodes(self) -> bool:
         """Whether it asks for something that only a hunt of one exported graph does."""
-        is_narrowed = bool(self.start or self.end or self.skip or self.cuda_graphs)
+        is_narrowed = bool(self.start or self.end or self.skip or self.cuda_graphs or self.sweep)
         return is_narrowed or (self.strategy, self.level) != ("auto", "aten")
 
     def for_trials(self) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class TensorRTMinimizerSetting:
     labels: str | int | None = None
     holdout: float | None = None
     built: str | Path | None = None
+    sweep: bool = False
 
     def __post_init__(self) -> None:
         _check_batch(self)
@@ -89,7 +90,7 @@ def as_settings(given: TensorRTMinimizerSetting) -> Settings:
         check_writable(Path(given.repro), folder=True)
     shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "reference", "find_all")
     return Settings(
-        **{name: getattr(given, name) for name in (*shared, "task", "labels", "holdout")},
+        **{name: getattr(given, name) for name in (*shared, "task", "labels", "holdout", "sweep")},
         experimental_rt=given.use_experimental_rt,
         options=dict(given.options),
         metrics=dict(given.metrics),

@@ -16,7 +16,7 @@ from trt_minimize.frontend.case import Case
 from trt_minimize.graph.capture import Origin
 from trt_minimize.graph.ir import tag_of
 from trt_minimize.graph.shapes import sizes
-from trt_minimize.report.model import OnnxNode, Stage
+from trt_minimize.report.model import Departure, OnnxNode, Stage
 from trt_minimize.settings import RULES
 
 IsRight = Callable[[Callable[..., Any]], bool]  # it calls a model, and raises what that raises
@@ -104,6 +104,8 @@ class Traits:
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     fp32_option: str | None = None  # the option that lists patterns of modules which its autocast leaves alone
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
+    synchronized: tuple[str, Any] | None = None  # the option that waits for the GPU before and after each engine
+    defaults: tuple[tuple[str, Any], ...] = ()  # of the options that the user has changed
 
 
 class Backend(ABC):
@@ -130,6 +132,10 @@ class Backend(ABC):
     def rewrites(self, source: Source) -> Iterator[Rewrite]:
         """The steps that precede code generation, where the backend has such steps."""
         return iter(())
+
+    def departure(self, build: Callable[[], object]) -> Departure | None:
+        """What goes wrong inside a build that fails, if the backend lets that be seen. Its nodes are tags."""
+        return None
 
     def save(
         self,

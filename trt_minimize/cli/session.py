@@ -166,12 +166,16 @@ class _Log(Progress):
     def step(self, doing: str, done: int = 0, total: int | None = None) -> None:
         if doing != self._doing:
             self._doing = doing
-            print(printable(f"[{time.monotonic() - self._started:6.1f} s] {doing}"), file=self._terminal, flush=True)
+            self._write(doing)
 
     def suspect(self, description: str) -> None:
-        doing = self._doing
-        self.step(f"suspect: {description}")
-        self._doing = doing
+        self._write(f"suspect: {description}")
+
+    def verdict(self, line: str) -> None:
+        self._write(line)
+
+    def _write(self, text: str) -> None:
+        print(printable(f"[{time.monotonic() - self._started:6.1f} s] {text}"), file=self._terminal, flush=True)
 
 
 class _Bars(Progress):
@@ -197,3 +201,7 @@ class _Bars(Progress):
 
     def suspect(self, description: str) -> None:
         self._bars.console.print(Text(printable(f"suspect: {description}"), "yellow"))
+
+    def verdict(self, line: str) -> None:
+        if line.startswith("FAIL"):  # after a match, the report follows at once
+            self._bars.console.print(Text(printable(f"{line} Looking for the cause."), "red"))

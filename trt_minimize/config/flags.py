@@ -97,6 +97,7 @@ GROUPS = {
             multiple=True,
             callback=_profile,
         ),
+        _flag("--sweep", "Also try the ends of each dynamic range, and sizes between."),
         _flag("--cuda-graphs", "Run under capture and replay.", type=click.Choice(CUDA_GRAPH_MODES)),
         _flag("--device", "cpu, cuda or cuda:N. Default: the GPU, if any.", metavar="D"),
     ],

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from trt_minimize.diagnose.conditions import find_conditions
+from trt_minimize.diagnose.departure import find_departures
 from trt_minimize.diagnose.explain import explain
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.fix import find_fix
@@ -22,6 +23,7 @@ def diagnose(inquiry: Inquiry) -> Iterator[Report]:
     """A fuller report after each step that the settings ask for, so that an interrupt keeps the earlier steps."""
     settings, step = inquiry.settings, inquiry.progress.step
     inquiry = inquiry.adding(find_conditions(inquiry))
+    inquiry = inquiry.adding(find_departures(inquiry))
     if settings.compiler.exports:
         inquiry = inquiry.adding(find_onnx_nodes(inquiry))
     yield inquiry.report

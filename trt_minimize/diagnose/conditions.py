@@ -1,11 +1,13 @@
-"""What a culprit needs in order to fail: a write, an input's layout, dynamic shapes or a CUDA graph."""
+"""What a culprit needs in order to fail: a write, an input's layout, dynamic shapes, a CUDA graph or an option."""
 
+from functools import partial
 from typing import Any
 
 from trt_minimize.diagnose.faults import Facts, Inquiry
 from trt_minimize.graph.shapes import show
 from trt_minimize.search.evidence import Suspect
 from trt_minimize.settings import Variant
+from trt_minimize.trial.options import needed_options
 from trt_minimize.trial.oracles import GraphOracle
 
 
@@ -24,6 +26,11 @@ def find_conditions(inquiry: Inquiry) -> Facts:
         if plain and plain.result().status.right:
             how = "it cannot be captured" if suspect.outcome.status.broke else "a replay gives a stale result"
             facts[at] |= {"stage": "cuda_graph", "explanation": f"It is right without a CUDA graph. With one, {how}."}
+    for fault in (each for each in inquiry.faults() if not each.first.drift):
+        build = partial(fault.oracle.probe, fault.first.witness, 0)
+        needed = [name for name, _ in needed_options(inquiry.traits.defaults, build, fault.first.outcome)]
+        for at in fault.indices:
+            facts[at]["needs_options"] = needed
     return facts
 
 

@@ -21,6 +21,7 @@ from trt_minimize.frontend.moving import export, moved_program
 from trt_minimize.frontend.pt2 import load_pt2
 from trt_minimize.graph.layout import floats_as, identical
 from trt_minimize.graph.program import Bounds, Call, boxed
+from trt_minimize.graph.resizing import Axis, Point, inputs_at
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.report.model import OnnxNode
 from trt_minimize.store.tensors import TensorStore
@@ -89,6 +90,13 @@ class Case:
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
         return dict(zip(self.names, pytree.tree_leaves(arguments), strict=True))
+
+    def resized(self, point: Point, axes: Sequence[Axis], cast: bool = False) -> Arguments:
+        """The first sample at other sizes."""
+        leaves, layout = pytree.tree_flatten(self.arguments(self.calls[0], cast))
+        inputs = inputs_at(point, axes, dict(zip(self.names, leaves, strict=True)))
+        arguments: Arguments = pytree.tree_unflatten(inputs.values(), layout)
+        return arguments
 
     def expected(self, call: Call) -> TensorStore:
         return TensorStore(self.folder / f"expected-{call.values}", self.device)

@@ -1,9 +1,9 @@
 """A loaded model and its samples -> the case that gives the verdict, and the two graphs in which faults are sought."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,8 @@ from trt_minimize.graph.original import original_program
 from trt_minimize.graph.precision import Dtypes, narrow_extreme
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import record, store_weights
-from trt_minimize.graph.shapes import Symbols
+from trt_minimize.graph.resizing import Axis, Point, shapes_at
+from trt_minimize.graph.shapes import Symbols, show
 from trt_minimize.registry import Form
 from trt_minimize.report.model import Quantization
 from trt_minimize.settings import Settings
@@ -54,6 +55,8 @@ class Prepared:
     quantization: Quantization | None = None
     reference: torch.dtype | None = None  # of the weights with which PyTorch ran it
     user_nodes: tuple[str, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    resized: Mapping[str, Point] = field(default_factory=dict)  # the samples that were made from `settings.sizes`
 
 
 def lowered_precision(subject: Subject, settings: Settings) -> Settings:
@@ -87,7 +90,12 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     ways = _ways_to_run(subject, device, share)
     if quantization == "loss":
         ways = ((lambda new=new: modelopt.switch_off(new()), saved) for new, saved in ways)  # type: ignore[misc]
-    case, saved, notes = _with_reference(case, ways, samples, stateful, repeat)
+
+    def invent(case: Case) -> dict[str, Arguments]:
+        return {name: case.resized(at, symbols.axes()) for name, at in _named(settings, symbols, case).items()}
+
+    run = partial(run_reference, case, samples=samples, stateful=stateful, repeat=repeat, invent=invent)
+    case, saved, notes = _with_reference(ways, run)
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
     saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
     narrow = _narrow_export(subject, case, settings)
@@ -134,7 +142,15 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         quantization=quantization,
         reference=torch.float32 if subject.given else subject.dtype,
         user_nodes=tuple(calls_of(subject.graph)),
+        axes=symbols.axes(),
+        resized={k: at for k, at in _named(settings, symbols, case).items() if any(k == c.sample for c in case.calls)},
     )
+
+
+def _named(settings: Settings, symbols: Symbols, case: Case) -> dict[str, Point]:
+    """The sizes that a sweep has doubted, each under the shapes that the inputs then have."""
+    shapes = {at: shapes_at(at, symbols.axes(), case.named(case.arguments(case.calls[0]))) for at in settings.sizes}
+    return {", ".join(f"{name} {show(shape)}" for name, shape in its.items()): at for at, its in shapes.items()}
 
 
 def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool, folder: Path) -> Prepared:
@@ -226,16 +242,12 @@ def _ways_to_run(subject: Subject, device: torch.device, share: bool) -> Iterato
 
 
 def _with_reference(
-    case: Case,
-    ways: Iterable[tuple[Callable[[], Any], SavedModel]],
-    samples: list[Sample],
-    stateful: bool,
-    repeat: bool,
+    ways: Iterable[tuple[Callable[[], Any], SavedModel]], run: Callable[[Callable[[], Any]], tuple[Case, list[str]]]
 ) -> tuple[Case, SavedModel, list[str]]:
     refusals = []
     for new_model, saved in ways:
         try:
-            case, notes = run_reference(case, new_model, samples, stateful, repeat)
+            case, notes = run(new_model)
         except CannotRun as refusal:
             refusals.append(refusal)
         else:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -33,11 +33,17 @@ class CannotRun(InputError):
 
 
 def run_reference(
-    case: Case, new_model: Callable[[], Any], samples: Sequence[Sample], stateful: bool, repeat: bool
+    case: Case,
+    new_model: Callable[[], Any],
+    samples: Sequence[Sample],
+    stateful: bool,
+    repeat: bool,
+    invent: Callable[[Case], Mapping[str, Arguments]] = lambda _: {},
 ) -> tuple[Case, list[str]]:
     """`case` with its calls, and notes on them. Each sample reads as arguments on the case's device.
 
     With `repeat`, the samples are called at least twice over. If no two have the same shapes, a varied call ends it.
+    What `invent` makes of the samples is called last, if PyTorch takes it.
     """
     run = _Reference(case, new_model, stateful)
     for sample in samples:
@@ -47,6 +53,8 @@ def run_reference(
             break
     if repeat and len(run.shapes) == len(samples):
         run.call_varied(samples[-1])
+    for name, arguments in invent(replace(case, calls=tuple(run.calls))).items():
+        run.call_invented(name, arguments)
     run.look_back(0)
     case = replace(case, calls=tuple(run.calls), labels=run.labels)
     return case, run.notes + _weaknesses(case)
@@ -106,6 +114,10 @@ class _Reference:
             elif self._stateful or _change(before, results) > _CLEAR_CHANGE:
                 self._keep(sample.name, arguments, results, varied=True)
                 return
+
+    def call_invented(self, name: str, arguments: Arguments) -> None:
+        if not isinstance(results := self._try(arguments, risky=True), Exception):
+            self._keep(name, arguments, results)
 
     def look_back(self, keep: int) -> None:
         while len(self._recent) > keep:

@@ -1,5 +1,6 @@
 """The min, opt and max of every dynamic dimension."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.graph.capture import Capture
 from trt_minimize.graph.program import Bounds
+from trt_minimize.graph.resizing import Axis
 from trt_minimize.settings import Profile, Shape
 
 
@@ -64,6 +66,24 @@ class Symbols:
         """The bounds of each dynamic dimension of a value. Call it after the last `admit`."""
         symbolic = ((dim, size) for dim, size in enumerate(sizes(example)) if not isinstance(size, int))
         return {dim: bounds for dim, size in symbolic if (bounds := self._evaluate(size))}
+
+    def axes(self) -> tuple[Axis, ...]:
+        """Call it after the last `admit`."""
+        dims = defaultdict(list)
+        for name, shape in self._shapes.items():
+            for dim, size in enumerate(shape):
+                for symbol in symbols if len(symbols := getattr(size, "free_symbols", ())) == 1 else ():
+                    number = int(size.subs(symbol, 0))
+                    dims[symbol].append((name, dim, int(size.subs(symbol, 1)) - number, number))
+        return tuple(axis for symbol in dims if (axis := self._axis(symbol, dims[symbol])).low < axis.high)
+
+    def _axis(self, symbol: Any, dims: list[tuple[str, int, int, int]]) -> Axis:
+        (low, _, high), seen = self._profile(symbol), tuple(sample[symbol] for sample in self._seen)
+        if symbol in self._asked[0]:
+            return Axis(tuple(dims), low, high, True, seen)
+        known = self._ranges.get(symbol)
+        low = min(max(low, int(known.lower) if known else 1), *seen)
+        return Axis(tuple(dims), low, high, self._range(symbol)[1] is not None, seen)
 
     def depends_on_data(self, example: Any) -> bool:
         return any(

@@ -56,8 +56,9 @@ _NOT_QUANTIZATION = (
 )
 _ONLY_OWN_BUILD = (
     "Your own build fails, but the exported graph in which culprits are sought is right when it is built. "
-    "Export must have lost the difference. Export the model just as you build it, and hunt that file."
+    "Export may have lost the difference. Export the model just as you build it, and hunt that file."
 )
+_NOT_REPEATED = "Your own build fails only now and then, and no build of the graph in which culprits are sought did."
 _AT_AN_EDGE = "it goes wrong only when the culprit beside it runs in PyTorch"
 
 
@@ -73,7 +74,7 @@ def why_incomplete(report: model.Report, found: Findings, asked: Settings) -> li
     if notes or found.notes:
         return notes
     if found.matched and not report.culprits:
-        return [_ONLY_OWN_BUILD]
+        return [_NOT_REPEATED if found.whole and found.whole.rate else _ONLY_OWN_BUILD]
     return [_UNLIKE] if found.alike is False else []
 
 

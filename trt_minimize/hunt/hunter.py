@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from trt_minimize import torch_private
+from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.frontend.subject import NotExportable
+from trt_minimize.frontend.subject import Given, NotExportable
 from trt_minimize.hunt.loading import OnData, Resources
 from trt_minimize.hunt.observed import Findings
 from trt_minimize.hunt.single import hunt_one
@@ -20,8 +21,8 @@ from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
 from trt_minimize.outcome import Observed
-from trt_minimize.report.merge import as_one
-from trt_minimize.report.model import Entry, Report, Suite
+from trt_minimize.report.merge import FIX_OF_GRAPH, NOTHING_LOWERED, as_one
+from trt_minimize.report.model import Fix, Report, Suite
 from trt_minimize.settings import MAX_CALLS, Settings, stored
 from trt_minimize.task.evaluation import Unrepeatable
 
@@ -56,26 +57,62 @@ class Hunter(Resources):
             except Exception as error:
                 raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
 
-        report = self._by_graph(call, settings, [sample.name for sample in refusal.samples])
+        names, of_graphs = [sample.name for sample in refusal.samples], replace(settings, sweep=False)
+        report = self._by_graph(call, of_graphs, names, scan=False)
+        report.notes += ["--sweep tried no other size, since the model has no declared range."] * settings.sweep
+        if settings.fix and any(each.nodes for each in report.culprits):
+            report.fix = self._fix_across_graphs(refusal, of_graphs, report)
         reason = str(refusal).partition("\n")[0]
         report.notes.insert(0, f"It was hunted as torch.compile splits it, graph by graph, because {reason}")
         return replace(report, settings=stored(settings))
 
-    def _by_graph(self, call: Callable[[], Any], settings: Settings, samples: Sequence[str] = ()) -> Report:
-        """Hunt each graph that `torch.compile` makes while `call` runs."""
+    def _fix_across_graphs(self, refusal: NotExportable, settings: Settings, found: Report) -> Fix | None:
+        """The whole model is built through `torch.compile` as a task is, with the culprits in PyTorch."""
+        given = Given(refusal.module, refusal.samples, [], refusal.code, None, [])
+        try:
+            fix = hunt_task(given, replace(settings, holdout=0), self, lambda *_: found).fix
+        except (InputError, Unrepeatable):
+            return None
+        if fix and fix.verified:
+            found.notes = [note for note in found.notes if FIX_OF_GRAPH not in note]
+        return fix if fix and fix.verified else None
+
+    def _by_graph(
+        self, call: Callable[[], Any], settings: Settings, samples: Sequence[str] = (), scan: bool = True
+    ) -> Report:
+        """Hunt each graph that `torch.compile` makes while `call` runs.
+
+        Without `scan`, all are judged first, and those that match are not searched.
+        """
         self.progress.step("capturing the model with torch.compile")
         folder = Path(tempfile.mkdtemp(dir=self.pool.folder))
         journal = Journal(folder, Settings(), keeps_all=True, max_calls=max(len(samples), MAX_CALLS))
         torch_private.reset_dynamo()
         with observing(journal), torch.no_grad():
             call()
-        findings, hunts = Findings(journal), list[Entry]()
-        options = settings.compiler.small_graphs
-        for plan in itertools.takewhile(lambda _: not self.progress.stopped, map(findings.plan, findings.records)):
-            own = {"route": "compile", "profile": {}, "imports": (*settings.imports, *plan.settings.imports)}
-            chosen = replace(settings, **own, options={**options, **settings.options}, trust_inputs=True)  # type: ignore[arg-type]
-            hunts.append(replace(plan, settings=chosen).run(self.hunt))
+        findings = Findings(journal)
+        plans = [_as_asked(plan, settings) for plan in map(findings.plan, findings.records)]
+        verdict_only = settings.verdict_only or (not scan and len(plans) > 1)
+        going_on = itertools.takewhile(lambda _: not self.progress.stopped, plans)
+        hunts = [
+            replace(plan, settings=replace(plan.settings, verdict_only=verdict_only)).run(self.hunt)
+            for plan in going_on
+        ]
+        for at, entry in enumerate(hunts if verdict_only != settings.verdict_only else ()):
+            is_settled = entry.report and (entry.report.verdict == "pass" or entry.report.message == NOTHING_LOWERED)
+            if not (is_settled or self.progress.stopped):
+                again = plans[at].run(self.hunt)
+                hunts[at] = entry if self.progress.stopped and again.exit_code != 1 else again
         unjudged, notes = journal.notes()
         suite = Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(findings.records))
         settle_unlowered(hunts)
         return as_one(suite, samples)
+
+
+def _as_asked(plan: Plan, settings: Settings) -> Plan:
+    imports, options = (
+        (*settings.imports, *plan.settings.imports),
+        {**settings.compiler.small_graphs, **settings.options},
+    )
+    own = replace(settings, route="compile", profile={}, imports=imports, options=options, trust_inputs=True)
+    return replace(plan, settings=own)

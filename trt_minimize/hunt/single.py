@@ -18,16 +18,20 @@ from trt_minimize.frontend.sources import files_named
 from trt_minimize.frontend.subject import choose_device, input_paths
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.hunt import describe
+from trt_minimize.hunt.causes import MANY_OPS, Cause, Intermittent, option_at_fault
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
 from trt_minimize.hunt.scope import find_scope
+from trt_minimize.hunt.sizes import Swept, swept, with_sizes
 from trt_minimize.hunt.steps import culprit_of_file
 from trt_minimize.hunt.verdict import concluded
 from trt_minimize.outcome import Observed, Outcome, Status
+from trt_minimize.report import wording
 from trt_minimize.report.model import Report, Stats
+from trt_minimize.report.wording import short_op
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
-from trt_minimize.search.findings import without_search
+from trt_minimize.search.findings import standing, without_search
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import PLAIN, Settings, stored
 from trt_minimize.store.log import digest
@@ -52,12 +56,13 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
         shared.guard.check("--save-fix", settings.save_fix)
     try:
         report.environment = versions(choose_device(settings))
-        with loaded(model, inputs, settings, shared, build=not settings.built) as ready:
+        before = swept(model, inputs, settings, shared) if settings.sweep else Swept()
+        with loaded(model, inputs, replace(settings, sizes=before.doubted), shared, build=not settings.built) as ready:
             hunt = _Hunt(ready, shared, observed, started)
             try:
                 hunt.search()
             finally:
-                report = hunt.report(report)
+                report = with_sizes(hunt.report(report), ready.prepared, before)
             for fuller in hunt.diagnose(report, path, [str(each) for each in input_paths(inputs)]):
                 report = fuller
     except (Inconclusive, Stopped) as reason:
@@ -71,13 +76,11 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
             raise
         ended = ended or f"The hunt could not go on, which is a bug in trt-minimize: {summarize(error, 200)}"
     notes = [ended] if ended and report.verdict != "inconclusive" else []
-    if settings.save_fix and report.fix is None:
-        why = {"pass": "there is no fault to fix", "fail": "no culprit was found"}.get(
-            report.verdict, "there is no verdict"
-        )
-        notes.append(f"{settings.save_fix} was not written, since {why}.")
-    if settings.repro and report.verdict == "fail" and not report.culprits:
-        notes.append("No reproducer was written, since no culprit was found.")
+    if not any(each.nodes for each in report.culprits):
+        why = "no node is at fault" if report.culprits else "no culprit was found"
+        unsaved = {"pass": "there is no fault to fix", "fail": why}.get(report.verdict, "there is no verdict")
+        notes += [f"{settings.save_fix} was not written, since {unsaved}."] * bool(settings.save_fix)
+        notes += [f"No reproducer was written, since {why}."] * bool(settings.repro and report.verdict == "fail")
     notes, pool.notes = report.notes + notes + pool.notes, []
     seconds, message = round(time.monotonic() - started, 2), ended if report.verdict == "inconclusive" else ""
     stats = replace(report.stats, builds=pool.builds - builds, seconds=seconds, jobs=pool.size)
@@ -110,11 +113,23 @@ class _Hunt:
         self._searches: list[tuple[GraphOracle, Search]] = []
         self._notes: list[str] = []
         self._fresh_build: Any = None
-        self._stats, self._has_ended, self._is_unlike_file = Stats(), False, False
+        self._cause: Cause | None = None  # one that lies in no node
+        self._stats, self._has_ended, self._is_unlike_file, self._has_rate = Stats(), False, False, False
 
     @property
     def _whole(self) -> Future[Any]:
         return self._ready.runner.submit(direct.whole, PLAIN, True)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether every node is searched, for a fault of the backend."""
+        settings = self._settings
+        is_whole = not (settings.start or settings.end or settings.skip)
+        return (
+            (settings.strategy, settings.level) == ("auto", "aten")
+            and self._prepared.quantization != "loss"
+            and is_whole
+        )
 
     def search(self) -> None:
         settings, oracle = self._settings, _functional_oracle(self._ready)
@@ -131,21 +146,26 @@ class _Hunt:
         if settings.verdict_only or (settings.level != "aten" and classify(self._observed).verdict == "inconclusive"):
             self._has_ended = True
             return
+        if not (self._observed or settings.route):
+            self._whole.add_done_callback(self._announce)
         if oracle:
             self._search_functional(oracle if settings.level == "aten" else self._refined(oracle))
-        if why_not := self._search_original() if self._needs_original() else "":
+        if why_not := self._search_original() if not self._cause and self._needs_original() else "":
             self._notes.append(f"The search of the original graph could not run: {why_not}")
+        if self._is_plain and not (self._cause or any(each.findings.culprits for each in self._found())):
+            self._blame_option([])
         self._has_ended = not why_not
 
     def report(self, blank: Report) -> Report:
         prepared, traits, settings, found = self._prepared, self._ready.traits, self._settings, self._found()
         observed = self._observed or (found[0].findings.whole if found else None)
         by_step = self._script is not None and self._script.has_step and self._fresh_build == "right"
+        found = [] if self._cause else found
         conclusion = classify(
             observed,
             [each.findings for each in found],
             cut_short=not self._has_ended or self._is_unlike_file,
-            by_step=by_step,
+            by_step=by_step or self._cause is not None,
         )
         report = replace(
             blank,
@@ -161,6 +181,8 @@ class _Hunt:
         report = concluded(describe.with_findings(report, found, settings), observed, conclusion)
         if by_step and observed and settings.built:
             report.culprits.append(culprit_of_file(settings, observed))
+        if self._cause:
+            report.culprits, report.fix = [self._cause.culprit], self._cause.fix
         program = found[0].oracle.program if found and settings.level == "aten" else prepared.functional
         if observed and program and (found or not settings.built):
             report.coverage = describe.coverage(program, observed)
@@ -228,13 +250,46 @@ class _Hunt:
         if isinstance(oracle, QuantizationOracle):
             search.attribute_loss(oracle)
         elif settings.strategy == "auto":
-            search.auto(set(scope.nodes) - known_right, scan_rest=True)
+            search.begin(first := set(scope.nodes) - known_right)
+            if self._is_plain and self._looks_elsewhere(search):
+                return
+            search.finish(first, scan_rest=True)
             self._stats.cached = (
                 len(known_right - search.evidence.scanned.keys()) if self._shared.cache.is_lasting else 0
             )
         else:
             self._progress.step(f"{settings.strategy} traversal")
             search.check(traverse(settings, scope.steps, scope.skipped, oracle))
+
+    def _looks_elsewhere(self, search: Search) -> bool:
+        """After the scan: whether the cause lies in no node, or another search has taken this one's place."""
+        whole, evidence = self._whole.result(), search.evidence
+        visible = [each for each in standing(evidence) if each.outcome.visible]
+        ops = [short_op(evidence.topology.families[min(each.nodes)]) for each in visible if each.outcome.status.broke]
+        if len(ops := list(dict.fromkeys(filter(None, ops)))) >= MANY_OPS:
+            self._blame_option(ops)
+        if visible or self._has_rate or not Intermittent.shows_in(whole, self._prepared.case.calls):
+            return self._cause is not None
+        self._progress.step("measuring how often it fails")
+        self._observed, self._has_rate = self._observed or whole, True
+        self._cause = (intermittent := Intermittent(self._ready, whole)).cause()
+        self._notes += [] if self._cause else [intermittent.rate]
+        if not self._cause and (longer := intermittent.for_search()) and (oracle := _functional_oracle(longer)):
+            self._ready, self._prepared, self._searches = longer, longer.prepared, []
+            self._search_functional(oracle)
+            return True
+        return self._cause is not None
+
+    def _blame_option(self, ops: list[str]) -> None:
+        if (whole := self._whole.result()).status.failed and not (whole.rate or whole.status is Status.TIMEOUT):
+            self._observed = self._observed or whole
+            self._cause = option_at_fault(self._ready, whole, ops)
+
+    def _announce(self, whole: Future[Outcome]) -> None:
+        if not (whole.cancelled() or whole.exception()):
+            report = Report(settings=stored(self._settings), quantization=self._prepared.quantization)
+            if (report := concluded(report, without_search(whole.result()))).verdict != "inconclusive":
+                self._progress.verdict(wording.verdict(report))
 
     def _cache_keys(self, oracle: GraphOracle) -> dict[int, str]:
         """A script's graph that is compiled again for other shapes likely has the same culprits."""

@@ -64,7 +64,8 @@ def _check(settings: Settings, shared: Resources) -> None:
     if settings.is_of_nodes or shared.hooks != Hooks():
         raise InputError(
             "a hunt on a task, on labels or on a stream of samples chooses its own nodes and makes its own builds.\n"
-            "Drop --start, --end, --skip, --strategy, --level and --cuda-graphs, and any lower_fn or compare_fn."
+            "Drop --start, --end, --skip, --strategy, --level, --sweep and --cuda-graphs, and any lower_fn or "
+            "compare_fn."
         )
 
 

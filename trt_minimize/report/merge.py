@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trt_minimize.report.model import Coverage, Culprit, Fix, Report, Stats, Suite
+from trt_minimize.report.wording import listed_graphs
 
 NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
+FIX_OF_GRAPH = "a verified fix is to"
 _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
 
 
@@ -43,17 +45,15 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
             reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0)
         )
     last = max((script_call(sample) or 0 for report in reports for sample in report.calls), default=0)
+    fix, said = _one_fix(reports) if suite.script else None, dict[str, list[str]]()
+    for graph, each in named:
+        unjudged = each.message if each.verdict == "inconclusive" and each is not leading else ""
+        own = None if fix else each.fix
+        mended = f"{FIX_OF_GRAPH if own.verified else 'no fix:'} {own.description}" if own else ""
+        for note in filter(None, (unjudged, *each.notes, each.regression, mended)):
+            said.setdefault(note, []).append(graph)
     notes = [
-        f"{graph}: {each.message}" for graph, each in named if each.verdict == "inconclusive" and each is not leading
-    ]
-    common = [note for note in leading.notes if all(note in each.notes for each in reports)]
-    own = ((graph, note) for graph, each in named for note in (*each.notes, each.regression))
-    notes += [*common, *(f"{graph}: {note}" for graph, note in own if note and note not in common)]
-    fix = _one_fix(reports) if suite.script else None
-    notes += [
-        f"{graph}: {'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
-        for graph, each in named
-        if each.fix and not fix
+        note if len(set(graphs)) == len(named) else f"{listed_graphs(graphs)}: {note}" for note, graphs in said.items()
     ]
     references = {each.compared_with for each in reports}
     complete = all(each.complete for each in reports) and bool(reports) and not suite.partial
@@ -85,6 +85,7 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
             sum(each.coverage.lowered for each in reports),
             [node for each in reports for node in each.coverage.in_pytorch],
         ),
+        sizes=[],
         samples=list(samples),
         calls=list(samples) or [f"call {at}" for at in range(1, last + 1)],
         stats=Stats(

@@ -29,6 +29,7 @@ Stage = Literal[
     "optimizer",
     "parser",
     "built_file",
+    "option",
 ]
 
 
@@ -79,6 +80,17 @@ class Descent:
 
 
 @dataclass
+class Departure:
+    """The node that first has another dtype or shape than in PyTorch, and the one that then fails."""
+
+    node: str
+    of: Literal["dtype", "shape"]
+    got: str
+    expected: str
+    rejected_by: str = ""
+
+
+@dataclass
 class Repro:
     folder: str
     verified: bool  # it was run in a new process, and exited 1
@@ -100,6 +112,8 @@ class Culprit:
     failure_rate: float | None = None
     static_cut: bool = False
     needs_dynamic: bool | None = None
+    needs_options: list[str] = field(default_factory=list)  # it is right with the defaults in place of the user's
+    departure: Departure | None = None
     stage: Stage | None = None
     lowering_pass: str | None = None
     explanation: str = ""
@@ -121,10 +135,15 @@ class Culprit:
     @property
     def fault(self) -> tuple[object, ...]:
         """Equal for repeats of one fault, such as the same op in every layer."""
+        return *self.fault_in_any_graph, self.needs_dynamic if self.kind != "quantization" else None
+
+    @property
+    def fault_in_any_graph(self) -> tuple[object, ...]:
+        """A graph with fixed shapes cannot tell whether a fault needs dynamic ones."""
         if self.kind == "quantization":
             return (self.kind,)
         ops = () if self.is_of_modules else tuple(node.op for node in self.nodes)
-        return self.kind, ops, self.error and self.error.metric, self.needs_dynamic, self.stage
+        return self.kind, ops, self.error and self.error.metric, self.stage
 
 
 @dataclass
@@ -186,6 +205,17 @@ class Coverage:
 
 
 @dataclass
+class Sizes:
+    """One size of the inputs that may vary, under the first dimension that has it."""
+
+    input: str
+    dim: int
+    low: int
+    high: int | None  # None if it has no declared bound
+    tried: list[int] = field(default_factory=list)
+
+
+@dataclass
 class GraphNode:
     """One node of the whole graph, with its error when it was lowered alone."""
 
@@ -241,6 +271,8 @@ class Report:
     model: str = ""
     samples: list[str] = field(default_factory=list)
     calls: list[str] = field(default_factory=list)  # the sample of each
+    sizes: list[Sizes] = field(default_factory=list)
+    smallest_failing_shape: str | None = None  # of those that --sweep tried
     tolerance_rules: list[str] = field(default_factory=list)  # those that changed some result
     settings: dict[str, Any] = field(default_factory=dict)
     stats: Stats = field(default_factory=Stats)

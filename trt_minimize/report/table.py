@@ -3,6 +3,8 @@
 import io
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import IO
 
 from rich import box
@@ -11,7 +13,7 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from trt_minimize.report import wording
+from trt_minimize.report import brief, wording
 from trt_minimize.report.merge import as_one
 from trt_minimize.report.model import Report, Suite
 
@@ -45,8 +47,12 @@ def _show(result: Report | Suite, console: Console) -> None:
         return
     overview = Table("Graph" if result.script else "Hunt", "Result", "Exit", box=box.SIMPLE_HEAD)
     if result.script:  # one program: its faults are shown once, however many graphs hold them
-        for entry in result.hunts:
+        many = len(result.hunts) > brief.MOST_ROWS
+        passing = [entry for entry in result.hunts if many and entry.report and entry.report.verdict == "pass"]
+        for entry in (entry for entry in result.hunts if entry not in passing):
             overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
+        if passing:
+            overview.add_row(wording.plural(len(passing), "graph"), "pass", "0")
         _show_report(as_one(result), console, overview if len(result.hunts) > 1 else None)
         return
     for entry in result.hunts:
@@ -64,7 +70,8 @@ def _show(result: Report | Suite, console: Console) -> None:
 def _show_report(report: Report, console: Console, graphs: Table | None = None) -> None:
     """The verdict, then each fault's place and cause, then the rest, and last the thing to do next."""
     _say(console, wording.verdict(report), _STYLES[report.verdict])
-    for title, rows in wording.sections(report):
+    for title, every_row in wording.sections(report, brief.causes):
+        rows, rest = brief.first_of(every_row, brief.MOST_ROWS, "faults")
         are_culprits = rows[0].culprits[0] in report.culprits
         console.print()
         if not are_culprits:
@@ -74,9 +81,12 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
             for line, style in (*((line, "cyan") for line in row.code), *((line, "") for line in row.details)):
                 _say(console, f"  {line}", style)
         console.print(_table(rows))
+        for line in rest:
+            _say(console, line)
     if graphs:
         console.print(graphs)
-    for line in (*wording.summary(report), wording.effort(report)):
+    notes, rest = brief.first_of(report.notes, brief.MOST_NOTES, "notes")
+    for line in (*wording.summary(replace(report, notes=list(notes))), *rest, wording.effort(report)):
         _say(console, line)
     if report.fix:
         console.print()
@@ -91,7 +101,7 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
         _say(console, step, "bold")
 
 
-def _table(rows: list[wording.Row]) -> Table:
+def _table(rows: Sequence[wording.Row]) -> Table:
     table = Table(box=box.ROUNDED, show_lines=True)
     used = [at for at in range(len(wording.HEADINGS)) if any(row.cells[at] for row in rows)]
     for at in used:

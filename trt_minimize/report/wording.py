@@ -6,11 +6,12 @@ import re
 import textwrap
 import unicodedata
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from trt_minimize import registry
 from trt_minimize.outcome import signature
-from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, faults, worst_of
+from trt_minimize.report.model import Culprit, Entry, Error, Fix, Node, Report, Sizes, faults, worst_of
 from trt_minimize.settings import HOLDOUT
 
 HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
@@ -23,6 +24,7 @@ _KINDS = {
     "drift": ("need", "more precision"),
     "quantization": ("lose", "too much to quantization"),
 }
+EXACT_TIE = "chooses among values that are exactly equal"
 _FAULTS = ("wrong_value", "build_error", "crash", "timeout")
 _STEPS = {
     "refit": "The build goes wrong when it is refitted",
@@ -36,6 +38,7 @@ _STEPS = {
     "cuda_graph": "The build goes wrong under CUDA graphs",
     "runtime": "The build goes wrong under a setting of the runtime",
     "built_file": "The built file is not what the model builds to",
+    "option": "A compile option makes the build go wrong",
 }
 _REFERENCES = {
     "function": "your own uncompiled code",
@@ -110,20 +113,17 @@ def _status(culprit: Culprit) -> str:
     return "worse" if culprit.worse else culprit.status or ""
 
 
-def sections(report: Report) -> list[tuple[str, list[Row]]]:
+def sections(
+    report: Report, grouped: Callable[[list[Culprit]], list[list[Culprit]]] = faults
+) -> list[tuple[str, list[Row]]]:
     titled = (
         ("Culprits", report.culprits),
         ("Latent faults: these nodes are wrong, but the model's outputs do not show it", report.latent),
         (_RANKED if report.parts and report.ranking else _SUSPECTS, report.suspects),
         ("Fixed since the baseline", report.fixed or []),
     )
-    return [
-        (title, [_row(group, report) for group in _groups(title, culprits)]) for title, culprits in titled if culprits
-    ]
-
-
-def _groups(title: str, culprits: list[Culprit]) -> list[list[Culprit]]:
-    return [[each] for each in culprits] if title is _RANKED else faults(culprits)
+    listed = ((title, [[c] for c in culprits] if title is _RANKED else grouped(culprits)) for title, culprits in titled)
+    return [(title, [_row(group, report) for group in groups]) for title, groups in listed if groups]
 
 
 def _row(group: list[Culprit], report: Report) -> Row:
@@ -133,7 +133,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
     nodes = [node for culprit in group for node in culprit.nodes]
     most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
     names = _span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
-    ops = list(dict.fromkeys(short_op(node.op) for node in (nodes if first.is_of_modules else first.nodes)))
+    ops = list(dict.fromkeys(short_op(node.op) for node in nodes))
     marks = ["flaky" if first.flaky else "", _status(first)]
     modules = list(filter(None, map(_module, nodes)))
     places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
@@ -152,6 +152,10 @@ def _row(group: list[Culprit], report: Report) -> Row:
         where = f" from {modules[0]} to {modules[-1]}"
     status = _STATUSES.get(marks[-1], "")
     headline = f"{_span(first.nodes)}{where} {_does(first, len({node.name for node in first.nodes}))}.{status}"
+    if len({each.fault_in_any_graph for each in group}) > 1:
+        headline = (
+            f"{_span(first.nodes)} and {plural(len(group) - 1, 'other culprit')} {_does(first, 2)} alike.{status}"
+        )
     if first.is_of_modules:
         subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
         headline = f"{subject} {_does(first, len(nodes))}.{status}"
@@ -161,6 +165,7 @@ def _row(group: list[Culprit], report: Report) -> Row:
             f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric.{status} "
             "The table shows what one layer costs when no other is quantized."
         )
+    nodes.sort(key=lambda node: not (first.departure and node.name == first.departure.node))
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
     code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
     return Row(group, cells, headline, code, _details(group, report))
@@ -184,6 +189,8 @@ def _module(node: Node) -> str:
 
 def _does(culprit: Culprit, count: int) -> str:
     verb, rest = ("failed", "in the baseline") if culprit.status == "fixed" else _KINDS[culprit.kind]
+    if EXACT_TIE in culprit.message and culprit.status != "fixed":
+        verb, rest = "break", "an exact tie in another way than PyTorch, which no precision can mend"
     several = count > 1 or culprit.status == "fixed"
     return f"{verb}{'' if several else 's'} {rest}"
 
@@ -256,26 +263,24 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
         )
     if first.kind == "drift" and not first.message and first not in report.suspects:
         lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
-    if first.stage:
-        lines.append(f"Cause: {first.explanation}")
-    if first.descent and first.descent.result in ("primitive", "decomposed_form_is_right"):
-        lines.append(first.descent.detail)
+    lines += dict.fromkeys(line for repeats in faults(group) for line in _diagnosis(repeats[0]))
     if first.added_copy:
         lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
-    if first.failure_rate is not None:
+    if first.failure_rate is not None and first.nodes:
         lines.append(f"It is flaky: it failed in {first.failure_rate:.0%} of the tries.")
     if len(report.samples) > 1 and first.samples and first.kind != "quantization":
         exposing = list(dict.fromkeys(name for each in group for name in each.samples))
         lines.append(f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}.")
-    if graphs := dict.fromkeys(each.graph for each in group if each.graph):
-        lines.append(f"It is in {', '.join(graphs)}.")
-    if (call := min((each.first_call or 1 for each in group), default=1)) > 1 and report.calls:
+    if graphs := listed_graphs(each.graph for each in group):
+        lines.append(f"It is in {graphs}.")
+    call = min((each.first_call or 1 for each in group), default=1)
+    if call > 1 and report.calls and not report.smallest_failing_shape:
         lines.append(f"It first goes wrong in {_call(report, call)}.")
-    if first.needs_dynamic:
+    if all(each.needs_dynamic for each in group):
         lines.append("It goes wrong only with dynamic shapes. With fixed shapes it is right.")
     if first.static_cut:
         lines.append("It was tested with fixed shapes only, since it cannot be exported alone with dynamic ones.")
-    if repro := first.repro:
+    for repro in filter(None, (repeats[0].repro for repeats in faults(group))):
         shows = (
             "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
         )
@@ -283,6 +288,25 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
         held += [f"copies of your files ({', '.join(repro.copied)})"] * bool(repro.copied)
         lines.append(f"The reproducer in {repro.folder} {shows}. It holds {' and '.join(held) or 'none of your data'}.")
     return lines
+
+
+def _diagnosis(culprit: Culprit) -> list[str]:
+    lines = []
+    if it := culprit.departure:
+        lines.append(
+            f"{it.node} gives the {it.of} {it.got} where PyTorch gives {it.expected}, and {it.rejected_by} then fails."
+        )
+    if culprit.stage:
+        lines.append(f"Cause: {culprit.explanation}")
+    if culprit.descent and culprit.descent.result in ("primitive", "decomposed_form_is_right"):
+        lines.append(culprit.descent.detail)
+    if culprit.needs_options and culprit.nodes:
+        lines.append(f"It needs your setting of {' and '.join(culprit.needs_options)}, and is right with the defaults.")
+    return lines
+
+
+def listed_graphs(graphs: Iterable[str]) -> str:
+    return folded(list(graphs), most=None).replace("\n", ", ")
 
 
 def _call(report: Report, number: int) -> str:
@@ -323,7 +347,7 @@ def _verdict(report: Report) -> str:
 
 def summary(report: Report) -> list[str]:
     """The lines that follow the faults."""
-    lines = []
+    lines = [_tried(each, bool(report.settings.get("sweep"))) for each in report.sizes if report.verdict == "pass"]
     if report.cosine is not None and _cosine_tells(report):
         against = f" to PyTorch's outputs in {report.reference}" if report.reference else ""
         lines.append(f"The cosine similarity{against} is {report.cosine:.6f}.")
@@ -369,7 +393,11 @@ def summary(report: Report) -> list[str]:
                 else "The search was stopped before it had confirmed a culprit."
             )
             lines.append(found if report.culprits else nothing)
-        if report.first_call and not report.parts and (report.first_call > 1 or len(report.samples) != 1):
+        if report.smallest_failing_shape:
+            lines.append(
+                f"Your samples are right. The smallest shape that went wrong is {report.smallest_failing_shape}."
+            )
+        elif report.first_call and not report.parts and (report.first_call > 1 or len(report.samples) != 1):
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:
             lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")
@@ -394,7 +422,8 @@ def summary(report: Report) -> list[str]:
             f"{coverage.lowered} of {plural(coverage.nodes, 'node')} ran in {backend_name(report)}"
             + (f"; PyTorch ran {left}." if left else ".")
         )
-    shown = report.unscanned[:5] if report.verdict == "fail" else []
+    reasons = {signature("build_error", each.reason): each for each in reversed(report.unscanned)}
+    shown = [each for each in report.unscanned if each in reasons.values()][:3] if report.verdict == "fail" else []
     lines += (f"{_span(each.nodes)} could not be tested alone: {each.reason}" for each in shown)
     if rest := len(report.unscanned) - len(shown):
         lines.append(
@@ -403,6 +432,15 @@ def summary(report: Report) -> list[str]:
     if rules := [_RULES.get(rule, rule) for rule in report.tolerance_rules]:
         lines.append(f"The comparison took into account {' and '.join(rules)}.")
     return lines + [f"Note: {note}" for note in report.notes]
+
+
+def _tried(sizes: Sizes, has_swept: bool) -> str:
+    span = f"be {sizes.low} or more" if sizes.high is None else f"be {sizes.low} to {sizes.high}"
+    tried = ", ".join(map(str, sizes.tried))
+    if sizes.high is not None and len(sizes.tried) > sizes.high - sizes.low:
+        return f"Dimension {sizes.dim} of {sizes.input} may {span}, and each size was tried."
+    more = "" if has_swept else " --sweep tries more."
+    return f"Dimension {sizes.dim} of {sizes.input} may {span}, and was tried at {tried}.{more}"
 
 
 def _cosine_tells(report: Report) -> bool:
@@ -459,8 +497,8 @@ def describe_fix(report: Report) -> list[str]:
     if fix.changes.parts:
         lines += [*_scores(fix), before]
     else:
-        share = fix.lowered_share or 0
         lines.append(f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}")
+    if (share := fix.lowered_share) is not None:
         lines.append(
             f"{'All' if share == 1 else f'{min(share, 0.99):.0%} of the'} nodes still run in {backend_name(report)}"
             + (f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32." if fix.fp32_share else ".")

@@ -51,7 +51,14 @@ class Search:
 
         With `first`, only those nodes are scanned; and the others, with `scan_rest`, if those do not explain it all.
         """
+        self.begin(first)
+        self.finish(first, scan_rest)
+
+    def begin(self, first: Collection[int] | None) -> None:
+        """The part of `auto` that ends with the verdict."""
         self._scan([node for node in self._scope if first is None or node in first])
+
+    def finish(self, first: Collection[int] | None, scan_rest: bool) -> None:
         if rest := [node for node in self._scope if scan_rest and node not in self.evidence.scanned]:
             self._settle(search_on=False)
             if first and not self._is_settled() and (together := self._asker.ask("probe", frozenset(first))).visible:

@@ -109,3 +109,6 @@ class Progress:
 
     def suspect(self, description: str) -> None:
         pass
+
+    def verdict(self, line: str) -> None:
+        """It may come from any thread."""

@@ -1,5 +1,6 @@
 """Trials that call a lowered model as its user would, and compare what they would see with the reference."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -25,11 +26,12 @@ from trt_minimize.outcome import Agreement, Gap, Outcome, Status
 from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.store.log import digest
-from trt_minimize.trial.context import Context
+from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.score import Score, make_calls
 
 Results = dict[str, Tensor]  # of one call, by their labels
 USERS, SHIPPED = "users", "shipped"  # the names under which the results of the user's own build and file are kept
+_REPEATS, _REPEAT_SECONDS = 32, 1.0
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Model:
 
 def whole(context: Context, variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The user's own build, called as they call it. It gives the verdict."""
-    outcome = run_model(context, partial(users_build, context, variant), USERS if keep else None)[0]
-    return replace(outcome, basis="build")
+    build, name = partial(users_build, context, variant), USERS if keep else None
+    return replace(run_model(context, build, name, insist=keep)[0], basis="build")
 
 
 def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
@@ -103,15 +105,23 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
     )
 
 
-def run_model(context: Context, build: Callable[[], Model], keep: str | None = None) -> tuple[Outcome, Model | None]:
-    """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built."""
+def run_model(
+    context: Context, build: Callable[[], Model], keep: str | None = None, insist: bool = False
+) -> tuple[Outcome, Model | None]:
+    """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built.
+
+    Where engines and PyTorch take turns, they may race. To `insist` is to call such a model again for a while.
+    """
     calls = _Calls(context, build, keep)
     if broken := make_calls(context.case.calls, calls.make):
         return broken, None
     calls.look_back(0)
     assert calls.model
     compiled, left = calls.model.coverage()
-    return replace(calls.score.outcome(compiled), left=left, agreement=calls.agreement), calls.model
+    outcome = calls.score.outcome(compiled)
+    if insist and left and outcome.status is Status.MATCH and not context.settings.metrics:
+        outcome = calls.repeat() or outcome
+    return replace(outcome, left=left, agreement=calls.agreement), calls.model
 
 
 def judge_results(context: Context, results: Iterable[tuple[int, Results]]) -> Outcome:
@@ -154,6 +164,21 @@ class _Calls:
             self._measure({label: (expected[label], got[label]) for label in outputs_among(expected)})
         self._recent.append((index, live, {label: live[label].clone() for label in outputs_among(live)}))
         self.look_back(LATER_CALLS)
+
+    def repeat(self) -> Outcome | None:
+        """Make a call that was already a repeat again and again. Gives the failure, if one comes."""
+        calls, deadline = self._case.calls, time.monotonic() + _REPEAT_SECONDS
+        repeats = [at for at, call in enumerate(calls) if any(call.values == each.values for each in calls[:at])]
+        for count in range(1, 1 + _REPEATS * bool(repeats)):
+            try:
+                self.make(repeats[0], calls[repeats[0]])
+            except Failed as failed:
+                return replace(failed.outcome, calls=(repeats[0],), rate=(1, len(calls) + count))
+            if (outcome := self.score.outcome(lowered=True)).status.failed:
+                return replace(outcome, rate=(1, len(calls) + count))
+            if time.monotonic() > deadline:
+                break
+        return None
 
     def look_back(self, keep: int) -> None:
         """Compare earlier outputs again: a later call may have overwritten them."""

@@ -13,6 +13,7 @@ from trt_minimize.graph.ir import Node, call, execute, preferring
 from trt_minimize.graph.program import Call
 from trt_minimize.graph.record import exactly
 from trt_minimize.judge import ties
+from trt_minimize.report.wording import EXACT_TIE
 from trt_minimize.trial.context import Context
 
 _SIMULATIONS, _MOST_SOURCES = 3, 6
@@ -133,7 +134,7 @@ class _Simulation:
             margin = ordered.sort(descending=not smallest).values[..., :kept].diff().abs().min()
         name, size = self._program.origins[node.name].name, rms(keys.nan_to_num(0, 0, 0))
         if not margin:
-            return f"{name} chooses among values that are exactly equal, and this build takes other ones than PyTorch."
+            return f"{name} {EXACT_TIE}, and this build takes other ones than PyTorch."
         return f"Rounding flips a near tie in {name}: its margin is {margin:.2g}, among values of about {size:.2g}."
 
     def _is_choice(self, node: Node) -> bool:

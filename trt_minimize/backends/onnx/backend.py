@@ -49,6 +49,7 @@ class Onnx(Exporter):
             | {"compile_options": self._options},
             call=onnx_options.as_code,
             remedies=tuple((name, value) for name, value in remedies.items() if self._options.get(name) != value),
+            defaults=tuple((k, v) for k, v in onnx_options.DEFAULTS.items() if self._options.get(k, v) != v),
         )
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:

@@ -16,6 +16,15 @@ TENSORRT: Mapping[str, Any] = {
     "version_compatible": bool,
     "hardware_compatible": bool,
 }
+DEFAULTS: Mapping[str, Any] = {
+    "opset_version": None,
+    "dynamo": True,
+    "optimize": True,
+    "graph_optimization_level": "all",
+    "optimization_level": 3,
+    "workspace_size": 0,
+    "max_aux_streams": -1,
+} | dict.fromkeys((name for name, kind in TENSORRT.items() if kind is bool), False)
 _WEAK_TYPING = ("fp16", "bf16", "int8", "enabled_precisions")
 
 

@@ -57,7 +57,7 @@ def for_onnx_runtime(options: Mapping[str, Any]) -> Snippet:
 
 
 def for_tensorrt(options: Mapping[str, Any]) -> Snippet:
-    parts = inspect.getsource(logger), _from(engine_file, "_DTYPES ="), _from(builder, "Range =")
+    parts = inspect.getsource(logger), _from(engine_file, "DTYPES ="), _from(builder, "Range =")
     imports = (*GUARD_IMPORTS, "import importlib", "from functools import cache")
     own = Snippet(imports, (), as_guard(), "\n\n".join(["Inconclusive = RuntimeError\n", *parts]))
     variable = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if engine_file.library().__name__ == "tensorrt_rtx" else ""

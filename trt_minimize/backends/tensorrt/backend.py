@@ -22,10 +22,12 @@ from trt_minimize.backends.tensorrt import internals
 from trt_minimize.backends.tensorrt import options as trt_options
 from trt_minimize.backends.tensorrt.compile_route import compile_lazily
 from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, leaving_to_pytorch, left_to_pytorch
+from trt_minimize.backends.tensorrt.departure import find_departure
 from trt_minimize.backends.tensorrt.messages import GUARD_IMPORTS, as_guard, tensorrt_errors
 from trt_minimize.errors import Inconclusive, summarize
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import tag_of
+from trt_minimize.report.model import Departure
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import dynamo_backend, pytree
 
@@ -33,6 +35,11 @@ _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc":
 _IMPORTS = (*GUARD_IMPORTS, "import torch_tensorrt")
 _ENGINE_CACHE = ("cache_built_engines", "reuse_cached_engines", "engine_cache_dir", "custom_engine_cache")
 _FP32_OPTION = "autocast_excluded_nodes"
+_SYNCHRONIZED = "synchronize streams"  # an option of ours
+_SYNCHRONIZING = """
+for part in compiled.children():
+    part.register_forward_pre_hook(lambda *_: torch.cuda.synchronize())
+    part.register_forward_hook(lambda *_: torch.cuda.synchronize())"""
 _NOT_OPTIONS = {"exported_program", "inputs", "arg_inputs", "kwarg_inputs", "kwargs", "device"}
 _FALLS_BACK = "Under torch.compile, Torch-TensorRT may hide this failure and run the graph in PyTorch."
 _INSTALL = "`pip install torch-tensorrt` or `pip install torch-tensorrt-rtx`, in the version that matches torch"
@@ -84,6 +91,8 @@ class TensorRT(Backend):
             exclusion_option="torch_executed_ops",
             fp32_option=_FP32_OPTION if effective.get("enable_autocast") and settings.route != "compile" else None,
             other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
+            synchronized=None if settings.route == "compile" else (_SYNCHRONIZED, True),
+            defaults=trt_options.defaults_of(given, self._defaults),
         )
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
@@ -107,6 +116,9 @@ class TensorRT(Backend):
 
     def just_in_time(self, function: Callable[..., Any]) -> Lowered:
         return compile_lazily(function, self._merged({}), ())
+
+    def departure(self, build: Callable[[], object]) -> Departure | None:
+        return find_departure(build)
 
     def _for_cut(self, source: Source) -> dict[str, Any]:
         """Options that must change to mean in a cut what they mean in the user's program."""
@@ -141,8 +153,11 @@ class TensorRT(Backend):
     def _compile(
         self, program: ExportedProgram, inputs: Mapping[str, Any], options: Mapping[str, Any], cuda_graphs: str | None
     ) -> Lowered:
+        own = {name: value for name, value in options.items() if name != _SYNCHRONIZED}
         with tensorrt_errors(), inheriting_tags(), torch.cuda.device(self._device):
-            module = self._trt.dynamo.compile(program, **inputs, **options)
+            module = self._trt.dynamo.compile(program, **inputs, **own)
+        if options.get(_SYNCHRONIZED):
+            exec(_SYNCHRONIZING, {"compiled": module, "torch": torch})  # the very code that a fix prints
         run = tensorrt_errors(running=True)(self._replayed(module, cuda_graphs) if cuda_graphs else module.__call__)
         return Lowered(run, has_engine(module), left_to_pytorch(module))
 
@@ -261,8 +276,9 @@ class TensorRT(Backend):
 
 
 def _as_code(options: Mapping[str, Any]) -> str:
-    arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
-    return f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
+    arguments = ", ".join(f"{key}={value!r}" for key, value in options.items() if key != _SYNCHRONIZED)
+    call = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
+    return call + _SYNCHRONIZING * (_SYNCHRONIZED in options)
 
 
 def _uncached(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
 from trt_minimize.errors import Inconclusive
 
-_DTYPES = {
+DTYPES = {
     "FLOAT": torch.float32,
     "HALF": torch.float16,
     "BF16": torch.bfloat16,
@@ -84,7 +84,7 @@ class Engine:
         return list(zip(low, high, strict=True))
 
     def _dtype(self, name: str) -> torch.dtype:
-        return _DTYPES[self._engine.get_tensor_dtype(name).name]
+        return DTYPES[self._engine.get_tensor_dtype(name).name]
 
 
 def _allocator(trt: Any) -> Any:

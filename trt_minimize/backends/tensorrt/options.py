@@ -1,5 +1,6 @@
 """Compile options as a command line gives them -> as Torch-TensorRT takes them. Imports no `torch_tensorrt`."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ _COLLECTIONS = (
     "disabled_constant_fold_exclusions",
 )
 _WEAK_TYPING = ("enabled_precisions", "use_explicit_typing")
+_KEPT = re.compile("min_block_size|torch_executed_|use_python_runtime|pass_through|.*cache")
 _INSTEAD = (
     "For mixed precision, pass --option enable_autocast=true --option autocast_low_precision_type=fp16. "
     "To cast the whole model, pass --precision fp16."
@@ -43,6 +45,12 @@ def checked(options: Mapping[str, Any], defaults: Mapping[str, Any], version: Ve
     for why in ignored(options, version):
         raise InputError(f"{why}\n{_INSTEAD}")
     return {name: value for name, value in options.items() if name in defaults}
+
+
+def defaults_of(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """For the options that change how a node is built, and not whether it is, or where its engine is kept."""
+    plain = {k: v for k, v in defaults.items() if isinstance(v, int | float | str | None) and not _KEPT.match(k)}
+    return tuple((name, plain[name]) for name, value in options.items() if name in plain and value != plain[name])
 
 
 def ignored(options: Mapping[str, Any], version: Version) -> list[str]:

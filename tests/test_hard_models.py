@@ -1,0 +1,145 @@
+"""Causes that lie in no node, the dynamic range, and long reports. Every fault is planted."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import trt_minimize
+from support import chain, hunt, planted, run, save
+from trt_minimize.backends.generic import PlugIn
+
+ORT = "--backend", "onnxruntime"
+
+
+def racing(gm, example_inputs, options=None):
+    """Planted: a graph with a `tanh` is wrong in one call of ten, and the whole model in its second call too."""
+    calls = itertools.count(1)
+    is_faulty = "aten.tanh" in gm.code and not (options or {}).get("synchronized")
+
+    def call(*inputs):
+        at = next(calls)
+        is_whole = "aten.sin" in gm.code and "aten.neg" in gm.code and "_of_" not in gm.code
+        return [x * 2 if is_faulty and (at % 10 == 0 or (at == 2 and is_whole)) else x for x in gm(*inputs)]
+
+    return call
+
+
+def test_rare_fault_is_measured_and_then_searched_with_enough_calls():
+    result = hunt(chain, "--backend", "test_hard_models:racing").found("tanh")
+    assert "was wrong in 10 of 96 calls" in result.out and "lost the difference" not in result.out
+
+
+def test_race_that_synchronizing_removes_blames_no_node(monkeypatch):
+    def opened(self, settings, _init=PlugIn.__init__):
+        _init(self, settings)
+        self.traits = replace(self.traits, synchronized=("synchronized", True))
+
+    monkeypatch.setattr(PlugIn, "__init__", opened)
+    result = hunt(chain, "--backend", "test_hard_models:racing", "--fix").found([])
+    assert (result.field("stage"), result.field("failure_rate")) == (["runtime"], [10 / 96])
+    assert result.report["fix"]["changes"]["options"] == {"synchronized": True}
+
+
+def test_option_that_breaks_many_ops_is_the_culprit(monkeypatch):
+    def export(program, *args, _export=torch.onnx.export, **options):
+        if options.get("opset_version") == 19 and any(f"aten.{op}." in str(program) for op in ("sin", "tanh", "exp")):
+            raise RuntimeError("planted: not in this opset")
+        return _export(program, *args, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", export)
+    flags = "--option", "opset=19", "--option", "optimize=False", "--fix"
+    result = hunt(lambda x: x.sin().tanh().exp(), *ORT, *flags).found([], kind="build_error")
+    assert (result.field("stage"), result.field("needs_options")) == (["option"], [["opset_version"]])
+    assert "opset_version=19" in result.out and result.report["fix"]["verified"] and not result.report["suspects"]
+
+
+def at_sizes(gm, example_inputs, options=None):
+    """Planted: `tanh` is wrong, or raises, from `rows` rows on."""
+
+    def tanh(x):
+        if len(x) >= options["rows"] and options.get("raises"):
+            raise RuntimeError("planted: too many rows")
+        return x.tanh() * (1.5 if len(x) >= options["rows"] else 1)
+
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+        node.target = tanh
+    return torch.fx.Interpreter(gm).run
+
+
+def dynamic(function, *inputs, most=100):
+    return save(function, *inputs, dynamic_shapes=[({0: Dim("rows", min=1, max=most)},) * len(inputs)])
+
+
+@pytest.mark.parametrize("kind", ["wrong_value", "build_error"])
+def test_sweep_finds_the_smallest_failing_shape(kind):
+    flags = "--backend", "test_hard_models:at_sizes", "--option=rows=41", f"--option=raises={kind == 'build_error'}"
+    files = dynamic(chain, torch.randn(4, 8))
+    assert "may be 1 to 100, and was tried at 4. --sweep" in run(*files, *flags).passed().out
+    result = run(*files, *flags, "--sweep").found("tanh", kind=kind)
+    assert result.report["smallest_failing_shape"] == "inputs_0 [41, 8]" and "inputs_0 [41, 8]" in result.out
+
+
+def test_sweep_of_a_healthy_model_says_what_it_tried():
+    (sizes,) = run(*dynamic(chain, torch.randn(4, 8), most=20), "--sweep").passed().report["sizes"]
+    assert sizes["tried"] == [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 19, 20]
+    assert "nothing to try" in hunt(chain, "--sweep").passed().out
+
+
+def in_double(gm, example_inputs):
+    """Right, with other rounding, and with the first of two writes to one place where PyTorch has the last."""
+
+    def index_put(x, indices, values):
+        return x.index_put([indices[0].flip(0)], values.flip(0))
+
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put.default):
+        node.target = index_put
+    run = torch.fx.Interpreter(gm).run
+    return lambda *xs: [y.float() for y in run(*(x.double() if x.is_floating_point() else x for x in xs))]
+
+
+@pytest.mark.parametrize(
+    ("function", "second", "backend"),
+    [
+        (lambda x, _: x.topk(2, 0).indices, torch.ones(4), "planted:reversed_ties"),
+        (lambda x, _: (x @ x.T).inverse(), torch.ones(4), "test_hard_models:in_double"),
+        (lambda x, i: (0 * x).index_put([i], x.cumsum(0)), torch.tensor([2, 0, 3, 1]), "test_hard_models:in_double"),
+        (lambda x, mask: x.masked_fill(~mask[:, None], -torch.inf).softmax(0), torch.arange(4) > 2, "eager"),
+    ],
+    ids=["ties", "singular", "repeated indices", "empty mask"],
+)
+def test_invented_inputs_fail_no_healthy_build(function, second, backend):
+    run(*dynamic(function, torch.randn(4, 8), second, most=12), "--backend", backend, "--sweep").passed()
+
+
+def test_faults_with_one_message_are_told_once():
+    faults = ({"at": op, "how": "raise", "by": "no such layer"} for op in ("sin", "tanh", "exp"))
+    result = hunt(chain, *planted(*faults)).found("sin", "tanh", "exp", kind="build_error")
+    assert result.out.count("no such layer") == 1 and "sin and 2 other culprits make the build fail" in result.out
+
+
+def test_verdict_is_told_before_the_search_ends(capfd):
+    hunt(chain, *planted("tanh"), "-v")
+    log = capfd.readouterr().err
+    assert log.index("FAIL: the outputs") < log.index("verifying")
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        x = x.sin().tanh()
+        return x.cos().neg() if x.sum() > -1e9 else x
+
+
+def test_model_in_several_graphs_gets_one_verified_fix():
+    model, x = Branching().eval(), torch.randn(4, 8)
+    Path("model.py").write_text(
+        "from test_hard_models import *\ndef build():\n    return Branching().eval(), torch.randn(4, 8)"
+    )
+    flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'tanh'}]", "--fix"
+    result = run("model.py:build", *flags)
+    assert result.report["fix"]["verified"] and "keep tanh" in result.out, result.out
+    torch.testing.assert_close(trt_minimize.apply_fix(model, None, result.report)(x), model(x))

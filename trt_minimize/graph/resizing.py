@@ -1,0 +1,58 @@
+"""Inputs of other sizes, made from a sample so that they stay as valid as can be."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Point = tuple[int, ...]  # a size for each axis
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One size that may vary. Each dimension that follows it is a multiple of it, plus a number."""
+
+    dims: tuple[tuple[str, int, int, int], ...]  # an input, its dimension, the factor and the number
+    low: int
+    high: int
+    is_bounded: bool  # otherwise `high` is only the largest sample's
+    seen: tuple[int, ...]  # in each sample
+
+    def sizes(self) -> list[int]:
+        """The ends, and those around each power of two, where kernels change."""
+        powers = (2**exponent + step for exponent in range(self.high.bit_length() + 1) for step in (-1, 0, 1))
+        return sorted(
+            n for n in {self.low, self.low + 1, self.high - 1, self.high, *powers} if self.low <= n <= self.high
+        )
+
+
+def shapes_at(point: Point, axes: Sequence[Axis], inputs: Mapping[str, Any]) -> dict[str, list[int]]:
+    """Of the inputs that vary."""
+    shapes = {name: list(inputs[name].shape) for axis in axes for name, *_ in axis.dims}
+    for size, axis in zip(point, axes, strict=True):
+        for name, dim, factor, number in axis.dims:
+            shapes[name][dim] = factor * size + number
+    return shapes
+
+
+def inputs_at(point: Point, axes: Sequence[Axis], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    found = dict(inputs)
+    for name, shape in shapes_at(point, axes, inputs).items():
+        for dim, size in enumerate(shape):
+            found[name] = _along(found[name], dim, size)
+    return found
+
+
+def _along(tensor: Tensor, dim: int, size: int) -> Tensor:
+    """Values are repeated or cropped. But positions go on counting, and no row of a mask is cropped to nothing."""
+    length, index = tensor.shape[dim], torch.arange(size, device=tensor.device)
+    head = tensor.index_select(dim, index % length)
+    if size > length > 1 and not tensor.is_floating_point() and (tensor.long().diff(dim=dim) == 1).all():
+        turns = (index - index % length).view(-1, *[1] * (tensor.dim() - 1 - dim))
+        return (head + turns).to(tensor.dtype)
+    if size < length and (tensor.any(dim) & ~head.any(dim)).any():
+        order = (tensor == 0).byte().argsort(dim=dim, stable=True)
+        return tensor.gather(dim, order).narrow(dim, 0, size).contiguous()
+    return head

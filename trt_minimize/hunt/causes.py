@@ -1,0 +1,124 @@
+"""Failures of the user's build for which no node is to blame: a compile option, or the way in which engines are run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trt_minimize.graph.program import Call
+from trt_minimize.hunt.loading import Loaded
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Changes, Culprit, Fix, Stage, error_of
+from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.trial import direct
+from trt_minimize.trial.options import needed_options
+from trt_minimize.trial.runner import Runner
+
+MANY_OPS = 3  # if so many kinds of node break the build, the user's options are in doubt
+_CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
+_ENOUGH = 7  # failures, beside which a run without any is luck in under one case of a hundred
+_MISSED = 0.01  # the chance that a trial of the search may have of missing the fault
+
+
+@dataclass(frozen=True)
+class Cause:
+    culprit: Culprit
+    fix: Fix | None  # a build of the user's own has matched with it
+
+
+def option_at_fault(ready: Loaded, failure: Outcome, ops: Sequence[str]) -> Cause | None:
+    """`ops` are those whose nodes break the build by themselves."""
+
+    def build(variant: Variant) -> Any:
+        return ready.runner.submit(direct.whole, variant)
+
+    if not (needed := needed_options(ready.traits.defaults, build, failure)):
+        return None
+    given = ready.prepared.settings.options | ready.traits.environment.get("compile_options", {})
+    names = " and ".join(f"{name}={given[name]!r}" for name, _ in needed)
+    said = f"It fails with {names}, and matches with the default options."
+    said += f" Nodes of {len(ops)} ops then fail by themselves, such as {' and '.join(ops[:2])}." if ops else ""
+    culprit = replace(_culprit("option", said, failure), needs_options=[name for name, _ in needed])
+    resets = needed if build(Variant(needed)).result().status is Status.MATCH else ready.traits.defaults
+    words = "compile with " + " and ".join(f"{name}={value!r}" for name, value in resets)
+    return Cause(culprit, _fix(ready, words, dict(resets), failure, build(Variant(resets)).result()))
+
+
+class Intermittent:
+    """A build that gives wrong and right results for the same inputs. It is called until its rate is known."""
+
+    def __init__(self, ready: Loaded, failure: Outcome) -> None:
+        self._ready, self._failure, self._call = ready, failure, ready.prepared.case.calls[failure.calls[0]]
+        for self._count in _CALLS:
+            self._wrong = len(self._repeated(PLAIN).result().calls)
+            if self._wrong >= _ENOUGH:
+                break
+
+    @staticmethod
+    def shows_in(outcome: Outcome, calls: Sequence[Call]) -> bool:
+        wrong = {calls[at].values for at in outcome.calls}
+        is_mixed = any(call.values in wrong and at not in outcome.calls for at, call in enumerate(calls))
+        return outcome.status is Status.MISMATCH and bool(wrong) and (is_mixed or outcome.rate is not None)
+
+    @property
+    def rate(self) -> str:
+        return f"A new build was wrong in {self._wrong} of {self._count} calls with the same inputs."
+
+    def cause(self) -> Cause | None:
+        traits = self._ready.traits
+        remedies = [each for each in (traits.other_runtime, traits.synchronized) if each and self._wrong >= _ENOUGH]
+        answers = [self._repeated(Variant((each,))) for each in remedies]
+        words = [
+            "the streams synchronized around each engine" if each is traits.synchronized else "{}={!r}".format(*each)
+            for each in remedies
+        ]
+        cures = [at for at, answer in enumerate(answers) if answer.result().status is Status.MATCH]
+        if not cures:
+            return None
+        said = [self.rate, *(f"With {words[at]}, it was wrong in none." for at in cures)]
+        said += (f"It still fails with {text}." for at, text in enumerate(words) if at not in cures)
+        culprit = _culprit("runtime", " ".join(said), self._failure)
+        culprit = replace(culprit, flaky=True, failure_rate=self._wrong / self._count)
+        best = cures[0]
+        fix = _fix(
+            self._ready, f"run with {words[best]}", dict([remedies[best]]), self._failure, answers[best].result()
+        )
+        return Cause(culprit, fix)
+
+    def for_search(self) -> Loaded | None:
+        """The hunt with so many more calls in every trial that the fault is all but sure to show."""
+        if not self._wrong:
+            return None
+        share = min(self._wrong / self._count, 0.5)
+        calls = self._more(min(math.ceil(math.log(_MISSED) / math.log(1 - share)), self._count))
+        return _with_calls(self._ready, (*self._ready.prepared.case.calls, *calls))
+
+    def _more(self, count: int) -> tuple[Call, ...]:
+        return (replace(self._call, fresh=False),) * count
+
+    def _repeated(self, variant: Variant) -> Any:
+        return _with_calls(self._ready, self._more(self._count)).runner.submit(direct.whole, variant)
+
+
+def _with_calls(ready: Loaded, calls: tuple[Call, ...]) -> Loaded:
+    context, prepared = ready.runner.context, ready.prepared
+    programs = {each: replace(each, calls=calls) for each in {context.searched, prepared.functional} if each}
+    same: Any = programs.get
+    case = replace(context.case, calls=calls)
+    context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
+    prepared = replace(prepared, case=case, functional=same(prepared.functional))
+    return replace(ready, prepared=prepared, runner=Runner(context, ready.runner.pool, ready.runner.log))
+
+
+def _culprit(stage: Stage, explanation: str, failure: Outcome) -> Culprit:
+    kind: Any = failure.status.value
+    return Culprit(kind, [], error_of(failure.gap), failure.message, stage=stage, explanation=explanation)
+
+
+def _fix(ready: Loaded, words: str, options: dict[str, Any], before: Outcome, after: Outcome) -> Fix | None:
+    traits = ready.traits
+    if not ready.prepared.settings.fix:
+        return None
+    recipe = traits.call(traits.environment["compile_options"] | options) if traits.call else ""
+    errors = error_of(before.gap), error_of(after.gap)
+    return Fix(True, words, Changes(options=options), "", *errors, recipe=recipe)

@@ -1,0 +1,123 @@
+"""Calling one build at many sizes of its dynamic range. It only finds sizes to doubt, which a hunt then judges."""
+
+import bisect
+import math
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_minimize.compare import compare
+from trt_minimize.executor.reply import OutOfMemory, tally
+from trt_minimize.frontend.case import labelled
+from trt_minimize.frontend.indices import CheckedIndices
+from trt_minimize.frontend.prepare import labelled_outputs
+from trt_minimize.graph import cuts
+from trt_minimize.graph.ir import ancestry, preferring
+from trt_minimize.graph.layout import copied
+from trt_minimize.graph.resizing import Axis, Point, inputs_at, shapes_at
+from trt_minimize.judge.varied import on_varied_call
+from trt_minimize.settings import PLAIN
+from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.direct import users_build
+
+_MOST_ELEMENTS, _MOST_GROWTH = 2**26, 64  # an input may pass one of these
+_WRITES_BY_INDEX = re.compile(r"aten\.(index_put|index_copy|scatter|put)\.")
+
+
+def sweep(context: Context, axes: Sequence[Axis]) -> dict[Point, bool]:
+    """Whether the build is right at each point that could be tried. There are none if it fails on the first sample."""
+    start, found = tuple(axis.seen[0] for axis in axes), dict[Point, bool | None]()
+    try:
+        with context.lowered_side():
+            build = _Build(context, axes)
+    except Failed:
+        return {}
+
+    def is_wrong(point: Point) -> bool:
+        if point not in found and not tally.corrupted:
+            found[point] = build.is_right(point)
+        return found.get(point) is False
+
+    if is_wrong(start):
+        return {}
+    for at, axis in enumerate(axes):
+
+        def along(size: int, at: int = at) -> Point:
+            return (*start[:at], size, *start[at + 1 :])
+
+        if wrong := [size for size in axis.sizes() if is_wrong(along(size))]:
+            below = max((size for size in axis.sizes() if size < wrong[0]), default=wrong[0])
+            bisect.bisect(range(below + 1, wrong[0]), False, key=lambda size: is_wrong(along(size)))
+    for corner in ([axis.low for axis in axes], [axis.high for axis in axes]):
+        is_wrong(tuple(corner))
+    return {point: is_right for point, is_right in found.items() if is_right is not None}
+
+
+class _Build:
+    def __init__(self, context: Context, axes: Sequence[Axis]) -> None:
+        assert context.functional
+        self._context, self._program, self._axes = context, context.functional, axes
+        self._model, case = users_build(context, PLAIN), context.case
+        self._given = case.named(case.arguments(case.calls[0]))
+        writes = (node for node in self._program.graph.nodes if _WRITES_BY_INDEX.match(node.op))
+        read = ancestry(self._program.graph.nodes, (name for node in writes for name in node.operands[1:]))
+        self._indices = [
+            n for n in read & self._given.keys() if not torch.as_tensor(self._given[n]).is_floating_point()
+        ]
+
+    def is_right(self, point: Point) -> bool | None:
+        """None if these inputs can show nothing."""
+        context, case = self._context, self._context.case
+        if (expected := self._expected(point)) is None:
+            return None
+        args, kwargs = case.resized(point, self._axes, cast=self._model.casts)
+        try:
+            with context.lowered_side():
+                got = labelled(self._model.call(*args, **kwargs))
+        except Failed:
+            return False
+        except OutOfMemory:
+            return None
+        return got.keys() >= expected.keys() and self._agrees(expected, context.widened(got, expected))
+
+    def _expected(self, point: Point) -> dict[str, Tensor] | None:
+        """None if PyTorch refuses the inputs, or if its own result is left to chance or to rounding."""
+        program, judge = self._program, self._context.judge
+        for name, shape in shapes_at(point, self._axes, self._given).items():
+            if math.prod(shape) > max(_MOST_ELEMENTS, _MOST_GROWTH * self._given[name].numel()):
+                return None
+        inputs = inputs_at(point, self._axes, self._given)
+        if any(_repeats(inputs[name]) > _repeats(self._given[name]) for name in self._indices):
+            return None
+        tensors = {name: torch.as_tensor(x) for name, x in inputs.items() if name in program.graph.inputs}
+        read = preferring(copied(tensors), program.reader(program.calls[0]))
+        labels = {label: name for label, name in labelled_outputs(program).items() if label.startswith("output")}
+        try:
+            with CheckedIndices() if program.device.type == "cuda" else nullcontext():
+                values = judge.run(cuts.whole(program), read)
+        except Exception:
+            return None
+        expected = {label: values[name] for label, name in labels.items() if program.is_tensor(name)}
+        exact = judge.in_double(cuts.whole(program), read) or values
+        is_sound = self._agrees(expected, {label: exact[labels[label]].to(x.dtype) for label, x in expected.items()})
+        return expected if is_sound and not any(x.isnan().any() for x in expected.values()) else None
+
+    def _agrees(self, expected: dict[str, Tensor], got: dict[str, Any]) -> bool:
+        """Only a gross error counts. So does an overflow, unless the precision is too narrow to rule one out."""
+        rule = self._context.rule
+        for label, x in expected.items():
+            gap = compare(x, got[label], rule)
+            if not on_varied_call(gap, x, got[label], rule).ok:
+                return False
+            if gap.metric == "non_finite" and not gap.ok and rule.rounding is not torch.float16:
+                return False
+        return True
+
+
+def _repeats(value: Any) -> int:
+    tensor = torch.as_tensor(value)
+    return 0 if tensor.dtype is torch.bool else tensor.numel() - tensor.unique().numel()
