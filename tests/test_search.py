@@ -209,6 +209,14 @@ def test_match_is_not_followed_by_a_long_search():
     assert is_complete(found) and builds <= 20 and {9, 693} <= {min(each.nodes) for each in found.unscanned}
 
 
+def test_builds_that_were_started_for_a_failure_are_dropped_after_a_match():
+    oracle = SlowVerdict(60, lambda nodes: WRONG if len(nodes) == 1 and min(nodes) % 9 == 0 else RIGHT, lead=1000)
+    queued = []
+    oracle.verify = lambda held, attempt=0: queued.append(Future()) or queued[-1]
+    found, _ = search(60, None, oracle=oracle)
+    assert is_complete(found) and queued and all(each.cancelled() for each in queued)
+
+
 def test_crash_of_a_pair_is_found_beside_many_wrong_nodes():
     crash = Outcome(Status.CRASH)
     found, _ = search(300, lambda nodes: crash if {151, 152} <= nodes else WRONG if nodes & {20, 90, 200} else RIGHT)

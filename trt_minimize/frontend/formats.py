@@ -47,7 +47,7 @@ def recognise_built(path: Path) -> Built:
 
 
 def _built_without_archive(head: bytes) -> Built | None:
-    if head.startswith((b"ftrt", b"ptrt", b"trt")):
+    if b"trt" in head[:4]:  # after a letter that depends on the version
         return Built.ENGINE
     is_onnx = head[0] == 0x08 and head[2:3] in (
         b"\x12",

@@ -60,30 +60,23 @@ class Intermittent:
         is_mixed = any(call.values in wrong and at not in outcome.calls for at, call in enumerate(calls))
         return outcome.status is Status.MISMATCH and bool(wrong) and (is_mixed or outcome.rate is not None)
 
-    @property
-    def rate(self) -> str:
-        return f"A new build was wrong in {self._wrong} of {self._count} calls with the same inputs."
-
-    def cause(self) -> Cause | None:
+    def cause(self) -> Cause | str:
+        """One in the way that engines are run, or else a note on what was measured."""
         traits = self._ready.traits
         remedies = [each for each in (traits.other_runtime, traits.synchronized) if each and self._wrong >= _ENOUGH]
-        answers = [self._repeated(Variant((each,))) for each in remedies]
-        words = [
-            "the streams synchronized around each engine" if each is traits.synchronized else "{}={!r}".format(*each)
-            for each in remedies
-        ]
-        cures = [at for at, answer in enumerate(answers) if answer.result().status is Status.MATCH]
-        if not cures:
-            return None
-        said = [self.rate, *(f"With {words[at]}, it was wrong in none." for at in cures)]
-        said += (f"It still fails with {text}." for at, text in enumerate(words) if at not in cures)
+        answers = {each: self._repeated(Variant((each,))) for each in remedies}
+        said, fix = [f"A new build was wrong in {self._wrong} of {self._count} calls with the same inputs."], None
+        is_cured = False
+        for (name, value), answer in answers.items():
+            words = "the streams synchronized" if (name, value) == traits.synchronized else f"{name}={value!r}"
+            if (outcome := answer.result()).status in (Status.MATCH, Status.MISMATCH):
+                said.append(f"With {words}, it was wrong in {len(outcome.calls) or 'none'}.")
+            if outcome.status is Status.MATCH and not is_cured:
+                fix, is_cured = _fix(self._ready, f"run with {words}", {name: value}, self._failure, outcome), True
+        if not is_cured:
+            return " ".join(said)
         culprit = _culprit("runtime", " ".join(said), self._failure)
-        culprit = replace(culprit, flaky=True, failure_rate=self._wrong / self._count)
-        best = cures[0]
-        fix = _fix(
-            self._ready, f"run with {words[best]}", dict([remedies[best]]), self._failure, answers[best].result()
-        )
-        return Cause(culprit, fix)
+        return Cause(replace(culprit, flaky=True, failure_rate=self._wrong / self._count), fix)
 
     def for_search(self) -> Loaded | None:
         """The hunt with so many more calls in every trial that the fault is all but sure to show."""

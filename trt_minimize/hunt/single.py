@@ -272,13 +272,15 @@ class _Hunt:
             return self._cause is not None
         self._progress.step("measuring how often it fails")
         self._observed, self._has_rate = self._observed or whole, True
-        self._cause = (intermittent := Intermittent(self._ready, whole)).cause()
-        self._notes += [] if self._cause else [intermittent.rate]
-        if not self._cause and (longer := intermittent.for_search()) and (oracle := _functional_oracle(longer)):
-            self._ready, self._prepared, self._searches = longer, longer.prepared, []
-            self._search_functional(oracle)
+        if isinstance(found := (intermittent := Intermittent(self._ready, whole)).cause(), Cause):
+            self._cause = found
             return True
-        return self._cause is not None
+        self._notes.append(found)
+        if not ((longer := intermittent.for_search()) and (oracle := _functional_oracle(longer))):
+            return False
+        self._ready, self._prepared, self._searches = longer, longer.prepared, []
+        self._search_functional(oracle)
+        return True
 
     def _blame_option(self, ops: list[str]) -> None:
         if (whole := self._whole.result()).status.failed and not (whole.rate or whole.status is Status.TIMEOUT):

@@ -17,7 +17,7 @@ from trt_minimize.task.evaluation import Scores, outcome_of
 from trt_minimize.task.planning import Planner
 
 _MOST_RANKED = 8
-_OVERFLOW = "With only this module in the narrow dtype, the model's outputs are grossly wrong in PyTorch too."
+_OVERFLOW = "With one such module alone in the narrow dtype, the model's outputs are grossly wrong in PyTorch too."
 _NO_PLAN = "No set of modules short of the whole model met the limit."
 _ONE_SAMPLE = "Hunt the model on one sample, without --task, to try options and decompositions."
 _NO_NODE = (
@@ -69,7 +69,7 @@ def written(known: Known) -> Report:
     planner, graphs = known.planner, known.graphs
     if planner:
         report.ranking = planner.ranking()
-        ranked = [_culprit(planner, [path]) for path in report.ranking[:_MOST_RANKED]]
+        ranked = [replace(_culprit(planner, [path]), stage=None) for path in report.ranking[:_MOST_RANKED]]
         report.culprits, report.suspects = (_culprits(planner, known.plan), []) if is_mended else ([], ranked)
         report.notes += [] if known.plan or known.ended else [_NO_PLAN]
     if graphs:

@@ -17,7 +17,8 @@ def find_copies(suspect: Suspect, scope: NodeSet, asker: Asker) -> list[Suspect]
         return []
 
     def is_alike(outcome: Outcome) -> bool:
-        return outcome.visible and outcome.signature == suspect.outcome.signature
+        """One fault of a compiler may end in several messages."""
+        return outcome.visible and outcome.status is suspect.outcome.status
 
     def failing(places: list[Place]) -> list[Place]:
         for place in places:
@@ -37,8 +38,9 @@ def find_copies(suspect: Suspect, scope: NodeSet, asker: Asker) -> list[Suspect]
     if not (found := failing(places[:_FIRST]) and failing(places)):
         return []
     lacking = [frozenset(p[node] for p in found for node in p if node != gone) for gone in sorted(suspect.witness)]
-    in_doubt = asker.first("probe", lacking, lambda each: is_alike(each) or each.status is Status.UNKNOWN)
-    return list(map(copy, found)) if in_doubt is None else []
+    copies = list(map(copy, found))
+    ends = {Status.UNKNOWN.value, *(each.outcome.signature for each in (suspect, *copies))}
+    return copies if asker.first("probe", lacking, lambda each: each.signature in ends) is None else []
 
 
 def _places(nodes: NodeSet, free: NodeSet, topology: Topology) -> Iterator[Place]:

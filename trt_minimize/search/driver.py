@@ -147,6 +147,7 @@ class Search:
         self._progress.step("compiling the whole model")
         self._read_verdict()
         if self._whole.result().status is Status.MATCH:
+            self._asker.withdraw()
             alarming = [
                 each
                 for each in standing(self.evidence)

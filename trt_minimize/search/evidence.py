@@ -81,16 +81,21 @@ class Asker:
 
     def __init__(self, oracle: Oracle, evidence: Evidence) -> None:
         self.oracle, self.evidence, self.topology = oracle, evidence, evidence.topology
+        self.started: list[Future[Outcome]] = []
 
     def start(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> list[Future[Outcome]]:
         """Have the trial built, ahead of the time when its answer is needed."""
         if kind == "whole":
             return [self.oracle.whole(attempt) for attempt in range(tries)]
-        if kind == "probe":
-            return [self.oracle.probe(nodes, attempt) for attempt in range(tries)]
-        if kind == "reproduce":
-            return [self.oracle.reproduce(nodes)]
-        return [self.oracle.verify(nodes, attempt) for attempt in range(tries)]
+        trial = self.oracle.probe if kind == "probe" else self.oracle.verify
+        answers = [self.oracle.reproduce(nodes)] if kind == "reproduce" else [trial(nodes, at) for at in range(tries)]
+        self.started += answers
+        return answers
+
+    def withdraw(self) -> None:
+        """Drop the trials that no worker has begun. One that is asked for again is started again."""
+        while self.started:
+            self.started.pop().cancel()
 
     def wait(self, answer: Future[T]) -> T:
         return answer.result()

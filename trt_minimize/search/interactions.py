@@ -37,7 +37,7 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     if (witness := _shrunk(region, held, failure, first, asker)) is None:
         return _drift(nodes, held, failure, asker)
     outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
-    return _flaky(region, outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+    return _flaky(sorted(witness), outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
 
 
 def _near_named(nodes: Sequence[int], failure: Outcome, first: First, asker: Asker) -> Sequence[int]:

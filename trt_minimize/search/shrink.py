@@ -11,6 +11,7 @@ _WINDOWS = 4  # a window is this fraction of the range, and overlaps the next by
 _PROBES = 4  # asked at once in a search for a length
 _STEPS = 6  # in each batch of a search through a ranking
 _NEAR = (0, 1, 2, 4, 8)
+_MANY_NEEDED, _FEW_LEFT = 3, 12
 
 
 def narrow(nodes: Sequence[int], first: First) -> Sequence[int]:
@@ -69,6 +70,7 @@ def shrink(nodes: Sequence[int], first: First, topology: Topology | None = None)
     """Drop nodes until none can go without losing the property. The last of `nodes` is known to be needed.
 
     Each round finds one more needed node, by a search for a length, among the nodes nearest to those it has.
+    Once many are needed and few are left, most of those are needed too, so one batch tries leaving out each.
     Invariant: `needed` and `rest` together have the property, and `rest` gets shorter.
     """
     needed, rest = frozenset(nodes[-1:]), list(nodes[:-1])
@@ -77,6 +79,10 @@ def shrink(nodes: Sequence[int], first: First, topology: Topology | None = None)
         rest = rest[: shortest_prefix(rest, first, needed, near=True)]
         needed |= frozenset(rest[-1:])
         rest = sorted(rest[:-1])
+        if topology and len(needed) >= _MANY_NEEDED and 0 < len(rest) <= _FEW_LEFT:
+            rest = _nearest_first(rest, needed, topology)
+            at = first([needed.union(rest) - {node} for node in rest])
+            needed, rest = needed.union(rest[:at]), [] if at is None else sorted(rest[at + 1 :])
     return drop_each(needed, first)  # a compiler is not monotone: what a larger graph needed, this one may not
 
 

@@ -27,7 +27,7 @@ def speculating(asker: Asker, whole: Future[Outcome]) -> Iterator[Asker]:
 class _Speculator(Asker):
     def __init__(self, asker: Asker, whole: Future[Outcome]) -> None:
         super().__init__(asker.oracle, Evidence(asker.topology))
-        self._whole = whole
+        self._whole, self.started = whole, asker.started
 
     def start(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> list[Future[Outcome]]:
         self._check()
