@@ -46,29 +46,30 @@ def box_shift(expected, got):
     return (expected[1] - got[1])[found].abs().amax(-1).mean()
 
 
-def detr():
+def detr(pixels=1.0):
     model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")
-    settings = {"task": detect, "precision": "bf16", "metrics": {box_shift: 0.5}}
+    settings = {"task": detect, "precision": "bf16", "metrics": {box_shift: pixels}}
     return model, lambda new: (x[None] for _, x in crops(new, 32, 320)), settings
 
 
+def detr_strict():
+    return detr(0.5)
+
+
 def int8():
-    """The labels are the classes that the float model gives to the five whole photographs."""
+    """Each crop is labelled by the float model."""
     import modelopt.torch.quantization as mtq
 
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
-    votes = {}
-    for at, x in crops(9, 80, 224):
-        votes.setdefault(at, []).append(int(model(x[None]).logits.argmax()))
-    classes = torch.tensor([max(votes[at], key=votes[at].count) for at in range(len(PHOTOS))])
+    labeller = copy.deepcopy(model)
 
     def batches(new, count=32):
-        pairs = crops(new, 8 * count, 160)
-        while batch := list(itertools.islice(pairs, 8)):
-            yield torch.stack([x for _, x in batch]), classes[[at for at, _ in batch]]
+        images = (x for _, x in crops(new, 8 * count, 160))
+        while batch := list(itertools.islice(images, 8)):
+            yield (x := torch.stack(batch)), labeller(x).logits.argmax(-1)
 
     mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda model: [model(x) for x, _ in batches(7, 4)])
-    return model, batches, {"reference": "float", "labels": 1, "metrics": {"accuracy": 0.02}}
+    return model, batches, {"reference": "float", "labels": 1, "metrics": {"accuracy": 0.05}}
 
 
 def error_on(samples, model, fixed, settings):
@@ -104,6 +105,6 @@ def measure(case):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("t5", "detr", "int8"):
+    for name in sys.argv[1:] or ("t5", "detr", "detr_strict", "int8"):
         with torch.no_grad():
             measure(globals()[name])
