@@ -9,7 +9,7 @@ from fixtures import agreement
 from support import process, run, save
 
 # Inductor compiles C++ for each trial, so the quick run takes only these. `make agreement` takes every case.
-QUICK = ("shifted_history", "rounding_residue", "running_average")
+QUICK = ("shifted_history",)
 
 
 def saved(name):

@@ -82,6 +82,7 @@ def test_damaged_cache_is_a_miss():
     assert without_stats(first) == without_stats(second) and second.report["stats"]["cached"] == 0
 
 
+@pytest.mark.slow
 def test_memory_cap():
     files = save(nn.Sequential(nn.Linear(8, 2**20), nn.Tanh()))
     for cap in ("24", "0G"):

@@ -100,6 +100,7 @@ def test_real_fault_from_a_public_report_is_traced_to_its_line(op):
     assert result.field("nodes")[0][0]["source"] == f"{file}:5"
 
 
+@pytest.mark.slow
 def test_op_that_cannot_be_exported_is_named_and_is_not_left_to_pytorch():
     """Neither exporter has this op."""
     result = hunt(lambda x: x.sin().lgamma().cos(), *ORT, "--explain", "--save-fix", "fixed.onnx")
@@ -107,6 +108,7 @@ def test_op_that_cannot_be_exported_is_named_and_is_not_left_to_pytorch():
     assert "cannot leave lgamma to PyTorch" in result.out and not Path("fixed.onnx").exists()
 
 
+@pytest.mark.slow
 def test_branch_that_only_the_export_takes_is_judged():
     Path("branching.py").write_text(
         "import torch\n"
@@ -131,7 +133,7 @@ def test_plan_in_fp16_is_saved_as_onnx_and_holds_on_new_data(backend):
     run("onnx_cases:overflowing", *backend, "--precision", "fp16", "--built", "fixed.onnx").passed()
 
 
-@pytest.mark.parametrize("inputs", ["stream", "one"])
+@pytest.mark.parametrize("inputs", ["stream", pytest.param("one", marks=pytest.mark.slow)])
 def test_plan_is_saved_with_its_casts_and_told_in_the_names_of_the_fp32_export(inputs):
     """ONNX Runtime hides an overflow between nodes, but not one in a weight."""
     Path(file := f"huge_{inputs}.py").write_text(
@@ -187,6 +189,7 @@ def test_built_file_gives_the_verdict_and_a_stale_one_blames_no_node(backend):
     assert result.field("stage") == ["built_file"] and "stale" in result.out
 
 
+@pytest.mark.slow
 def test_built_file_whose_rebuild_fails_alike_is_hunted(planted):
     model, inputs = cases.gated()
     torch.onnx.export(model, (), "model.onnx", kwargs=inputs)
@@ -197,6 +200,7 @@ def test_built_file_whose_rebuild_fails_alike_is_hunted(planted):
     assert (result.names(), result.report["complete"]) == ([["tanh"]], False) and "may also be stale" in result.out
 
 
+@pytest.mark.slow
 def test_built_file_is_bound_by_name_then_by_position_and_else_refused():
     model, x, y = Net(lambda x, y: x - 2 * y).eval(), torch.randn(4, 8), torch.randn(4, 8)
     files, swapped = save(model, x, y), Net(lambda y, x: x - 2 * y).eval()

@@ -92,7 +92,11 @@ def test_drift_is_ranked_planned_by_module_and_saved():
     flags = ("--precision", "fp16", "--save-fix", "fixed.pt2", "--html", "page.html")
     result = run(*save(model := drifting(), x, dynamic_shapes=batch), *flags).found(["add", "sub"], kind="drift")
     fix = result.report["fix"]
-    assert (fix["description"], fix["saved"], result.report["ranking"][0]) == ("keep 5 in fp32", "fixed.pt2", "add")
+    assert (fix["description"], fix["saved"], result.report["ranking"][0]) == (
+        "keep model[5] in fp32",
+        "fixed.pt2",
+        "add",
+    )
     assert result.report["stats"]["builds"] < 20 and "in fp32: error" in Path("page.html").read_text()
     unseen = torch.randn(9, 8)
     torch.save((unseen, model(unseen).detach()), "unseen.pt")

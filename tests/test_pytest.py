@@ -82,6 +82,14 @@ def run_pytest(*arguments):
     return done.returncode, sorted(failed), done.stdout + done.stderr
 
 
+def test_only_the_test_that_made_a_wrong_call_fails():
+    Path("conftest.py").write_text(CONFTEST)
+    Path("test_it.py").write_text(TESTS)
+    code, failed, out = run_pytest("-k", "test_right or test_wrong", "--trt-minimize-flags=--jobs 0")
+    assert (code, failed) == (1, ["test_wrong"]) and "tanh gives a wrong result" in out, out
+
+
+@pytest.mark.slow
 def test_the_test_that_made_a_wrong_call_fails_unless_the_baseline_has_it():
     Path("conftest.py").write_text(CONFTEST)
     Path("test_it.py").write_text(TESTS)

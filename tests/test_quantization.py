@@ -149,6 +149,7 @@ def test_missing_modelopt_is_named(mtq, monkeypatch):
     run(*files).refused("pip install nvidia-modelopt")
 
 
+@pytest.mark.slow
 def test_module_with_workers_and_one_that_is_compressed(mtq):
     Path("int8.py").write_text(
         "import torch, modelopt.torch.quantization as mtq\n"

@@ -100,6 +100,7 @@ def comparable(suite):
     return json.dumps(suite, indent=0)
 
 
+@pytest.mark.slow
 def test_report_is_a_local_runs_although_a_node_dies(cluster):
     arguments, doomed = write_suite(), cluster.add_spare()
     Path("closed").touch()

@@ -124,6 +124,7 @@ def test_script_that_compiles_nothing():
     cli("run", "nowhere.py").refused("no script nowhere.py")
 
 
+@pytest.mark.slow
 def test_interrupted_script_is_still_hunted():
     code = BRANCHING + "import os, signal, time\nos.killpg(0, signal.SIGINT)\ntime.sleep(600)"
     result = run_script(code, start_new_session=True)
@@ -253,6 +254,7 @@ def test_compiled_optimizer_step_is_made_once():
     assert captured(train).exit_code == 0
 
 
+@pytest.mark.slow
 def test_training_stores_its_weights_once_and_its_backward_is_not_judged():
     code = """
         import torch
@@ -437,6 +439,7 @@ def test_autocast_around_the_call_is_part_of_the_case():
     assert captured(loop).hunts[0].report.culprits[0].nodes[0].dtype == "bfloat16"
 
 
+@pytest.mark.slow
 def test_inductor_misplaces_a_write_to_a_buffer():
     from fixtures import agreement
 
@@ -613,6 +616,7 @@ def test_save_is_skipped_when_the_build_is_overridden():
     assert "loaded torch.Size" in result.out and "was skipped" in result.out
 
 
+@pytest.mark.slow
 def test_fix_of_several_graphs_is_one_piece_of_code_that_mends_the_script():
     script = """
 import torch, onnx_cases

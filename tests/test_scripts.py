@@ -8,7 +8,6 @@ import pytest
 from support import COMMAND, ENVIRONMENT, TESTS, read
 
 SCRIPTS = TESTS.parent / "fixtures" / "scripts"
-QUICK = ("inductor_package_refitted",)
 # If the script goes wrong, this is the stage of its culprit, or the node.
 CAUSES = {
     "inductor_frozen_weights": "weights",
@@ -20,8 +19,7 @@ CAUSES = {
 
 def scripts():
     for name in sorted(path.stem for path in SCRIPTS.glob("*_*.py")):
-        marks = [pytest.mark.tensorrt] if name.startswith("tensorrt") else [] if name in QUICK else [pytest.mark.slow]
-        yield pytest.param(name, marks=marks)
+        yield pytest.param(name, marks=pytest.mark.tensorrt if name.startswith("tensorrt") else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("name", list(scripts()))

@@ -126,6 +126,7 @@ def backend(gm, inputs, options):
 """
 
 
+@pytest.mark.slow
 def test_report_is_the_same_whatever_the_jobs_and_whoever_is_killed():
     Path("killer.py").write_text(KILLER)
     flags = [*save(chain), *planted("sin", {"at": "exp", "with": ["add"]}), "--backend", "killer.py:backend"]
@@ -164,6 +165,7 @@ def test_signals_keep_what_was_found_and_leave_nothing(number, jobs):
     assert gone(family) and list(Path("tmp").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_plug_in_that_hangs_while_it_is_imported():
     Path("hangs.py").write_text("import time; time.sleep(600)")
     hunt(chain, "--backend", "hangs.py:backend", "--jobs", 1, "--timeout", 1).inconclusive("--timeout", "hangs")
@@ -225,8 +227,13 @@ run()
     [
         ([*planted({"at": "tanh", "how": "segfault"}), "--jobs", "1", "--verdict-only"], 1, "SIGSEGV"),
         ([*planted("tanh"), "--jobs", "0"], 1, "verified complete"),
-        ([*planted({"at": "tanh", "how": "hang"}), "--jobs", "1", "--time-limit", "8"], 3, "time limit"),
-        (["doctor", "--backend", "eager"], 0, "passed"),
+        pytest.param(
+            [*planted({"at": "tanh", "how": "hang"}), "--jobs=1", "--time-limit=8"],
+            3,
+            "time limit",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(["doctor", "--backend", "eager"], 0, "passed", marks=pytest.mark.slow),
     ],
 )
 def test_without_fork_or_alarms(arguments, code, words):

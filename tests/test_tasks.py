@@ -126,6 +126,7 @@ def test_quantized_layers_are_ranked_on_labels():
     assert "'1.input_quantizer'" in found.fix.recipe
 
 
+@pytest.mark.slow
 def test_task_in_a_suite_that_returns_text():
     Path("ci").mkdir()
     Path("ci/words.py").write_text(
