@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import Dim
 
 import trt_minimize
+from planted import BUILD, RUN, reversed_ties
 from support import chain, hunt, planted, run, save
 from trt_minimize.backends.generic import PlugIn
 
@@ -59,29 +60,47 @@ def test_option_that_breaks_many_ops_is_the_culprit(monkeypatch):
 
 
 def at_sizes(gm, example_inputs, options=None):
-    """Planted: `tanh` is wrong, or raises, from `rows` rows on."""
+    """Planted: `tanh` goes wrong from `rows` rows on, as `how` says. It is always off by the factor `gain`."""
 
     def tanh(x):
-        if len(x) >= options["rows"] and options.get("raises"):
-            raise RuntimeError("planted: too many rows")
-        return x.tanh() * (1.5 if len(x) >= options["rows"] else 1)
+        how = options.get("how", "scale") if len(x) >= options["rows"] else None
+        if how in BUILD:
+            BUILD[how](None)
+        return RUN[how](x.tanh(), None) if how else x.tanh() * options.get("gain", 1)
 
     for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
         node.target = tanh
-    return torch.fx.Interpreter(gm).run
+    return reversed_ties(gm, example_inputs)
 
 
 def dynamic(function, *inputs, most=100):
     return save(function, *inputs, dynamic_shapes=[({0: Dim("rows", min=1, max=most)},) * len(inputs)])
 
 
-@pytest.mark.parametrize("kind", ["wrong_value", "build_error"])
-def test_sweep_finds_the_smallest_failing_shape(kind):
-    flags = "--backend", "test_hard_models:at_sizes", "--option=rows=41", f"--option=raises={kind == 'build_error'}"
+AT_SIZES = "--backend", "test_hard_models:at_sizes", "--option=rows=41"
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ((), "wrong_value"),
+        (("--option=how=nan", "--precision=fp16"), "wrong_value"),
+        (("--option=how=raise", "--option=gain=1.05", "--metric=cosine=0.99"), "build_error"),
+        pytest.param(("--option=how=segfault", "--jobs=1"), "crash", marks=pytest.mark.slow),
+    ],
+)
+def test_sweep_finds_the_smallest_failing_shape(flags, kind):
     files = dynamic(chain, torch.randn(4, 8))
-    assert "may be 1 to 100, and was tried at 4. --sweep" in run(*files, *flags).passed().out
-    result = run(*files, *flags, "--sweep").found("tanh", kind=kind)
-    assert result.report["smallest_failing_shape"] == "inputs_0 [41, 8]" and "inputs_0 [41, 8]" in result.out
+    plain = run(*files, *AT_SIZES, *flags)
+    assert plain.code == 0 and "may be 1 to 100, and was tried at 4. --sweep" in plain.out
+    result = run(*files, *AT_SIZES, *flags, "--sweep").found("tanh", kind=kind)
+    shape = f"inputs_0 [{63 if kind == 'crash' else 41}, 8]"  # a crash ends the sweep
+    assert result.report["smallest_failing_shape"] == shape and shape in result.out
+
+
+def test_sizes_that_a_tie_excuses_hide_no_larger_one():
+    result = run(*dynamic(lambda x: (x.topk(1, 0).indices, x.tanh()), torch.randn(4, 8)), *AT_SIZES, "--sweep")
+    assert result.code == 1 and ["tanh"] in result.names(), result.out
 
 
 def test_sweep_of_a_healthy_model_says_what_it_tried():
@@ -143,3 +162,9 @@ def test_model_in_several_graphs_gets_one_verified_fix():
     result = run("model.py:build", *flags)
     assert result.report["fix"]["verified"] and "keep tanh" in result.out, result.out
     torch.testing.assert_close(trt_minimize.apply_fix(model, None, result.report)(x), model(x))
+
+
+def test_graph_that_fails_once_is_no_pass():
+    flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'cos', 'builds': 1000}]"
+    Path("once.py").write_text("from test_hard_models import *\ndef build():\n    return Branching(), torch.ones(4)")
+    assert run("once.py:build", *flags).code == 1

@@ -26,7 +26,7 @@ def find_conditions(inquiry: Inquiry) -> Facts:
         if plain and plain.result().status.right:
             how = "it cannot be captured" if suspect.outcome.status.broke else "a replay gives a stale result"
             facts[at] |= {"stage": "cuda_graph", "explanation": f"It is right without a CUDA graph. With one, {how}."}
-    for fault in (each for each in inquiry.faults() if not each.first.drift):
+    for fault in (each for each in inquiry.faults() if not (each.first.drift or each.first.outcome.rate)):
         build = partial(fault.oracle.probe, fault.first.witness, 0)
         needed = [name for name, _ in needed_options(inquiry.traits.defaults, build, fault.first.outcome)]
         for at in fault.indices:

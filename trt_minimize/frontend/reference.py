@@ -24,7 +24,7 @@ from trt_minimize.graph.record import exactly, random_reference
 from trt_minimize.report.merge import NOTHING_LOWERED
 from trt_minimize.torch_private import pytree
 
-_LEAST_CALLS = 4
+LEAST_CALLS = 4
 _CLEAR_CHANGE = 0.1  # the relative change in the outputs that makes a varied call worth having
 
 
@@ -48,7 +48,7 @@ def run_reference(
     run = _Reference(case, new_model, stateful)
     for sample in samples:
         run.call(sample)
-    for sample in list(samples) * (max(2, math.ceil(_LEAST_CALLS / len(samples))) - 1) if repeat else ():
+    for sample in list(samples) * (max(2, math.ceil(LEAST_CALLS / len(samples))) - 1) if repeat else ():
         if not run.call_again(sample):
             break
     if repeat and len(run.shapes) == len(samples):

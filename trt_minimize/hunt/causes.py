@@ -17,6 +17,7 @@ from trt_minimize.trial.runner import Runner
 MANY_OPS = 3  # if so many kinds of node break the build, the user's options are in doubt
 _CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
 _ENOUGH = 7  # failures, beside which a run without any is luck in under one case of a hundred
+_RAN = Status.MATCH, Status.MISMATCH
 _MISSED = 0.01  # the chance that a trial of the search may have of missing the fault
 
 
@@ -34,6 +35,8 @@ def option_at_fault(ready: Loaded, failure: Outcome, ops: Sequence[str]) -> Caus
 
     if not (needed := needed_options(ready.traits.defaults, build, failure)):
         return None
+    if ready.runner.submit(direct.whole, PLAIN, attempt=1).result().signature != failure.signature:
+        return None
     given = ready.prepared.settings.options | ready.traits.environment.get("compile_options", {})
     names = " and ".join(f"{name}={given[name]!r}" for name, _ in needed)
     said = f"It fails with {names}, and matches with the default options."
@@ -50,8 +53,9 @@ class Intermittent:
     def __init__(self, ready: Loaded, failure: Outcome) -> None:
         self._ready, self._failure, self._call = ready, failure, ready.prepared.case.calls[failure.calls[0]]
         for self._count in _CALLS:
-            self._wrong = len(self._repeated(PLAIN).result().calls)
-            if self._wrong >= _ENOUGH:
+            self._plain = self._repeated(PLAIN).result()
+            self._wrong = len(self._plain.calls) * (self._plain.status is Status.MISMATCH)
+            if self._wrong >= _ENOUGH or self._plain.status not in _RAN:
                 break
 
     @staticmethod
@@ -62,6 +66,8 @@ class Intermittent:
 
     def cause(self) -> Cause | str:
         """One in the way that engines are run, or else a note on what was measured."""
+        if self._plain.status not in _RAN:
+            return f"Its rate could not be measured, since a new build gave no result: {self._plain.message}"
         traits = self._ready.traits
         remedies = [each for each in (traits.other_runtime, traits.synchronized) if each and self._wrong >= _ENOUGH]
         answers = {each: self._repeated(Variant((each,))) for each in remedies}
@@ -69,8 +75,10 @@ class Intermittent:
         is_cured = False
         for (name, value), answer in answers.items():
             words = "the streams synchronized" if (name, value) == traits.synchronized else f"{name}={value!r}"
-            if (outcome := answer.result()).status in (Status.MATCH, Status.MISMATCH):
+            if (outcome := answer.result()).status in _RAN:
                 said.append(f"With {words}, it was wrong in {len(outcome.calls) or 'none'}.")
+            if outcome.status is Status.MATCH:  # on that one sample
+                outcome = self._ready.runner.submit(direct.whole, Variant(((name, value),))).result()
             if outcome.status is Status.MATCH and not is_cured:
                 fix, is_cured = _fix(self._ready, f"run with {words}", {name: value}, self._failure, outcome), True
         if not is_cured:

@@ -1,6 +1,7 @@
 """Choosing the kind of a hunt: of one exported model, of a task on data, or of the graphs of `torch.compile`."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import torch
 from trt_minimize import torch_private
 from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import InputError, summarize
+from trt_minimize.frontend.reference import LEAST_CALLS
 from trt_minimize.frontend.subject import Given, NotExportable
 from trt_minimize.hunt.loading import OnData, Resources
 from trt_minimize.hunt.observed import Findings
@@ -68,14 +70,16 @@ class Hunter(Resources):
 
     def _fix_across_graphs(self, refusal: NotExportable, settings: Settings, found: Report) -> Fix | None:
         """The whole model is built through `torch.compile` as a task is, with the culprits in PyTorch."""
-        given = Given(refusal.module, refusal.samples, [], refusal.code, None, [])
+        samples = refusal.samples * math.ceil(LEAST_CALLS / len(refusal.samples))
+        given = Given(refusal.module, samples, [], refusal.code, None, [])
         try:
-            fix = hunt_task(given, replace(settings, holdout=0), self, lambda *_: found).fix
+            whole = hunt_task(given, replace(settings, holdout=0), self, lambda *_: found)
         except (InputError, Unrepeatable):
             return None
-        if fix and fix.verified:
-            found.notes = [note for note in found.notes if FIX_OF_GRAPH not in note]
-        return fix if fix and fix.verified else None
+        if not (whole.fix and whole.fix.verified and len(whole.culprits) >= len(found.culprits)):
+            return None
+        found.notes = [note for note in found.notes if FIX_OF_GRAPH not in note]
+        return replace(whole.fix, samples_searched=len(refusal.samples))
 
     def _by_graph(
         self, call: Callable[[], Any], settings: Settings, samples: Sequence[str] = (), scan: bool = True
@@ -102,7 +106,9 @@ class Hunter(Resources):
             is_settled = entry.report and (entry.report.verdict == "pass" or entry.report.message == NOTHING_LOWERED)
             if not (is_settled or self.progress.stopped):
                 again = plans[at].run(self.hunt)
-                hunts[at] = entry if self.progress.stopped and again.exit_code != 1 else again
+                hunts[at] = entry if entry.exit_code == 1 != again.exit_code else again
+                if entry.report and hunts[at] is entry and again.exit_code == 0:
+                    entry.report.notes.append("A second build of it was right, so it could not be searched.")
         unjudged, notes = journal.notes()
         suite = Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(findings.records))
         settle_unlowered(hunts)

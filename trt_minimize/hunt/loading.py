@@ -89,6 +89,12 @@ def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build
         yield Loaded(prepared, runner, canary.traits(), form is not None)
 
 
+def load_once(model: Any, inputs: Any, settings: Settings, shared: Resources) -> Given:
+    """The result can stand for `model` from then on. A function may give another model each time that it is called."""
+    with shared.guard.protecting_reads():
+        return model if isinstance(model, Given) else load_given(model, inputs, settings, choose_device(settings))
+
+
 def _prepared(
     model: Any, inputs: Any, settings: Settings, form: Form | None, folder: Path, shared: Resources
 ) -> Prepared:
@@ -97,7 +103,7 @@ def _prepared(
     repeat = not shared.hooks.builds_on_each_run
     try:
         with shared.guard.protecting_reads():
-            subject = _subject(load_given(model, inputs, settings, choose_device(settings)), settings, shared)
+            subject = _subject(load_once(model, inputs, settings, shared), settings, shared)
     except NotExportable as refusal:
         if not settings.route:
             raise

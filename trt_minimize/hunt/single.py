@@ -19,7 +19,7 @@ from trt_minimize.frontend.subject import choose_device, input_paths
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.hunt import describe
 from trt_minimize.hunt.causes import MANY_OPS, Cause, Intermittent, option_at_fault
-from trt_minimize.hunt.loading import Loaded, Resources, loaded
+from trt_minimize.hunt.loading import Loaded, Resources, load_once, loaded
 from trt_minimize.hunt.scope import find_scope
 from trt_minimize.hunt.sizes import Swept, swept, with_sizes
 from trt_minimize.hunt.steps import culprit_of_file
@@ -56,15 +56,22 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
         shared.guard.check("--save-fix", settings.save_fix)
     try:
         report.environment = versions(choose_device(settings))
-        before = swept(model, inputs, settings, shared) if settings.sweep else Swept()
-        with loaded(model, inputs, replace(settings, sizes=before.doubted), shared, build=not settings.built) as ready:
-            hunt = _Hunt(ready, shared, observed, started)
-            try:
-                hunt.search()
-            finally:
-                report = with_sizes(hunt.report(report), ready.prepared, before)
-            for fuller in hunt.diagnose(report, path, [str(each) for each in input_paths(inputs)]):
-                report = fuller
+        blank, before = report, Swept()
+        if settings.sweep:
+            model = load_once(model, inputs, settings, shared)
+            before = swept(model, inputs, settings, shared)
+        for sizes in before.batches:
+            report = blank
+            with loaded(model, inputs, replace(settings, sizes=sizes), shared, build=not settings.built) as ready:
+                hunt = _Hunt(ready, shared, observed, started)
+                try:
+                    hunt.search()
+                finally:
+                    report = with_sizes(hunt.report(report), ready.prepared, before)
+                for fuller in hunt.diagnose(report, path, [str(each) for each in input_paths(inputs)]):
+                    report = fuller
+            if report.verdict != "pass":
+                break
     except (Inconclusive, Stopped) as reason:
         shared.progress.stopped |= isinstance(reason, Stopped)
         is_undecided = isinstance(reason, Stopped) and report.verdict == "inconclusive"
@@ -121,15 +128,11 @@ class _Hunt:
         return self._ready.runner.submit(direct.whole, PLAIN, True)
 
     @property
-    def _is_plain(self) -> bool:
-        """Whether every node is searched, for a fault of the backend."""
-        settings = self._settings
-        is_whole = not (settings.start or settings.end or settings.skip)
-        return (
-            (settings.strategy, settings.level) == ("auto", "aten")
-            and self._prepared.quantization != "loss"
-            and is_whole
-        )
+    def _may_look_elsewhere(self) -> bool:
+        """Whether every node is searched for a fault of the backend, and a script's own build was not right."""
+        settings, is_right = self._settings, self._observed and not self._observed.status.failed
+        is_narrowed = settings.start or settings.end or settings.skip or settings.strategy != "auto"
+        return not (is_narrowed or is_right or settings.level != "aten" or self._prepared.quantization == "loss")
 
     def search(self) -> None:
         settings, oracle = self._settings, _functional_oracle(self._ready)
@@ -152,7 +155,7 @@ class _Hunt:
             self._search_functional(oracle if settings.level == "aten" else self._refined(oracle))
         if why_not := self._search_original() if not self._cause and self._needs_original() else "":
             self._notes.append(f"The search of the original graph could not run: {why_not}")
-        if self._is_plain and not (self._cause or any(each.findings.culprits for each in self._found())):
+        if self._may_look_elsewhere and not (self._cause or any(each.findings.culprits for each in self._found())):
             self._blame_option([])
         self._has_ended = not why_not
 
@@ -251,7 +254,7 @@ class _Hunt:
             search.attribute_loss(oracle)
         elif settings.strategy == "auto":
             search.begin(first := set(scope.nodes) - known_right)
-            if self._is_plain and self._looks_elsewhere(search):
+            if self._may_look_elsewhere and self._looks_elsewhere(search):
                 return
             search.finish(first, scan_rest=True)
             self._stats.cached = (

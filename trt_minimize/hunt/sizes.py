@@ -1,26 +1,31 @@
 """Which sizes of a dynamic range were tried, and `--sweep`, which tries more before the hunt."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trt_minimize.frontend.prepare import Prepared
 from trt_minimize.graph.resizing import Axis, Point
 from trt_minimize.hunt.loading import Resources, loaded
-from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Report, Sizes
 from trt_minimize.settings import Settings
-from trt_minimize.trial.sweep import sweep
+from trt_minimize.trial.sweep import read_sweep, sweep
 
-_MOST_DOUBTED = 3
+_FIRST_DOUBTED = 3
+_NOTHING = "--sweep tried no other size, since its build failed or PyTorch refused the inputs that it made."
 
 
 @dataclass(frozen=True)
 class Swept:
     right: Sequence[Point] = ()
-    doubted: tuple[Point, ...] = ()  # the smallest first; the hunt takes them as samples
-    notes: Sequence[str] = field(default_factory=list)
+    doubted: tuple[Point, ...] = ()  # the smallest first
+    notes: Sequence[str] = ()
+
+    @property
+    def batches(self) -> list[tuple[Point, ...]]:
+        """A hunt takes these as samples. Every value is recorded, so it takes all only if a few do not fail."""
+        return list(dict.fromkeys([self.doubted[:_FIRST_DOUBTED], self.doubted]))
 
 
 def swept(model: Any, inputs: Any, settings: Settings, shared: Resources) -> Swept:
@@ -32,17 +37,17 @@ def swept(model: Any, inputs: Any, settings: Settings, shared: Resources) -> Swe
             why = ready.prepared.problem or "each call changes the model's state"
             return Swept(notes=[f"--sweep tried no other size, since {why}."])
         shared.progress.step("trying other sizes")
-        found: Mapping[Point, bool] | Outcome = ready.runner.submit(sweep, axes).result()
-    if isinstance(found, Outcome):  # its worker was lost at some size
-        ends = tuple(axis.low for axis in axes), tuple(axis.high for axis in axes)
-        return Swept(doubted=ends, notes=[f"The sweep ended early, so only the ends were tried: {found.message}"])
+        (log := ready.prepared.case.folder / "sweep.jsonl").touch()
+        lost, found = ready.runner.submit(sweep, axes, log).result(), read_sweep(log)
     wrong = sorted((point for point, is_right in found.items() if not is_right), key=math.prod)
-    return Swept([point for point, is_right in found.items() if is_right], tuple(wrong[:_MOST_DOUBTED]))
+    notes = [f"--sweep did not try every size: {lost.message}"] if lost else [] if found else [_NOTHING]
+    return Swept([point for point, is_right in found.items() if is_right], tuple(wrong), notes)
 
 
 def with_sizes(report: Report, prepared: Prepared, before: Swept) -> Report:
     tried = [*before.right, *prepared.resized.values()]
     wrong = report.calls[report.first_call - 1] if report.first_call else None
+    wrong = next(iter(prepared.resized), None) if report.failure == "crash" and not wrong else wrong
     return replace(
         report,
         sizes=[_sizes(axis, [*axis.seen, *(point[at] for point in tried)]) for at, axis in enumerate(prepared.axes)],

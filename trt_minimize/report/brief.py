@@ -1,5 +1,6 @@
 """What a terminal shows of a long report: each cause once. The JSON report and the HTML page have the rest."""
 
+import re
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ from trt_minimize.outcome import signature
 from trt_minimize.report.model import Culprit, faults
 
 T = TypeVar("T")
-MOST_ROWS, MOST_NOTES = 8, 6
+MOST_ROWS, _MOST_NOTES = 8, 4
 
 
 def causes(culprits: list[Culprit]) -> list[list[Culprit]]:
@@ -26,3 +27,10 @@ def first_of(items: Sequence[T], most: int, noun: str) -> tuple[Sequence[T], lis
     if len(items) <= most + 1:
         return items, []
     return items[:most], [f"--json and --html have {len(items) - most} more {noun}."]
+
+
+def fewer_notes(notes: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Only those on single graphs may be left out."""
+    of_graphs = [note for note in notes if re.match(r"[^:]* graph [\d{][^:]*: ", note)]
+    shown, rest = first_of(of_graphs, _MOST_NOTES, "notes")
+    return [note for note in notes if note in shown or note not in of_graphs], rest

@@ -85,8 +85,8 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
             _say(console, line)
     if graphs:
         console.print(graphs)
-    notes, rest = brief.first_of(report.notes, brief.MOST_NOTES, "notes")
-    for line in (*wording.summary(replace(report, notes=list(notes))), *rest, wording.effort(report)):
+    notes, rest = brief.fewer_notes(report.notes)
+    for line in (*wording.summary(replace(report, notes=notes)), *rest, wording.effort(report)):
         _say(console, line)
     if report.fix:
         console.print()

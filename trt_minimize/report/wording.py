@@ -394,9 +394,7 @@ def summary(report: Report) -> list[str]:
             )
             lines.append(found if report.culprits else nothing)
         if report.smallest_failing_shape:
-            lines.append(
-                f"Your samples are right. The smallest shape that went wrong is {report.smallest_failing_shape}."
-            )
+            lines.append(f"The smallest shape that went wrong is {report.smallest_failing_shape}.")
         elif report.first_call and not report.parts and (report.first_call > 1 or len(report.samples) != 1):
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:

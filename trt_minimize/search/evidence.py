@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from trt_minimize.outcome import TRIES, Effect, Outcome, Status, merge_tries
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Topology
@@ -81,7 +81,7 @@ class Asker:
 
     def __init__(self, oracle: Oracle, evidence: Evidence) -> None:
         self.oracle, self.evidence, self.topology = oracle, evidence, evidence.topology
-        self.started: list[Future[Outcome]] = []
+        self.started: list[Future[Any]] = []
 
     def start(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> list[Future[Outcome]]:
         """Have the trial built, ahead of the time when its answer is needed."""
@@ -91,6 +91,10 @@ class Asker:
         answers = [self.oracle.reproduce(nodes)] if kind == "reproduce" else [trial(nodes, at) for at in range(tries)]
         self.started += answers
         return answers
+
+    def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
+        self.started.append(answer := self.oracle.scan(pack))
+        return answer
 
     def withdraw(self) -> None:
         """Drop the trials that no worker has begun. One that is asked for again is started again."""

@@ -23,8 +23,8 @@ def scan(
     One build for each pack, and about 4 * log4(pack size) more for each node that breaks its pack. After the first
     few, packs are split only if that `is_needed`.
     """
-    oracle, splits = asker.oracle, itertools.count(1)
-    packs = deque((pack, oracle.scan(pack)) for pack in _pack(nodes, asker.topology))
+    splits = itertools.count(1)
+    packs = deque((pack, asker.scan(pack)) for pack in _pack(nodes, asker.topology))
     singles: list[int] = []
     while packs:
         pack, answer = packs.popleft()
@@ -38,7 +38,7 @@ def scan(
                     asker.start("probe", frozenset(part))
                     singles += part
                 else:
-                    packs.append((part, oracle.scan(part)))
+                    packs.append((part, asker.scan(part)))
     yield from ((node, asker.ask("probe", frozenset([node]))) for node in singles)
 
 

@@ -28,9 +28,9 @@ class Narrowing(ABC):
         """Those that a plan may name."""
         return list(self.called)
 
-    def overflows(self, path: str) -> bool:
-        """Whether the narrow module cannot hold its result in some sample."""
-        return False
+    def overflowing(self, path: str) -> list[int]:
+        """The sample in which the module's result is furthest out of the narrow range, if there is one."""
+        return []
 
     @abstractmethod
     @contextmanager
@@ -57,8 +57,9 @@ class Cast(Narrowing):
     dtype: torch.dtype
     samples: Sequence[int]  # those of the search
 
-    def overflows(self, path: str) -> bool:
-        return self._peak(path) > torch.finfo(self.dtype).max
+    def overflowing(self, path: str) -> list[int]:
+        peak, peaks = self._peak(path), self.called[path].peaks
+        return [at for at in self.samples if peaks.get(at) == peak > torch.finfo(self.dtype).max][:1]
 
     def _peak(self, path: str) -> float:
         return max(self.called[path].peaks.get(index, 0.0) for index in self.samples)

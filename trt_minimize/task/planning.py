@@ -34,8 +34,9 @@ class Planner:
         budget = min(max(_PROBES[0], _RANKING_EVALUATIONS * len(self.samples) // len(worst)), _PROBES[1])
 
         def alone(path: str) -> float:
-            """It runs only on the worst samples, so an overflow in another would not show."""
-            return 1.0 if self.narrowing.overflows(path) else self.evaluator.alone(self.narrowing, path, worst)
+            """An overflow may show only in another sample than the worst."""
+            groups = filter(None, (worst, [at for at in self.narrowing.overflowing(path) if at not in worst]))
+            return max(self.evaluator.alone(self.narrowing, path, each) for each in groups)
 
         for path, error in modules.measure(self.narrowing.modules, alone, budget):
             self.errors[path] = error

@@ -1,10 +1,12 @@
 """Calling one build at many sizes of its dynamic range. It only finds sizes to doubt, which a hunt then judges."""
 
 import bisect
+import json
 import math
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,30 +22,35 @@ from trt_minimize.graph.ir import ancestry, preferring
 from trt_minimize.graph.layout import copied
 from trt_minimize.graph.resizing import Axis, Point, inputs_at, shapes_at
 from trt_minimize.judge.varied import on_varied_call
-from trt_minimize.settings import PLAIN
+from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.direct import users_build
+from trt_minimize.trial.direct import Model, partly_lowered, users_build
 
 _MOST_ELEMENTS, _MOST_GROWTH = 2**26, 64  # an input may pass one of these
+_MOST_OF_OWN = 4.0  # times the error on the first sample, which a metric or a named rule may allow
 _WRITES_BY_INDEX = re.compile(r"aten\.(index_put|index_copy|scatter|put)\.")
 
 
-def sweep(context: Context, axes: Sequence[Axis]) -> dict[Point, bool]:
-    """Whether the build is right at each point that could be tried. There are none if it fails on the first sample."""
+def sweep(context: Context, axes: Sequence[Axis], log: Path) -> None:
+    """It writes to `log` as it goes, since a size may end the process."""
     start, found = tuple(axis.seen[0] for axis in axes), dict[Point, bool | None]()
     try:
         with context.lowered_side():
-            build = _Build(context, axes)
+            build = _Build(context, axes, start)
     except Failed:
-        return {}
+        return
+
+    def write(point: Point, is_right: bool | None) -> None:
+        found[point] = is_right
+        with log.open("a") as file:
+            print(json.dumps([point, is_right]), file=file)
 
     def is_wrong(point: Point) -> bool:
-        if point not in found and not tally.corrupted:
-            found[point] = build.is_right(point)
+        if point not in found and not tally.corrupted and (expected := build.expected(point)):
+            write(point, False)
+            write(point, build.is_right(point, expected))
         return found.get(point) is False
 
-    if is_wrong(start):
-        return {}
     for at, axis in enumerate(axes):
 
         def along(size: int, at: int = at) -> Point:
@@ -54,11 +61,16 @@ def sweep(context: Context, axes: Sequence[Axis]) -> dict[Point, bool]:
             bisect.bisect(range(below + 1, wrong[0]), False, key=lambda size: is_wrong(along(size)))
     for corner in ([axis.low for axis in axes], [axis.high for axis in axes]):
         is_wrong(tuple(corner))
+
+
+def read_sweep(log: Path) -> dict[Point, bool]:
+    """Whether the build was right, at each point that showed anything."""
+    found = {tuple(point): is_right for point, is_right in map(json.loads, log.read_text().splitlines())}
     return {point: is_right for point, is_right in found.items() if is_right is not None}
 
 
 class _Build:
-    def __init__(self, context: Context, axes: Sequence[Axis]) -> None:
+    def __init__(self, context: Context, axes: Sequence[Axis], start: Point) -> None:
         assert context.functional
         self._context, self._program, self._axes = context, context.functional, axes
         self._model, case = users_build(context, PLAIN), context.case
@@ -68,23 +80,34 @@ class _Build:
         self._indices = [
             n for n in read & self._given.keys() if not torch.as_tensor(self._given[n]).is_floating_point()
         ]
+        self._in_pytorch = partly_lowered(context, (), Variant(eager=True))  # in the build's precision
+        given, got = case.reference(case.calls[0]), self._call(self._model, start)
+        got = self._widened(got, given)
+        self._own = {label: compare(given[label], got[label], context.rule) for label in got}
 
-    def is_right(self, point: Point) -> bool | None:
+    def is_right(self, point: Point, expected: dict[str, Tensor]) -> bool | None:
         """None if these inputs can show nothing."""
-        context, case = self._context, self._context.case
-        if (expected := self._expected(point)) is None:
-            return None
-        args, kwargs = case.resized(point, self._axes, cast=self._model.casts)
         try:
-            with context.lowered_side():
-                got = labelled(self._model.call(*args, **kwargs))
+            if self._agrees(expected, self._call(self._model, point)):
+                return True
         except Failed:
             return False
         except OutOfMemory:
             return None
-        return got.keys() >= expected.keys() and self._agrees(expected, context.widened(got, expected))
+        with suppress(Failed, OutOfMemory):
+            if self._program.precision and not self._agrees(expected, self._call(self._in_pytorch, point)):
+                return None
+        return False
 
-    def _expected(self, point: Point) -> dict[str, Tensor] | None:
+    def _call(self, model: Model, point: Point) -> dict[str, Tensor]:
+        args, kwargs = self._context.case.resized(point, self._axes, cast=model.casts)
+        with self._context.lowered_side():
+            return labelled(model.call(*args, **kwargs))
+
+    def _widened(self, got: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self._context.widened(got, {label: x for label, x in expected.items() if label in got})
+
+    def expected(self, point: Point) -> dict[str, Tensor] | None:
         """None if PyTorch refuses the inputs, or if its own result is left to chance or to rounding."""
         program, judge = self._program, self._context.judge
         for name, shape in shapes_at(point, self._axes, self._given).items():
@@ -107,15 +130,17 @@ class _Build:
         return expected if is_sound and not any(x.isnan().any() for x in expected.values()) else None
 
     def _agrees(self, expected: dict[str, Tensor], got: dict[str, Any]) -> bool:
-        """Only a gross error counts. So does an overflow, unless the precision is too narrow to rule one out."""
-        rule = self._context.rule
-        for label, x in expected.items():
-            gap = compare(x, got[label], rule)
-            if not on_varied_call(gap, x, got[label], rule).ok:
-                return False
-            if gap.metric == "non_finite" and not gap.ok and rule.rounding is not torch.float16:
-                return False
-        return True
+        """Only a gross error counts, and only if the user's own sample is far from having it."""
+        got, rule = self._widened(got, expected), self._context.rule
+
+        def is_slight(label: str, x: Tensor) -> bool:
+            gap, own = compare(x, got.get(label), rule), self._own.get(label)
+            if gap.value is None:
+                return gap.ok
+            is_as_given = own and (gap.relative_l2 or math.inf) <= _MOST_OF_OWN * (own.relative_l2 or 0)
+            return bool(is_as_given) or on_varied_call(gap, x, got[label], rule).ok
+
+        return all(is_slight(label, x) for label, x in expected.items())
 
 
 def _repeats(value: Any) -> int:
