@@ -170,3 +170,17 @@ def test_log_has_each_trial_and_its_outcome():
     (whole,), (verify,) = ([line for line in lines if line["kind"] == kind] for kind in ("Whole", "Verify"))
     assert (whole["outcome"]["status"], verify["outcome"]["status"]) == ("wrong_value", "match")
     assert verify["trial"] == {"attempt": 0, "held": ["tanh"]}
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.bool])
+def test_varied_call_leaves_a_mask_alone(dtype):
+    """Rotating the ids does not change this sum, so a stronger variation is made."""
+    seen = set()
+
+    def lower(module, *_):
+        return lambda *inputs: seen.update(bool(x.any()) for x in inputs) or module(*inputs)
+
+    model = Net(lambda ids, mask: (ids.float() * mask).sum())
+    inputs = [torch.tensor([7, 3, 9, 4]), torch.ones(4, dtype=dtype)]
+    report = TensorRTMinimizer(model, inputs, lower_fn=lower).report()
+    assert report.verdict == "pass" and report.calls[-1].endswith("(varied)") and seen == {True}, report.message

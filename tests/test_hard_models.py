@@ -1,6 +1,7 @@
 """Causes that lie in no node, the dynamic range, and long reports. Every fault is planted."""
 
 import itertools
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -164,7 +165,15 @@ def test_model_in_several_graphs_gets_one_verified_fix():
     torch.testing.assert_close(trt_minimize.apply_fix(model, None, result.report)(x), model(x))
 
 
-def test_graph_that_fails_once_is_no_pass():
+def test_graph_that_fails_once_is_no_pass(monkeypatch):
+    monkeypatch.setattr("planted._builds", Counter())
     flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'cos', 'builds': 1000}]"
     Path("once.py").write_text("from test_hard_models import *\ndef build():\n    return Branching(), torch.ones(4)")
     assert run("once.py:build", *flags).code == 1
+
+
+def test_sweep_takes_a_list_of_samples_as_calls():
+    Path("listed.py").write_text(
+        "import torch\ndef build():\n    return torch.nn.Linear(8, 8), [(torch.randn(n, 8),) for n in (2, 9)]"
+    )
+    assert run("listed.py:build", "--sweep").passed().report["sizes"][0]["tried"] == [2, 3, 4, 5, 7, 8, 9]

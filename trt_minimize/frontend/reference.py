@@ -105,7 +105,8 @@ class _Reference:
         """Take the first variation that PyTorch accepts and that changes the outputs, as far as that can be tried."""
         given = self._case.arguments(first := self._first[sample.name])
         before = replace(self._case, labels=self.labels).reference(first)
-        for vary in _VARIATIONS:
+        tensors = [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, Tensor)]
+        for vary in (_inverted,) if all(map(_is_structure, tensors)) else _VARIATIONS:
             arguments = copied(given, partial(_varied, vary))
             if all(map(identical, pytree.tree_leaves(given), pytree.tree_leaves(arguments))):
                 continue
@@ -180,13 +181,16 @@ def _scaled(flat: Tensor) -> Tensor:
     return flat * 0.75 if flat.is_floating_point() or flat.is_complex() else flat.clone()
 
 
+def _is_structure(tensor: Tensor) -> bool:
+    """Whether it looks like a mask, positions or offsets. A build may rely on their order, or on no row being empty."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return False
+    steps = (flat := tensor.long().flatten()).diff()
+    return not len(flat) or bool(flat.max() <= 1 or (steps == 1).all() or ((steps >= 0).all() and flat.min() == 0))
+
+
 def _rotated(flat: Tensor) -> Tensor:
-    """Integers are rotated, unless they look like a mask, positions or offsets: a build may rely on their order."""
-    if flat.is_floating_point() or flat.is_complex() or not flat.numel():
-        return _scaled(flat)
-    steps = flat.long().flatten().diff()
-    ordered = (steps == 1).all() or ((steps >= 0).all() and flat.long().min() == 0)
-    return flat.clone() if ordered or flat.long().max() <= 1 else flat.roll(1)
+    return _scaled(flat) if flat.is_floating_point() or flat.is_complex() or _is_structure(flat) else flat.roll(1)
 
 
 def _shuffled(flat: Tensor) -> Tensor:
@@ -194,7 +198,18 @@ def _shuffled(flat: Tensor) -> Tensor:
 
 
 def _shifted(flat: Tensor) -> Tensor:
-    return flat + 0.5 if flat.is_floating_point() else ~flat if flat.dtype is torch.bool else flat // 2
+    return (
+        flat.clone()
+        if _is_structure(flat)
+        else flat + 0.5
+        if flat.is_floating_point() or flat.is_complex()
+        else flat // 2
+    )
+
+
+def _inverted(flat: Tensor) -> Tensor:
+    """For a model that has no other inputs."""
+    return ~flat if flat.dtype is torch.bool else flat // 2
 
 
 _VARIATIONS = (_rotated, _scaled, _shuffled, _shifted)  # the least disturbing first

@@ -123,6 +123,8 @@ def _subject(given: Given, settings: Settings, shared: Resources) -> Subject:
         return subject_of(given, settings, choose_device(settings))
     except InputError as error:
         if len(given.if_listed) > 1 and not isinstance(error, NotExportable):
+            if settings.is_of_nodes:  # it needs one graph, so they are calls in order
+                return subject_of(replace(given, samples=given.if_listed), settings, choose_device(settings))
             raise OnData(replace(given, samples=iter(given.if_listed))) from error
         raise
 

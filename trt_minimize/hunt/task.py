@@ -65,7 +65,7 @@ def _check(settings: Settings, shared: Resources) -> None:
         raise InputError(
             "a hunt on a task, on labels or on a stream of samples chooses its own nodes and makes its own builds.\n"
             "Drop --start, --end, --skip, --strategy, --level, --sweep and --cuda-graphs, and any lower_fn or "
-            "compare_fn."
+            "compare_fn. Or give the samples as a list or as files, without --task, --labels and --holdout."
         )
 
 

@@ -455,6 +455,8 @@ def _same_message(first: str, second: str) -> bool:
 
 def effort(report: Report) -> str:
     cached = f", and took {plural(report.stats.cached, 'result')} from the cache" if report.stats.cached else ""
+    if not report.stats.builds:
+        return f"The hunt took {report.stats.seconds:.1f} s."
     return f"The hunt made {plural(report.stats.builds, 'build')} in {report.stats.seconds:.1f} s{cached}."
 
 
@@ -514,6 +516,8 @@ def describe_fix(report: Report) -> list[str]:
         lines.append(
             f"A call takes {fix.latency_ms:,.1f} ms, against {fix.unfixed_latency_ms:,.1f} ms without the fix."
         )
+    if fix.code and not (fix.recipe or fix.changes.parts or report.sizes):
+        lines.append("The fixed model takes only the shapes of your samples. --profile makes them dynamic.")
     if fix.saved:
         how = "that file was built" if "onnx" in report.environment else "a new process loaded it"
         lines.append(f"The fixed model is saved as {fix.saved}, and matched when {how}.")

@@ -33,7 +33,7 @@ def library() -> Any:
             return importlib.import_module(name)
     raise Inconclusive(
         "TensorRT cannot run here. It needs an NVIDIA GPU, a CUDA build of torch, and `pip install tensorrt` or "
-        "`pip install tensorrt-rtx`."
+        "`pip install tensorrt-rtx`. Without a GPU, --backend onnxruntime runs an ONNX file."
     )
 
 
