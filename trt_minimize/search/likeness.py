@@ -32,6 +32,10 @@ def start_reproducing(suspects: Sequence[Suspect], asker: Asker) -> list[tuple[K
     held = nodes_of(suspects)
     if not (held and asker.oracle.allows_reproduction) or any(s.drift or s.outcome.status.broke for s in suspects):
         return []
+    if any(s.outcome.gap and s.outcome.gap.metric == "non_finite" for s in suspects):  # all NaN looks alike
+        asker.start("verify", held)
+        asker.start("verify", NONE)
+        return []
     without_one = (held - nodes_of(group) for group in like_groups(suspects, asker))
     trials: list[tuple[Kind, NodeSet]] = [("reproduce", nodes) for nodes in (held, *without_one) if nodes]
     trials += [("probe", segment - held) for segment in asker.topology.segments if segment - held]
