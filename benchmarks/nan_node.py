@@ -1,4 +1,4 @@
-"""A fault that both trt-minimize and Polygraphy can see: one node of ResNet-50 that gives NaN in the engine.
+"""A fault that both trt-minimize and Polygraphy can see: one node of a vision model that gives NaN in the engine.
 
 It is planted: an `abs` becomes a `log`, in the ONNX file, in the exporter, and in a wrapper around Torch-TensorRT.
 """
@@ -18,12 +18,12 @@ class Before(nn.Module):
         return self.block(self.function(x - 1))
 
 
-def write(folder):
-    model, inputs = build("resnet50")
-    model.layer3[2] = Before(torch.abs, model.layer3[2]).eval()
+def write(folder, name="resnet50", path="layer3.2"):
+    model, inputs = build(name)
+    model.set_submodule(path, faulty := Before(torch.abs, model.get_submodule(path)).eval())
     torch.export.save(torch.export.export(model, inputs), folder / "nan_node.pt2")
     torch.save(inputs, folder / "nan_node.inputs.pt")
-    model.layer3[2].function = torch.log
+    faulty.function = torch.log
     torch.onnx.export(model, inputs, folder / "nan_node.onnx", dynamo=False)
 
 

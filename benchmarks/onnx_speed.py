@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.measure import measure
 from benchmarks.speed import PYTHON, figures, files, ours, polygraphy
 
+MODEL = "convnext_tiny"
 BACKEND = "--backend", "onnx-tensorrt"
 FLOOR = """
 import sys, torch
@@ -19,17 +20,17 @@ with torch.no_grad():
     expected = program.module().cuda()(x.cuda())
 print(f"error {(got - expected).norm() / expected.norm():.2g}")
 """
-WRITE = "import pathlib, sys, onnxscript, benchmarks.nan_node as n; n.write(pathlib.Path(sys.argv[1]))"
+WRITE = f"import pathlib, sys, benchmarks.nan_node as n; n.write(pathlib.Path(sys.argv[1]), {MODEL!r}, 'features.5.2')"
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as threads:
         folder = Path(name)
-        list(threads.map(measure, ([*PYTHON, "fixtures", folder, "resnet50"], [sys.executable, "-c", WRITE, folder])))
+        list(threads.map(measure, ([*PYTHON, "fixtures", folder, MODEL], [sys.executable, "-c", WRITE, folder])))
         peer = threads.submit(polygraphy, folder)
-        floor = measure([sys.executable, "-c", FLOOR, *files(folder, "resnet50"), folder / "floor.onnx"])
-        print(f"resnet50, floor: {floor.out.strip() or floor.screen[-300:]}; {figures(floor, floor)}", flush=True)
-        run = ours(folder, "resnet50", *BACKEND)
-        print(f"resnet50: {run.out}; {figures(run, floor)}", flush=True)
+        floor = measure([sys.executable, "-c", FLOOR, *files(folder, MODEL), folder / "floor.onnx"])
+        print(f"{MODEL}, floor: {floor.out.strip() or floor.screen[-300:]}; {figures(floor, floor)}", flush=True)
+        run = ours(folder, MODEL, *BACKEND)
+        print(f"{MODEL}: {run.out}; {figures(run, floor)}", flush=True)
         (planted := folder / "planted.py").write_text("import benchmarks.nan_node as n; n.plant_in_exporter()")
         run = ours(folder, "nan_node", *BACKEND, "--import", planted)
         print(f"nan_node: {run.out}; {figures(run, floor)}", flush=True)

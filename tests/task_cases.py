@@ -25,7 +25,7 @@ class Speller(nn.Module):
 
 
 def spell(model, x):
-    state, tokens = model.encoder(x), [torch.zeros(len(x), dtype=torch.long)]
+    state, tokens = model.encoder(x), [x.new_zeros(len(x), dtype=torch.long)]
     for _ in range(3):
         tokens.append(model(state, tokens[-1]).argmax(-1))
     return torch.stack(tokens, 1)

@@ -598,6 +598,8 @@ with torch.no_grad():
 
 @pytest.mark.tensorrt
 def test_entries_of_torch_tensorrt():
+    if not pytest.importorskip("torch_tensorrt").ENABLED_FEATURES.torch_tensorrt_runtime:
+        pytest.skip("saving needs Torch-TensorRT's C++ runtime")
     result = run_script(ENTRIES, "--jobs", 3)
     assert "loaded torch.Size" in result.out and Path("engine.pt2").exists(), result.out + result.err
     assert b"trt_minimize" not in Path("engine.pt").read_bytes()

@@ -24,6 +24,7 @@ _ADVICE = {
 
 
 def culprit_of(step: Step, miss: Miss, sample: str, first_call: int) -> Culprit:
+    advice = _ADVICE[step.stage].removeprefix(f"{_FRESH} " * miss.proven)  # then no fresh build was made
     return Culprit(
         kind=miss.outcome.status.value,  # type: ignore[arg-type]
         nodes=[],
@@ -32,7 +33,7 @@ def culprit_of(step: Step, miss: Miss, sample: str, first_call: int) -> Culprit:
         samples=[sample],
         first_call=first_call,
         stage=step.stage,
-        explanation=f"{step.detail} {_ADVICE[step.stage]}".strip(),
+        explanation=f"{step.detail} {advice}".strip(),
         source=step.source or None,
         code=step.code,
     )

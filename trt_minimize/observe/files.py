@@ -7,6 +7,7 @@ the script meant to write gives it back.
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,9 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from trt_minimize.executor.reply import failure
 from trt_minimize.observe.frames import step_here
+from trt_minimize.observe.journal import Id, Miss, Record
 from trt_minimize.observe.lives import lives_of, parts
 from trt_minimize.observe.patching import Patches
 
@@ -36,15 +39,35 @@ class Files:
     def __init__(self, patches: Patches) -> None:
         self._lives, self._journal = lives_of(patches), patches.journal
         self._skipped: dict[str, Any] = {}
+        self._unsaved: dict[Id, Record] = {}  # by build
 
     def saving(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         value = next(iter((*args, *kwargs.values())))
-        file = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_path"))
+        file = _file(args, kwargs)
         if any((watch := self._lives.watch_of(part)) and watch.stands_in for _, part in parts(value)):
             return self.skip(value, file)
         result = save(*args, **kwargs)
         with self._journal.guarding(str(file)):
             self._lives.saved(value, file)
+        return result
+
+    def saving_build(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The compiler's own way to save. If that breaks, the build cannot be shipped, unless another try works."""
+        watch = self._lives.watch_of(next(iter((*args, *kwargs.values()))))
+        try:
+            result = self.saving(save, *args, **kwargs)
+        except (OSError, TypeError, ValueError):  # a wrong path or argument
+            raise
+        except Exception as error:
+            if watch and watch.build.id not in self._unsaved and Path(_key(_file(args, kwargs))).parent.is_dir():
+                with self._journal.guarding(watch.build.label):
+                    self._unsaved[watch.build.id] = record = watch.record.sibling(step := step_here("save_load"))
+                    record.misses.append(Miss(0, failure(error), step=step, proven=True))
+                    self._journal.write(record)
+            raise
+        if watch and (mended := self._unsaved.pop(watch.build.id, None)):
+            mended.misses.clear()
+            self._journal.write(mended)
         return result
 
     def skip(self, value: Any, file: Any) -> None:
@@ -84,6 +107,10 @@ def _is_built(value: Any) -> bool:
     if isinstance(value, ExportedProgram):
         return _ENGINE in value.graph_module.code
     return type(value).__name__.endswith(("TorchTensorRTModule", "AOTICompiledModel"))
+
+
+def _file(args: Any, kwargs: Any) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_path"))
 
 
 def _key(file: Any) -> str:

@@ -32,7 +32,7 @@ def patch(patches: Patches, trt: ModuleType) -> None:
     patches.wrap(trt.dynamo, "convert_exported_program_to_serialized_trt_engine", observer.convert)
     patches.wrap(trt.dynamo, "refit_module_weights", observer.refit)
     patches.wrap(trt.dynamo, "export", files.converting)
-    patches.wrap(trt, "save", files.saving)
+    patches.wrap(trt, "save", files.saving_build)
     patches.wrap(trt, "load", files.loading)
     for name in (*filter(vars(trt.runtime).get, _MODES), "enable_cudagraphs", "set_cudagraphs_mode"):
         patches.wrap(trt.runtime, name, observer.setting_mode)

@@ -393,9 +393,12 @@ def summary(report: Report) -> list[str]:
                 else "The search was stopped before it had confirmed a culprit."
             )
             lines.append(found if report.culprits else nothing)
+        has_call = report.error or any(each.nodes for each in report.culprits)
         if report.smallest_failing_shape:
             lines.append(f"The smallest shape that went wrong is {report.smallest_failing_shape}.")
-        elif report.first_call and not report.parts and (report.first_call > 1 or len(report.samples) != 1):
+        elif (
+            has_call and report.first_call and not report.parts and (report.first_call > 1 or len(report.samples) != 1)
+        ):
             lines.append(f"The first call that goes wrong is {_call(report, report.first_call)}.")
         if report.region:
             lines.append(f"When the search stopped, it had narrowed a fault to {_span(report.region)}.")

@@ -53,7 +53,7 @@ class Engine:
         self.inputs = [name for name in names if self._engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
         self._on_host = {name for name in names if self._engine.get_tensor_location(name) == trt.TensorLocation.HOST}
-        self._allocator = _allocator(trt)
+        self._allocator, self._stream = _allocator(trt), torch.cuda.Stream()
 
     def run(self, inputs: Mapping[str, Any]) -> list[Tensor]:
         """The engine decides the dtypes."""
@@ -71,9 +71,10 @@ class Engine:
             for name in self.outputs:
                 context.set_output_allocator(name, self._allocator)
                 context.set_tensor_address(name, 0)
-            if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
-                raise RuntimeError("Failed to run the engine")
             torch.cuda.current_stream().synchronize()
+            if not context.execute_async_v3(self._stream.cuda_stream):  # TensorRT advises against the default one
+                raise RuntimeError("Failed to run the engine")
+            self._stream.synchronize()
         return [self._allocator.take(name, self._dtype(name)) for name in self.outputs]
 
     def ranges(self, name: str) -> list[tuple[int, int]]:
