@@ -25,7 +25,7 @@ from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Status
 from trt_minimize.report.model import Changes, Fix, error_of
-from trt_minimize.report.wording import folded, modules_in_words, plural, short_op
+from trt_minimize.report.wording import folded, in_one_line, modules_in_words, plural, short_op
 from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.evidence import nodes_of
 from trt_minimize.settings import APPLIED
@@ -192,7 +192,7 @@ def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
         parts.append(f"decompose {', '.join(map(short_op, changes.decompose))}")
     if changes.unquantized_nodes:
         layers = (path.rpartition(".")[0] for path in modules_of(program, changes.unquantized_nodes))
-        listed = folded(list(layers), most=None).replace("\n", ", ") or ", ".join(changes.unquantized_nodes)
+        listed = in_one_line(layers) or ", ".join(changes.unquantized_nodes)
         parts.append(f"leave {listed} unquantized")
     if changes.functional:
         stages = {culprit.stage for culprit in inquiry.report.culprits}

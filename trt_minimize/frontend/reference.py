@@ -198,13 +198,9 @@ def _shuffled(flat: Tensor) -> Tensor:
 
 
 def _shifted(flat: Tensor) -> Tensor:
-    return (
-        flat.clone()
-        if _is_structure(flat)
-        else flat + 0.5
-        if flat.is_floating_point() or flat.is_complex()
-        else flat // 2
-    )
+    if _is_structure(flat):
+        return flat.clone()
+    return flat + 0.5 if flat.is_floating_point() or flat.is_complex() else flat // 2
 
 
 def _inverted(flat: Tensor) -> Tensor:

@@ -39,6 +39,12 @@ def opt_shape(shape: Sequence[int], dynamic: Mapping[int, Bounds]) -> list[int]:
     return [dynamic[dim][1] if dim in dynamic else size for dim, size in enumerate(shape)]
 
 
+def _linear(size: Any, symbol: Any) -> tuple[int, int]:
+    """Export allows only `a * symbol + b` in an input. This gives `a` and `b`."""
+    offset = int(size.subs(symbol, 0))
+    return int(size.subs(symbol, 1)) - offset, offset
+
+
 class Symbols:
     """The symbolic sizes of a model's inputs: checks each sample against them and settles their ranges."""
 
@@ -72,9 +78,9 @@ class Symbols:
         dims = defaultdict(list)
         for name, shape in self._shapes.items():
             for dim, size in enumerate(shape):
-                for symbol in symbols if len(symbols := getattr(size, "free_symbols", ())) == 1 else ():
-                    number = int(size.subs(symbol, 0))
-                    dims[symbol].append((name, dim, int(size.subs(symbol, 1)) - number, number))
+                if not isinstance(size, int) and len(size.free_symbols) == 1:
+                    (symbol,) = size.free_symbols
+                    dims[symbol].append((name, dim, *_linear(size, symbol)))
         return tuple(axis for symbol in dims if (axis := self._axis(symbol, dims[symbol])).low < axis.high)
 
     def _axis(self, symbol: Any, dims: list[tuple[str, int, int, int]]) -> Axis:
@@ -134,8 +140,8 @@ class Symbols:
         if len(size.free_symbols) != 1:
             return bool(size.free_symbols) or bool(size == given)
         (symbol,) = size.free_symbols
-        offset = int(size.subs(symbol, 0))  # export allows only `a * symbol + b` in an input
-        value, rest = divmod(given - offset, int(size.subs(symbol, 1)) - offset)
+        factor, offset = _linear(size, symbol)
+        value, rest = divmod(given - offset, factor)
         low, high = self._range(symbol)
         if rest or value < low or (high is not None and value > high):
             return False

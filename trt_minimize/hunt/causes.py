@@ -7,8 +7,9 @@ from typing import Any
 
 from trt_minimize.graph.program import Call
 from trt_minimize.hunt.loading import Loaded
+from trt_minimize.hunt.steps import culprit_at
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.report.model import Changes, Culprit, Fix, Stage, error_of
+from trt_minimize.report.model import Changes, Culprit, Fix, error_of
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial import direct
 from trt_minimize.trial.options import needed_options
@@ -41,7 +42,7 @@ def option_at_fault(ready: Loaded, failure: Outcome, ops: Sequence[str]) -> Caus
     names = " and ".join(f"{name}={given[name]!r}" for name, _ in needed)
     said = f"It fails with {names}, and matches with the default options."
     said += f" Nodes of {len(ops)} ops then fail by themselves, such as {' and '.join(ops[:2])}." if ops else ""
-    culprit = replace(_culprit("option", said, failure), needs_options=[name for name, _ in needed])
+    culprit = replace(culprit_at("option", said, failure), needs_options=[name for name, _ in needed])
     resets = needed if build(Variant(needed)).result().status is Status.MATCH else ready.traits.defaults
     words = "compile with " + " and ".join(f"{name}={value!r}" for name, value in resets)
     return Cause(culprit, _fix(ready, words, dict(resets), failure, build(Variant(resets)).result()))
@@ -83,7 +84,7 @@ class Intermittent:
                 fix, is_cured = _fix(self._ready, f"run with {words}", {name: value}, self._failure, outcome), True
         if not is_cured:
             return " ".join(said)
-        culprit = _culprit("runtime", " ".join(said), self._failure)
+        culprit = culprit_at("runtime", " ".join(said), self._failure)
         return Cause(replace(culprit, flaky=True, failure_rate=self._wrong / self._count), fix)
 
     def for_search(self) -> Loaded | None:
@@ -109,11 +110,6 @@ def _with_calls(ready: Loaded, calls: tuple[Call, ...]) -> Loaded:
     context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
     prepared = replace(prepared, case=case, functional=same(prepared.functional))
     return replace(ready, prepared=prepared, runner=Runner(context, ready.runner.pool, ready.runner.log))
-
-
-def _culprit(stage: Stage, explanation: str, failure: Outcome) -> Culprit:
-    kind: Any = failure.status.value
-    return Culprit(kind, [], error_of(failure.gap), failure.message, stage=stage, explanation=explanation)
 
 
 def _fix(ready: Loaded, words: str, options: dict[str, Any], before: Outcome, after: Outcome) -> Fix | None:

@@ -27,7 +27,6 @@ from trt_minimize.hunt.verdict import concluded
 from trt_minimize.outcome import Observed, Outcome, Status
 from trt_minimize.report import wording
 from trt_minimize.report.model import Report, Stats
-from trt_minimize.report.wording import short_op
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
@@ -268,7 +267,11 @@ class _Hunt:
         """After the scan: whether the cause lies in no node, or another search has taken this one's place."""
         whole, evidence = self._whole.result(), search.evidence
         visible = [each for each in standing(evidence) if each.outcome.visible]
-        ops = [short_op(evidence.topology.families[min(each.nodes)]) for each in visible if each.outcome.status.broke]
+        ops = [
+            wording.short_op(evidence.topology.families[min(each.nodes)])
+            for each in visible
+            if each.outcome.status.broke
+        ]
         if len(ops := list(dict.fromkeys(filter(None, ops)))) >= MANY_OPS:
             self._blame_option(ops)
         if visible or self._has_rate or not Intermittent.shows_in(whole, self._prepared.case.calls):

@@ -1,10 +1,11 @@
 """A step in the life of a build as a culprit. It has no nodes: a fresh build of the same graph is right."""
 
+from dataclasses import replace
 from typing import Any
 
 from trt_minimize.observe.journal import Miss, Step
 from trt_minimize.outcome import Outcome
-from trt_minimize.report.model import Culprit, error_of
+from trt_minimize.report.model import Culprit, Stage, error_of
 from trt_minimize.settings import Settings
 
 _FRESH = "A fresh build with the same weights is right on the same inputs."
@@ -25,29 +26,15 @@ _ADVICE = {
 
 def culprit_of(step: Step, miss: Miss, sample: str, first_call: int) -> Culprit:
     advice = _ADVICE[step.stage].removeprefix(f"{_FRESH} " * miss.proven)  # then no fresh build was made
-    return Culprit(
-        kind=miss.outcome.status.value,  # type: ignore[arg-type]
-        nodes=[],
-        error=error_of(miss.outcome.gap),
-        message=miss.outcome.message,
-        samples=[sample],
-        first_call=first_call,
-        stage=step.stage,
-        explanation=f"{step.detail} {advice}".strip(),
-        source=step.source or None,
-        code=step.code,
-    )
+    culprit = culprit_at(step.stage, f"{step.detail} {advice}".strip(), miss.outcome)
+    return replace(culprit, samples=[sample], first_call=first_call, source=step.source or None, code=step.code)
 
 
 def culprit_of_file(settings: Settings, outcome: Outcome) -> Culprit:
     said = f"A fresh build with {settings.backend} is right on the same inputs. {_ADVICE['built_file']}"
-    kind: Any = outcome.status.value
-    return Culprit(
-        kind,
-        [],
-        error_of(outcome.gap),
-        outcome.message,
-        stage="built_file",
-        explanation=said,
-        source=str(settings.built),
-    )
+    return replace(culprit_at("built_file", said, outcome), source=str(settings.built))
+
+
+def culprit_at(stage: Stage, explanation: str, failure: Outcome) -> Culprit:
+    kind: Any = failure.status.value
+    return Culprit(kind, [], error_of(failure.gap), failure.message, stage=stage, explanation=explanation)

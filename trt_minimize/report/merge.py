@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trt_minimize.report.model import Coverage, Culprit, Fix, Report, Stats, Suite
-from trt_minimize.report.wording import listed_graphs
+from trt_minimize.report.wording import in_one_line
 
 NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
 FIX_OF_GRAPH = "a verified fix is to"
@@ -53,7 +53,7 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         for note in filter(None, (unjudged, *each.notes, each.regression, mended)):
             said.setdefault(note, []).append(graph)
     notes = [
-        note if len(set(graphs)) == len(named) else f"{listed_graphs(graphs)}: {note}" for note, graphs in said.items()
+        note if len(set(graphs)) == len(named) else f"{in_one_line(graphs)}: {note}" for note, graphs in said.items()
     ]
     references = {each.compared_with for each in reports}
     complete = all(each.complete for each in reports) and bool(reports) and not suite.partial

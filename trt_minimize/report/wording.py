@@ -232,9 +232,14 @@ def folded(texts: list[str], wildcards: bool = True, most: int | None = 3) -> st
     return "\n".join(shown if len(shown) <= (most or len(shown)) else [shown[0], "...", shown[-1]])
 
 
+def in_one_line(texts: Iterable[str]) -> str:
+    """As `folded`, with none left out."""
+    return folded(list(texts), most=None).replace("\n", ", ")
+
+
 def modules_in_words(paths: list[str]) -> str:
     """A path that is only a number, as in a `Sequential`, would read as a count."""
-    return folded([f"model[{path}]" if path.isdigit() else path for path in paths], most=None).replace("\n", ", ")
+    return in_one_line(f"model[{path}]" if path.isdigit() else path for path in paths)
 
 
 def describe_error(error: Error | None, separator: str = ", ") -> str:
@@ -271,7 +276,7 @@ def _details(group: list[Culprit], report: Report) -> list[str]:
     if len(report.samples) > 1 and first.samples and first.kind != "quantization":
         exposing = list(dict.fromkeys(name for each in group for name in each.samples))
         lines.append(f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}.")
-    if graphs := listed_graphs(each.graph for each in group):
+    if graphs := in_one_line(each.graph for each in group):
         lines.append(f"It is in {graphs}.")
     call = min((each.first_call or 1 for each in group), default=1)
     if call > 1 and report.calls and not report.smallest_failing_shape:
@@ -303,10 +308,6 @@ def _diagnosis(culprit: Culprit) -> list[str]:
     if culprit.needs_options and culprit.nodes:
         lines.append(f"It needs your setting of {' and '.join(culprit.needs_options)}, and is right with the defaults.")
     return lines
-
-
-def listed_graphs(graphs: Iterable[str]) -> str:
-    return folded(list(graphs), most=None).replace("\n", ", ")
 
 
 def _call(report: Report, number: int) -> str:

@@ -46,19 +46,17 @@ class Search:
             self._read_verdict()
         return findings_of(self.evidence)
 
-    def auto(self, first: Collection[int] | None = None, scan_rest: bool = False) -> None:
-        """Scan the nodes in scope, and search on until the model matches.
-
-        With `first`, only those nodes are scanned; and the others, with `scan_rest`, if those do not explain it all.
-        """
+    def auto(self, first: Collection[int] | None = None) -> None:
+        """Scan the nodes in scope, or only those in `first`, and search on until the model matches."""
         self.begin(first)
-        self.finish(first, scan_rest)
+        self.finish(first, scan_rest=False)
 
     def begin(self, first: Collection[int] | None) -> None:
         """The part of `auto` that ends with the verdict."""
         self._scan([node for node in self._scope if first is None or node in first])
 
     def finish(self, first: Collection[int] | None, scan_rest: bool) -> None:
+        """With `scan_rest`, the other nodes are scanned too, if those in `first` do not explain it all."""
         if rest := [node for node in self._scope if scan_rest and node not in self.evidence.scanned]:
             self._settle(search_on=False)
             if first and not self._is_settled() and (together := self._asker.ask("probe", frozenset(first))).visible:

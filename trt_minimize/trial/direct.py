@@ -46,8 +46,8 @@ class Model:
 
 def whole(context: Context, variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The user's own build, called as they call it. It gives the verdict."""
-    build, name = partial(users_build, context, variant), USERS if keep else None
-    return replace(run_model(context, build, name, insist=keep)[0], basis="build")
+    outcome = run_model(context, partial(users_build, context, variant), USERS if keep else None)[0]
+    return replace(outcome, basis="build")
 
 
 def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
@@ -105,12 +105,10 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
     )
 
 
-def run_model(
-    context: Context, build: Callable[[], Model], keep: str | None = None, insist: bool = False
-) -> tuple[Outcome, Model | None]:
+def run_model(context: Context, build: Callable[[], Model], keep: str | None = None) -> tuple[Outcome, Model | None]:
     """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built.
 
-    Where engines and PyTorch take turns, they may race. To `insist` is to call such a model again for a while.
+    Where engines and PyTorch take turns, they may race. So the build of the verdict is then called for a while.
     """
     calls = _Calls(context, build, keep)
     if broken := make_calls(context.case.calls, calls.make):
@@ -119,7 +117,7 @@ def run_model(
     assert calls.model
     compiled, left = calls.model.coverage()
     outcome = calls.score.outcome(compiled)
-    if insist and left and outcome.status is Status.MATCH and not context.settings.metrics:
+    if keep == USERS and left and outcome.status is Status.MATCH and not context.settings.metrics:
         outcome = calls.repeat() or outcome
     return replace(outcome, left=left, agreement=calls.agreement), calls.model
 
