@@ -11,7 +11,7 @@ def test_plug_in(seed):
     assert objections(seed) == {}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 62])  # in the last, a build error hides a wrong in-place op
 def test_registered_backend(seed):
     assert objections_when_registered(seed) == {}
 

@@ -49,6 +49,7 @@ class Prepared:
     problem: str  # why the functional graph cannot be searched, if it cannot
     original: Callable[[], Program]  # made when it is needed
     rewritten: bool  # the two graphs differ in more than in-place ops on values that nothing else sees
+    swapped: bool  # they differ in such ops
     has_effects: bool  # it writes to an input or a buffer, or an input is not contiguous
     settings: Settings  # with the precision, the metrics and the imports that the model implies
     notes: list[str]
@@ -136,6 +137,7 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         problem=problem,
         original=lambda: original_program(own, inputs_of(case.calls[0]), read, symbols, case.calls, settings, folder),
         rewritten=model is None or model.rewritten or bool(model.mutations),
+        swapped=model is not None and model.swapped,
         has_effects=strided or model is None or bool(model.mutations),
         settings=replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *_op_modules(own, subject))))),
         notes=subject.notes + notes,
@@ -166,7 +168,7 @@ def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool,
     def original() -> Program:
         raise RuntimeError("torch.export refuses it.")
 
-    return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, settings, notes)
+    return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, False, settings, notes)
 
 
 def _quantization(model: Capture, subject: Subject, settings: Settings) -> Quantization | None:

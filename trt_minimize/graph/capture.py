@@ -53,6 +53,7 @@ class Capture:
     ranges: Mapping[Any, Any]  # a symbol -> the sizes that it may take
     on_cpu: frozenset[str]  # inputs and weights that the model keeps on the CPU beside a GPU
     rewritten: bool  # torch's functionalisation made this graph from the user's
+    swapped: bool  # or else, in-place ops on values that nothing else sees were given their functional form
 
 
 def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings, *, functional: bool = True) -> Capture:
@@ -128,6 +129,7 @@ def capture(exported: ExportedProgram, user_graph: fx.Graph, settings: Settings,
         ranges=program.range_constraints,
         on_cpu=frozenset(name for name, home in homes.items() if keeps_cpu and home == "cpu"),
         rewritten=program is not exported,
+        swapped=bool(swaps),
     )
 
 

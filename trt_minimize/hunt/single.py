@@ -326,8 +326,11 @@ class _Hunt:
         found = self._searches[0][1].findings()
         if not (found.matched and found.whole and found.whole.status.failed):
             return False
-        may_differ = prepared.has_effects or (prepared.rewritten and not found.alike)
-        return may_differ or found.alike is False or not found.culprits
+        if prepared.has_effects or found.alike is False or not found.culprits:
+            return True
+        # A build error or a NaN hides the outputs, and with them whatever an in-place op got wrong.
+        is_hidden = not (self._searches[0][0].is_users_graph or any(each.drift for each in found.culprits))
+        return not found.alike and (prepared.rewritten or (prepared.swapped and is_hidden))
 
     def _search_original(self) -> str:
         """Search on in the graph as the user has it, with the known culprits in PyTorch. Returns why it cannot."""
