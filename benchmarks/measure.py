@@ -6,9 +6,11 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
+
+MARKS = {"suspect": b"suspect:", "fix": b"looking for a fix"}  # what a hunt writes to its terminal
 
 
 @dataclass
@@ -17,7 +19,7 @@ class Run:
     code: int = 0
     out: str = ""
     screen: bytes = b""
-    first_suspect: float | None = None  # when one was first on the terminal
+    first_seen: dict[str, float] = field(default_factory=dict)  # when each of `MARKS` was
     host_bytes: int = 0  # proportional set size of all its processes, so that shared pages count once
     gpu_bytes: int = 0
 
@@ -36,8 +38,8 @@ def measure(command, *, memory=False, timeout=900, **details):
         with suppress(OSError):
             while text := os.read(screen, 65536):
                 run.screen += text
-                if b"suspect:" in text and run.first_suspect is None:
-                    run.first_suspect = time.monotonic() - started
+                for name in (name for name, mark in MARKS.items() if mark in text):
+                    run.first_seen.setdefault(name, time.monotonic() - started)
         os.close(screen)
 
     def watch_memory():

@@ -1,6 +1,7 @@
 """What trt-minimize is measured against. Each runs in a process of its own, and none imports trt-minimize.
 
 python -m benchmarks.peers floor|sequential|binary|block MODEL.pt2 INPUTS.pt OPTIONS_AS_JSON
+python -m benchmarks.peers stock NAME
 """
 
 import contextlib
@@ -24,7 +25,11 @@ def lower(program, inputs, options):
 
 def compare(expected, got, names=None):
     pairs = zip(pytree.tree_leaves(expected), pytree.tree_leaves(got), strict=False)
-    errors = [float((a.double() - b.double()).norm() / a.double().norm().clamp(min=1e-30)) for a, b in pairs]
+    errors = [
+        float((a.double() - b.double()).norm() / a.double().norm().clamp(min=1e-30))
+        for a, b in pairs
+        if torch.is_tensor(a)
+    ]
     return max(errors, default=0), max(errors, default=0) < 8e-3
 
 
@@ -32,6 +37,23 @@ def floor(program, inputs, options):
     """Only load, compile and compare."""
     expected = program.module()(*inputs)
     return "match" if compare(expected, lower(program, inputs, options)(*inputs))[1] else "mismatch"
+
+
+def stock_floor(name):
+    """Only make the model, compile it and compare. One that cannot be exported goes through `torch.compile`."""
+    from fixtures import stock
+
+    model, *call = getattr(stock, name)()
+    model, (args, kwargs) = model.cuda(), pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, call)
+    expected = copy.deepcopy(model)(*args, **kwargs)
+    try:
+        program = torch.export.export(model, args, kwargs)
+    except Exception:
+        options = {"min_block_size": 1, "pass_through_build_failures": True}
+        lowered = torch.compile(model, backend="tensorrt", options=options)
+    else:
+        lowered = lower(program, args, {"kwarg_inputs": kwargs})
+    return "match" if compare(expected, lowered(*args, **kwargs))[1] else "mismatch"
 
 
 def minimize(method, program, inputs, options):
@@ -55,12 +77,15 @@ def minimize(method, program, inputs, options):
     return " ".join(sorted(node.name for node in nodes))
 
 
-if __name__ == "__main__":
-    method, model, sample, given = sys.argv[1:]
+def on_files(method, model, sample, given):
     loaded = move_to_device_pass(torch.export.load(model), "cuda:0")
     for view in loaded.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
         view.target = torch.ops.aten.reshape.default  # CPU strides allow views that CUDA's do not
     loaded.graph_module.recompile()
     arguments = loaded, [x.cuda() for x in torch.load(sample)], json.loads(given)
+    return floor(*arguments) if method == "floor" else minimize(method, *arguments)
+
+
+if __name__ == "__main__":
     with torch.no_grad(), tempfile.NamedTemporaryFile() as TIMING_CACHE:
-        print(floor(*arguments) if method == "floor" else minimize(method, *arguments))
+        print(stock_floor(sys.argv[2]) if sys.argv[1] == "stock" else on_files(*sys.argv[1:]))

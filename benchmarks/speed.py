@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.measure import measure
+from trt_minimize.report.wording import short_op
 
 CASES = {  # the compile options of each
     "bert_padded": {},
@@ -51,11 +52,14 @@ def ours(folder, case, *flags, memory=False):
         ],
         memory=memory,
     )
-    report = json.loads(path.read_text())
-    ops = sorted({" + ".join(node["op"].split(".")[1] for node in each["nodes"]) for each in report["culprits"]})
-    run.out = f"{report['verdict']}, {len(report['culprits'])} culprits {ops}, complete: {report['complete']}"
-    run.out += f", {report['stats']['builds']} builds"
+    run.out = summary(json.loads(path.read_text()))
     return run
+
+
+def summary(report):
+    ops = sorted({" + ".join(short_op(node["op"]) for node in each["nodes"]) for each in report["culprits"]})
+    found = f"{report['verdict']}, {len(report['culprits'])} culprits {ops}"
+    return f"{found}, complete: {report['complete']}, {report['stats']['builds']} builds"
 
 
 def against_floor(folder, case):
@@ -76,7 +80,9 @@ def figures(run, floor):
     for place in ("host", "gpu"):
         if peak := getattr(run, f"{place}_bytes"):
             facts.append(f"{place} {peak / 2**30:.1f} GiB ({peak / getattr(floor, f'{place}_bytes'):.2f})")
-    return ", ".join(facts + [f"first suspect at {run.first_suspect or 0:.1f} s"] * bool(run.first_suspect))
+    if "suspect" in run.first_seen:
+        facts.append(f"first suspect at {run.first_seen['suspect']:.1f} s")
+    return ", ".join(facts)
 
 
 def diagnosis(folder):
