@@ -189,6 +189,8 @@ def objections_when_registered(seed):
     calls = [node for node in torch.export.export(model, (x,)).graph.nodes if node.op == "call_function"]
     faulty = {node.name for node in calls if node.target.__name__.partition(".")[0] in {f["at"] for f in faults}}
     report = (result := hunt(model, *flags, f"--option=faults={faults}", inputs=[x])).report
+    if report is None:
+        return {"no report": f"seed {seed}: {result.err}"}
     blamed = {name for names in result.names() for name in names}
     found = {
         "false pass": faulty and report["verdict"] == "pass",

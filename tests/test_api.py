@@ -3,6 +3,7 @@
 import copy
 import itertools
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.fx.passes import net_min_base
 import planted
 import support
 import trt_minimize
+from support import ENVIRONMENT, run_script
 from trt_minimize import Inconclusive, InputError, TensorRTMinimizer, TensorRTMinizerSetting
 
 NAMES = ["sin", "tanh", "exp", "neg", "erf"]
@@ -245,3 +247,15 @@ class TestStrategyFlag:
     def test_narrowing_never_changes_the_verdict(self, narrowed):
         result = support.hunt(support.chain, *support.planted("mul", "exp"), *narrowed)
         assert (result.code, result.names(), result.report["complete"]) == (1, [["exp"]], False)
+
+
+def test_memory_format_reaches_the_workers_from_any_script():
+    Path("script.py").write_text(
+        "import multiprocessing, torch, trt_minimize\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return x.t().clone(memory_format=torch.contiguous_format).sin()\n"
+        "print(trt_minimize.TensorRTMinimizer(Model(), torch.randn(4, 8), backend='eager', jobs=1).report().verdict)\n"
+    )
+    done = run_script("script.py", env=ENVIRONMENT)
+    assert done.stdout == "pass\n", done.stderr

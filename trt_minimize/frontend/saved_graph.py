@@ -93,6 +93,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return resolve, (str(value) if isinstance(value, OpOverloadPacket) else op_name(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__.startswith("torch."):
             return pkgutil.resolve_name, (value.__name__.replace(".", ":", 1),)  # such as `torch.ops`
+        if isinstance(value, torch.memory_format):  # pickle would name any module that imports torch, even a script
+            return pkgutil.resolve_name, (str(value).replace(".", ":"),)
         if isinstance(value, fx.GraphModule) and has_plain_signature(value.graph):
             return build_graph, (describe_graph(value.graph, value),)
         return super().reducer_override(value)

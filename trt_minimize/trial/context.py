@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import cloudpickle
 import torch
 
 from trt_minimize.backends.base import Backend, InvalidCut
@@ -17,6 +16,7 @@ from trt_minimize.compare import Rule, lowest
 from trt_minimize.errors import InputError
 from trt_minimize.executor.reply import failure
 from trt_minimize.frontend.case import Case
+from trt_minimize.frontend.saved_graph import Pickler
 from trt_minimize.graph import cuts
 from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.cuts import Cut
@@ -56,7 +56,8 @@ class Context:
     @cached_property
     def _saved(self) -> Path:
         path = self.case.folder / f"context-{uuid4().hex}.pickle"
-        path.write_bytes(cloudpickle.dumps([getattr(self, each.name) for each in fields(self)]))
+        with path.open("wb") as file:
+            Pickler(file).dump([getattr(self, each.name) for each in fields(self)])
         return path
 
     @cached_property
