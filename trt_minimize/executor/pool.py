@@ -43,8 +43,13 @@ class Pool(ABC):
         self.folder = Path(tempfile.mkdtemp(prefix="trt-minimize-"))
 
     @abstractmethod
-    def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
-        """Tasks start in order, but one whose `need` does not fit yet is passed over."""
+    def submit(
+        self, task: Callable[[], T], timeout: float, need: Memory = NOTHING, timed_from: threading.Event | None = None
+    ) -> Future[T | Outcome]:
+        """Tasks start in order, but one whose `need` does not fit yet is passed over.
+
+        No time counts against `timeout` until `timed_from` is set.
+        """
 
     def set_up(self, task: Callable[[], object], timeout: float, isolation: Hashable) -> None:  # noqa: B027
         """Have each worker run `task` before any other. A new `isolation` key gets new workers."""
@@ -120,7 +125,9 @@ class InlinePool(Pool):
     def __init__(self) -> None:
         super().__init__(0)
 
-    def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
+    def submit(
+        self, task: Callable[[], T], timeout: float, need: Memory = NOTHING, timed_from: threading.Event | None = None
+    ) -> Future[T | Outcome]:
         return Lazy(lambda: self._run(task))
 
     def _run(self, task: Callable[[], Any]) -> Any:
@@ -148,7 +155,7 @@ class ProcessPool(Pool):
         self._launcher = open_launcher(self.folder, verbose)
         self._changed = threading.Condition()  # guards everything below
         self._queue: list[Task] = []
-        self._running: set[Task] = set()
+        self._running: dict[Task, Slot] = {}
         self._set_up = SetUp()
         self._most = self._limit = size  # slots from `_limit` on stand empty; it grows back to `_most`
         self._calm, self._calm_needed = 0, 1
@@ -156,12 +163,14 @@ class ProcessPool(Pool):
         self._closed = False
         logs = [None if verbose else self.folder / f"worker-{number}.log" for number in range(size)]
         start = partial(Worker, self._launcher, threads=max(1, cores() // size))
-        self._slots = [Slot(number, partial(start, log), self._set_up) for number, log in enumerate(logs)]
+        self._slots = [Slot(partial(start, log), self._set_up) for log in logs]
         for slot in self._slots:
             threading.Thread(target=self._tend, args=(slot,), daemon=True).start()
 
-    def submit(self, task: Callable[[], T], timeout: float, need: Memory = NOTHING) -> Future[T | Outcome]:
-        entry = Task(cloudpickle.dumps(task), timeout, _Interruptible(), need)
+    def submit(
+        self, task: Callable[[], T], timeout: float, need: Memory = NOTHING, timed_from: threading.Event | None = None
+    ) -> Future[T | Outcome]:
+        entry = Task(cloudpickle.dumps(task), timeout, _Interruptible(), need, timed_from)
         with self._changed:
             if self._closed:
                 entry.future.cancel()
@@ -179,6 +188,7 @@ class ProcessPool(Pool):
     def fit(self, workers: int, budget: Memory = UNLIMITED) -> None:
         with self._changed:
             self._budget = budget
+            self._slots.sort(key=lambda slot: slot not in self._running.values())  # idle workers are the first to go
             self._most = self._limit = max(1, min(self.size, workers))
             self._changed.notify_all()
 
@@ -207,14 +217,14 @@ class ProcessPool(Pool):
         """What `slot` should do next, outside the lock. None once the pool is closed."""
         with self._changed:
             while not self._closed:
-                allowed, set_up = slot.number < self._limit, self._set_up
+                allowed, set_up = slot in self._slots[: self._limit], self._set_up
                 if slot.is_stale(set_up) or (slot.occupied and not allowed):
                     return partial(self._vacate, slot)
                 if allowed and slot.set_up is not set_up:
                     slot.occupied = True
                     return partial(self._prepare, slot, set_up)
                 if allowed and (task := self._take()):
-                    slot.occupied = True
+                    slot.occupied, self._running[task] = True, slot
                     return partial(self._run, slot, set_up, task)
                 self._changed.wait()
         return None
@@ -227,7 +237,6 @@ class ProcessPool(Pool):
             self._queue.remove(task)
             if task.future.running() or task.future.set_running_or_notify_cancel():
                 task.alone = self._limit == 1
-                self._running.add(task)
                 return task
         return None
 
@@ -243,11 +252,11 @@ class ProcessPool(Pool):
 
     def _run(self, slot: Slot, set_up: SetUp, task: Task) -> None:
         try:
-            reply = slot.call(set_up, task.payload, task.timeout, lambda: not task.abandoned)
+            reply = slot.call(set_up, task)
         except Exception as error:
             reply = Reply(None, error)
         with self._changed:
-            self._running.remove(task)
+            del self._running[task]
             if task.abandoned:
                 task.future.set_result(_ABANDONED)
                 return

@@ -2,7 +2,6 @@
 
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import psutil
 
 from trt_minimize.executor.launchers import Launcher, last_line
 from trt_minimize.executor.reply import OutOfMemory, Reply
+from trt_minimize.executor.task import Task
 from trt_minimize.outcome import Outcome, Status
 
 _POLL_SECONDS = 0.1
@@ -24,17 +24,19 @@ class Worker:
         self._pid, self._connection = launcher.start(log, threads)
         self.alive = True
 
-    def call(self, task: bytes, timeout: float, wanted: Callable[[], bool]) -> Reply | Outcome:
+    def call(self, task: Task) -> Reply | Outcome:
         """The worker's reply, or how it was lost. A task that overruns or is no longer wanted costs the worker."""
         if self._log:
             self._log.write_bytes(b"")
-        oom_kills, deadline = _oom_kills(), time.monotonic() + timeout
+        oom_kills, deadline = _oom_kills(), time.monotonic() + task.timeout
         try:
-            self._connection.send_bytes(task)
+            self._connection.send_bytes(task.payload)
             while not self._connection.poll(_POLL_SECONDS):
-                if time.monotonic() > deadline or not wanted():
+                if task.timed_from and not task.timed_from.is_set():
+                    deadline = time.monotonic() + task.timeout
+                if time.monotonic() > deadline or task.abandoned:
                     self.stop()
-                    return Outcome(Status.TIMEOUT, message=f"no answer within {timeout:g} s")
+                    return Outcome(Status.TIMEOUT, message=f"no answer within {task.timeout:g} s")
                 if not _is_running(self._pid):  # a process that it started may hold the connection open
                     raise EOFError
             reply: Reply = self._connection.recv()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.processes import Worker
 from trt_minimize.executor.reply import Reply
+from trt_minimize.executor.task import Task
 from trt_minimize.outcome import Outcome, Status
 
 
@@ -22,8 +23,7 @@ class SetUp:
 class Slot:
     """Only the thread that tends a slot calls its methods."""
 
-    def __init__(self, number: int, start_worker: Callable[[], Worker], set_up: SetUp) -> None:
-        self.number = number
+    def __init__(self, start_worker: Callable[[], Worker], set_up: SetUp) -> None:
         self.set_up = set_up  # the last one that was begun here
         self.occupied = False  # it has a worker, or is about to; the pool's lock guards this
         self._start_worker = start_worker
@@ -41,7 +41,7 @@ class Slot:
         self.set_up, reply = set_up, None
         if not set_up.hangs:
             self._worker = self._worker or self._start_worker()
-            reply = self._worker.call(set_up.task, set_up.timeout, lambda: True) if set_up.task else None
+            reply = self._worker.call(Task(set_up.task, set_up.timeout)) if set_up.task else None
         if set_up.hangs or (isinstance(reply, Outcome) and reply.status is Status.TIMEOUT):
             set_up.hangs = True
             raise Inconclusive(
@@ -50,11 +50,11 @@ class Slot:
             )
         return None if self._worker and self._worker.alive else reply
 
-    def call(self, set_up: SetUp, task: bytes, timeout: float, wanted: Callable[[], bool]) -> Reply | Outcome:
+    def call(self, set_up: SetUp, task: Task) -> Reply | Outcome:
         if lost := self.prepare(set_up):
             return lost
         assert self._worker
-        return self._worker.call(task, timeout, wanted)
+        return self._worker.call(task)
 
     def vacate(self) -> None:
         if self._worker and self._worker.alive:

@@ -1,10 +1,11 @@
 """A task for a worker, and when it is tried again. Imports no torch."""
 
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from threading import Event
 from typing import Any
 
-from trt_minimize.executor.memory import Memory
+from trt_minimize.executor.memory import NOTHING, Memory
 from trt_minimize.executor.reply import OutOfMemory, Reply
 from trt_minimize.outcome import TRIES, Outcome, Status
 
@@ -15,8 +16,9 @@ _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "code None")  # in the message of a crash
 class Task:
     payload: bytes
     timeout: float
-    future: Future[Any]
-    need: Memory
+    future: Future[Any] = field(default_factory=Future)
+    need: Memory = NOTHING
+    timed_from: Event | None = None
     abandoned: bool = False
     alone: bool = False  # this try started when no other worker was allowed
     starved: bool = False  # an earlier try ran out of memory

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from trt_minimize.frontend.reference import CannotRun, run_reference
 from trt_minimize.frontend.subject import NotExportable, Subject
 from trt_minimize.frontend.widening import HALVES, following_casts
 from trt_minimize.graph.capture import DTYPES, Capture, capture
-from trt_minimize.graph.functional import calls_of, tagged
+from trt_minimize.graph.functional import calls_of, tagged, writes_anything
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
@@ -65,15 +65,25 @@ def lowered_precision(subject: Subject, settings: Settings) -> Settings:
     return replace(settings, precision=settings.precision or HALVES[subject.dtype]) if subject.given else settings
 
 
-def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: bool, folder: Path) -> Prepared:
-    """`form` is how the backend takes the user's model. When this returns, no part of the result holds a weight."""
+def prepare(
+    subject: Subject,
+    settings: Settings,
+    form: Form | None,
+    repeat: bool,
+    folder: Path,
+    on_case: Callable[[Case, Settings], None],
+) -> Prepared:
+    """`form` is how the backend takes the user's model. `on_case` is called as soon as that can be built.
+
+    When this returns, no part of the result holds a weight.
+    """
     device, binder = torch.device(settings.device or "cpu"), Binder(subject.exported)
     settings = lowered_precision(subject, settings)
     own = capture(subject.exported, subject.graph, settings, functional=False)
     modelopt.check_runs(own.graph, settings.compiler.needs_gpu, device)
     quantization = _quantization(own, subject, settings)
     symbols = Symbols(own, settings.profile)
-    model, problem = _functional(subject, settings)
+    functionalized = cache(partial(_functional, subject, settings))
 
     def place(sample: Sample) -> Arguments:
         inputs = binder.bind(sample.read(), sample.name)
@@ -86,8 +96,11 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     case = Case(folder, device, binder.names, rounding=lowest(*dtypes), part=bool(settings.route))
     with suppress(NotImplementedError, TypeError):
         case = replace(case, output_layout=pytree.treespec_dumps(subject.exported.call_spec.out_spec))
-    share = model is not None and model.parameters.keys().isdisjoint(model.state)
-    stateful = model is None or bool(model.state)
+    share, stateful = True, False
+    if writes_anything(subject.exported):  # only the functional form tells what it writes to, and that can take long
+        model = functionalized()[0]
+        share = model is not None and model.parameters.keys().isdisjoint(model.state)
+        stateful = model is None or bool(model.state)
     ways = _ways_to_run(subject, device, share)
     if quantization == "loss":
         ways = ((lambda new=new: modelopt.switch_off(new()), saved) for new, saved in ways)  # type: ignore[misc]
@@ -103,6 +116,13 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
     case = replace(case, dynamic=dynamic, saved=_save(subject, saved, form, settings, folder, notes, narrow))
     if settings.precision and not case.saved.cast:
         notes.append("The model's graph was cast node by node. Casting the module itself may give another result.")
+    if quantization == "loss" and not settings.metrics:
+        settings = replace(settings, metrics=(implied := _default_metrics(case)))
+        said = " and ".join(f"{name}={limit}" for name, limit in implied.items())
+        notes.append(f"No --metric says how much loss is too much, so {said} was used.")
+    settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *_op_modules(own, subject)))))
+    on_case(case, settings)
+    model, problem = functionalized()
 
     def inputs_of(call: Call) -> dict[str, Any]:
         return {name: x for name, x in case.named(case.arguments(call)).items() if name in own.graph.inputs}
@@ -126,10 +146,6 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         raise Inconclusive(f"The model's quantizers could not be turned off: {problem}. Hunt its export instead.")
     if functional and not case.saved.cast:
         notes += Dtypes(functional).notes()
-    if quantization == "loss" and not settings.metrics:
-        settings = replace(settings, metrics=(implied := _default_metrics(case)))
-        said = " and ".join(f"{name}={limit}" for name, limit in implied.items())
-        notes.append(f"No --metric says how much loss is too much, so {said} was used.")
     strided = any(not x.is_contiguous() for x in inputs_of(case.calls[0]).values() if isinstance(x, Tensor))
     return Prepared(
         case=case,
@@ -139,7 +155,7 @@ def prepare(subject: Subject, settings: Settings, form: Form | None, repeat: boo
         rewritten=model is None or model.rewritten or bool(model.mutations),
         swapped=model is not None and model.swapped,
         has_effects=strided or model is None or bool(model.mutations),
-        settings=replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *_op_modules(own, subject))))),
+        settings=settings,
         notes=subject.notes + notes,
         quantization=quantization,
         reference=torch.float32 if subject.given else subject.dtype,

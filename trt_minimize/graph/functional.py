@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from trt_minimize.graph.ir import REGIONS, TAG, op_name, resolve, tag_of
+from trt_minimize.graph.ir import REGIONS, TAG, leaves, op_name, resolve, tag_of
 from trt_minimize.torch_private import (
     OpOverload,
     is_composite,
@@ -86,7 +86,9 @@ def writes_anything(program: ExportedProgram) -> bool:
     graphs = (each.graph for each in program.graph_module.modules() if isinstance(each, fx.GraphModule))
     calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
     writes = (node for node in calls if op_name(node.target) not in REGIONS and _has_effects(node))
-    outside = any(op_name(n.target) in STATISTICS or _base(n.all_input_nodes[0]).op == "placeholder" for n in writes)
+    outside = any(
+        op_name(n.target) in STATISTICS or any(_base(x).op == "placeholder" for x in _written(n)) for n in writes
+    )
     return outside or bool(program.graph_signature.buffers_to_mutate or program.graph_signature.user_inputs_to_mutate)
 
 
@@ -145,6 +147,13 @@ def _base(node: fx.Node) -> fx.Node:
     while node.all_input_nodes and not _allocates(node.target):
         node = node.all_input_nodes[0]
     return node
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    arguments = schema(resolve(op_name(node.target))).arguments
+    given = dict(zip((each.name for each in arguments), node.args, strict=False)) | node.kwargs
+    written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    return [leaf for leaf in leaves(written) if isinstance(leaf, fx.Node)]
 
 
 def _allocates(op: Any) -> bool:

@@ -13,6 +13,7 @@ import torch
 from trt_minimize.backends.base import Traits
 from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool
+from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.prepare import Prepared, prepare, prepare_unexported
 from trt_minimize.frontend.subject import Given, NotExportable, Subject, choose_device, load_given, subject_of
 from trt_minimize.frontend.widening import weights_of
@@ -26,6 +27,7 @@ from trt_minimize.settings import LEAST_FOR_HOLDOUT, PLAIN, Settings
 from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
 from trt_minimize.trial import budget, direct
+from trt_minimize.trial.ahead import Ahead
 from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.runner import Runner
@@ -74,7 +76,7 @@ def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build
         stack.callback(pool.abandon)
         if device.type == "cuda":  # as it is in a worker, since trials may run here
             stack.enter_context(torch.cuda.device(device))
-        prepared = _prepared(model, inputs, settings, form, folder, shared)
+        prepared, ahead = _prepared(model, inputs, settings, form, folder, shared, build)
         agreeing = None if prepared.problem else prepared.functional
         context = Context(prepared.case, prepared.settings, shared.hooks, agreeing, prepared.functional)
         if context.builds_our_graph and form and prepared.has_effects:
@@ -84,7 +86,7 @@ def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build
         runner = Runner(context, pool, shared.log)
         budget.allot(pool, budget.need(context.searched, None, settings), device)
         if build:  # the longest trial need not wait for the canary
-            runner.submit(direct.whole, PLAIN, True)
+            runner.submit(direct.whole, PLAIN, True, begun=ahead.judged_by(context) if ahead else None)
         shared.progress.step("checking the backend")
         yield Loaded(prepared, runner, canary.traits(), form is not None)
 
@@ -96,8 +98,8 @@ def load_once(model: Any, inputs: Any, settings: Settings, shared: Resources) ->
 
 
 def _prepared(
-    model: Any, inputs: Any, settings: Settings, form: Form | None, folder: Path, shared: Resources
-) -> Prepared:
+    model: Any, inputs: Any, settings: Settings, form: Form | None, folder: Path, shared: Resources, build: bool
+) -> tuple[Prepared, Ahead | None]:
     """When this returns, nothing in this process holds the weights of a model that came from a file."""
     shared.progress.step("loading the model")
     repeat = not shared.hooks.builds_on_each_run
@@ -109,11 +111,19 @@ def _prepared(
             raise
         if form != "module" and not settings.built:
             raise Inconclusive(f"This backend takes only exported graphs, and {refusal}") from refusal
-        return prepare_unexported(refusal, settings, repeat, folder)
-    budget.check_weights(shared.pool, weights_of(subject.exported), settings)
+        return prepare_unexported(refusal, settings, repeat, folder), None
+    need = budget.check_weights(shared.pool, weights_of(subject.exported), settings)
     between(list(calls_of(subject.graph)), settings.start, settings.end, settings.skip)
     shared.progress.step("running the model in PyTorch")
-    return prepare(subject, settings, form, repeat, folder)
+    ahead = None
+
+    def begin(case: Case, implied: Settings) -> None:
+        nonlocal ahead
+        early = Context(case, implied, shared.hooks, None, None)
+        if build and not early.builds_our_graph and budget.fits_beside_recording(shared.pool, need, case.device):
+            ahead = Ahead(early, shared.pool, need)
+
+    return prepare(subject, settings, form, repeat, folder, begin), ahead
 
 
 def _subject(given: Given, settings: Settings, shared: Resources) -> Subject:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trt_minimize.errors import Inconclusive
-from trt_minimize.executor.memory import GIB, Memory
+from trt_minimize.executor.memory import GIB, UNLIMITED, Memory
 from trt_minimize.executor.pool import Pool, free_memory
 from trt_minimize.graph.layout import storage_of
 from trt_minimize.graph.program import Program
@@ -36,10 +36,19 @@ def _need(weights: int, values: int, settings: Settings) -> Memory:
     return Memory(*settings.compiler.weight_copies) * weights + Memory(0, values)
 
 
-def check_weights(pool: Pool, weights: Iterable[Tensor], settings: Settings) -> None:
-    """Before the model is run: raises `Inconclusive` if the user's cap is too small for the weights alone."""
+def check_weights(pool: Pool, weights: Iterable[Tensor], settings: Settings) -> Memory:
+    """What a build needs for the weights alone. Raises `Inconclusive` if the user's cap is too small for that."""
     size = sum({storage_of(each): each.nbytes for each in weights if each.layout is torch.strided}.values())
-    _check(pool, _need(size, 0, settings) + _process(torch.device(settings.device or "cpu")))
+    _check(pool, (need := _need(size, 0, settings)) + _process(torch.device(settings.device or "cpu")))
+    return need
+
+
+def fits_beside_recording(pool: Pool, need: Memory, device: torch.device) -> bool:
+    return pool.cap == UNLIMITED and (need * 2).fits(_free(device))
+
+
+def _free(device: torch.device) -> Memory:
+    return Memory(free_memory(), torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0)
 
 
 def _check(pool: Pool, least: Memory) -> None:
@@ -58,10 +67,8 @@ def allot(pool: Pool, whole: Memory, device: torch.device) -> None:
     _check(pool, least := whole + process)
     release(whole)
     torch.cuda.empty_cache()  # the activations of a small model can be large too
-    gpu = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    free = Memory(free_memory(), gpu)
     wanted = Memory(max(least.host * _GROWTH, _LEAST.host), max(least.gpu * _GROWTH, _LEAST.gpu))
-    budget = pool.cap.or_else(wanted).at_most(free + process)
+    budget = pool.cap.or_else(wanted).at_most(_free(device) + process)
     # Beside the user's build, half of what is spare goes to the other processes, and half to their trials.
     spare = budget + least * -1
     workers = max(1, _how_many(process, spare * 0.5, pool.size))

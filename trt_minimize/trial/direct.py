@@ -30,6 +30,7 @@ from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.score import Score, make_calls
 
 Results = dict[str, Tensor]  # of one call, by their labels
+Recorded = Callable[[], Context]  # gives the context that has the graphs, and may wait for it
 USERS, SHIPPED = "users", "shipped"  # the names under which the results of the user's own build and file are kept
 _REPEATS, _REPEAT_SECONDS = 32, 1.0
 
@@ -46,7 +47,13 @@ class Model:
 
 def whole(context: Context, variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The user's own build, called as they call it. It gives the verdict."""
-    outcome = run_model(context, partial(users_build, context, variant), USERS if keep else None)[0]
+    return judged_build(context, variant, USERS if keep else None, lambda: context)
+
+
+def judged_build(context: Context, variant: Variant, keep: str | None, recorded: Recorded) -> Outcome:
+    outcome = run_model(context, partial(users_build, context, variant), keep, recorded)[0]
+    if outcome.status is Status.MATCH and (program := recorded().searched) and not program.graph.nodes:
+        outcome = replace(outcome, status=Status.NOT_LOWERED)
     return replace(outcome, basis="build")
 
 
@@ -91,8 +98,7 @@ def users_build(context: Context, variant: Variant) -> Model:
     tally.builds += 1
     cuda_graphs = None if variant.uncaptured else context.settings.cuda_graphs
     lowered = context.backend.build(context.case, dict(variant.options), cuda_graphs)
-    has_nodes = context.searched is None or bool(context.searched.graph.nodes)
-    return Model(lowered.run, lambda: (lowered.compiled and has_nodes, lowered.left))
+    return Model(lowered.run, lambda: (lowered.compiled, lowered.left))
 
 
 def partly_lowered(context: Context, held: Collection[str], variant: Variant) -> Model:
@@ -105,12 +111,14 @@ def partly_lowered(context: Context, held: Collection[str], variant: Variant) ->
     )
 
 
-def run_model(context: Context, build: Callable[[], Model], keep: str | None = None) -> tuple[Outcome, Model | None]:
+def run_model(
+    context: Context, build: Callable[[], Model], keep: str | None = None, recorded: Recorded | None = None
+) -> tuple[Outcome, Model | None]:
     """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built.
 
     Where engines and PyTorch take turns, they may race. So the build of the verdict is then called for a while.
     """
-    calls = _Calls(context, build, keep)
+    calls = _Calls(context, build, keep, recorded or (lambda: context))
     if broken := make_calls(context.case.calls, calls.make):
         return broken, None
     calls.look_back(0)
@@ -133,10 +141,11 @@ def judge_results(context: Context, results: Iterable[tuple[int, Results]]) -> O
 
 
 class _Calls:
-    def __init__(self, context: Context, build: Callable[[], Model], keep: str | None) -> None:
+    def __init__(self, context: Context, build: Callable[[], Model], keep: str | None, recorded: Recorded) -> None:
         self.model: Model | None = None
         self.agreement, self.score = Agreement(), Score(context.case.calls)
         self._context, self._case, self._build, self._keep = context, context.case, build, keep
+        self._recorded = recorded
         self._recent: deque[tuple[int, Results, Results]] = deque()
         self._failed_build: Exception | None = None
 
@@ -155,7 +164,7 @@ class _Calls:
         for label in got if self._keep else ():
             case.kept(str(self._keep), index)[label] = got[label].clone()  # it may reach past its storage
         state = model.hybrid.state if model.hybrid and context.builds_our_graph and not context.program.original else {}
-        for label, gap in _gaps(context, call, expected, got, state).items():
+        for label, gap in _gaps(self._recorded(), call, expected, got, state).items():
             said = f"After call {index + 1}, {label} is not what PyTorch leaves in it." if label in inputs else ""
             self.score.add(index, [gap], said)
         if all(earlier.sample != call.sample for earlier in case.calls[:index]):
@@ -194,7 +203,7 @@ class _Calls:
                     self.score.add(index, [] if gap.ok else [gap], said)
 
     def _measure(self, pairs: Mapping[str, tuple[Tensor, Tensor]]) -> None:
-        program = self._context.functional
+        program = self._recorded().functional
         names = labelled_outputs(program) if program else {}
         scores = [x for at, x in pairs.items() if program and at in names and looks_like_scores(program, names[at])]
         self.agreement = agreement(self.agreement, list(pairs.values()), scores)

@@ -32,11 +32,17 @@ class Runner:
         return self if same else Runner(replace(self.context, searched=program), self.pool, self.log)
 
     def submit(
-        self, trial: Callable[..., Any], *arguments: Any, attempt: int = 0, lowers: Collection[str] | None = None
+        self,
+        trial: Callable[..., Any],
+        *arguments: Any,
+        attempt: int = 0,
+        lowers: Collection[str] | None = None,
+        begun: Future[Any] | None = None,
     ) -> Future[Any]:
         """The future holds what `trial` gives, or an `Outcome` if its worker was lost.
 
         Another `attempt` is another build. `lowers` has the nodes that it builds, if those are not the whole model.
+        A trial that has `begun` is not sent again.
         """
         (bound := inspect.signature(trial).bind(context := self.context, *arguments)).apply_defaults()
         given = dict(list(bound.arguments.items())[1:]) | {"attempt": attempt}
@@ -50,7 +56,7 @@ class Runner:
             if key not in self._futures or self._futures[key].cancelled():
                 started, need = time.monotonic(), budget.need(context.searched, lowers, context.settings)
                 task = partial(_run, trial, bound.args, need)
-                self._futures[key] = self.pool.submit(task, context.settings.timeout, need)
+                self._futures[key] = begun or self.pool.submit(task, context.settings.timeout, need)
                 self._futures[key].add_done_callback(log)
             return self._futures[key]
 
