@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import jinja2
 from markupsafe import Markup
 
-from trt_minimize.report import wording
+from trt_minimize.report import advice, summary, wording
 from trt_minimize.report.model import Culprit, Entry, Fix, GraphNode, Report, Suite, entries
+from trt_minimize.report.rows import HEADINGS, sections
 
 WIDTH, HEIGHT = 960, 280
 LEFT, RIGHT, TOP, BOTTOM = 64, 16, 16, 40
@@ -50,6 +51,10 @@ def to_html(result: Report | Suite) -> str:
         is_suite=isinstance(result, Suite),
         frame=frame,
         wording=wording,
+        summary=summary,
+        advice=advice,
+        sections=sections,
+        HEADINGS=HEADINGS,
         plot=plot,
         around=around,
         trade_off=trade_off,

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree as Xml
 
-from trt_minimize.report import wording
+from trt_minimize.report import summary, wording
 from trt_minimize.report.model import Culprit, Entry, Report, Suite, entries
 from trt_minimize.report.wording import printable
 
@@ -33,7 +33,7 @@ def _suite(entry: Entry) -> Xml.Element:
         case("whole model", "error", entry.error or "")
         return suite
     result = {0: None, 1: "failure"}.get(report.exit_code, "error")
-    case("whole model", result, wording.verdict(report), "\n".join(wording.summary(report)))
+    case("whole model", result, wording.verdict(report), "\n".join(summary.lines(report)))
     for culprit in report.culprits:
         known = culprit.status == "known" and not culprit.worse
         what = f"{culprit.kind}: {wording.describe_error(culprit.error) or culprit.message}"

@@ -4,15 +4,16 @@ import html
 import re
 from collections.abc import Sequence
 
-from trt_minimize.report import wording
+from trt_minimize.report import advice, summary, wording
 from trt_minimize.report.model import Report, Suite, entries
+from trt_minimize.report.rows import HEADINGS, sections
 
 
 def to_markdown(result: Report | Suite) -> str:
     lines: list[str] = []
     if isinstance(result, Suite):
         lines += ["## trt-minimize suite", ""]
-        rows = [(entry.name, wording.entry_result(entry), wording.entry_error(entry)) for entry in result.hunts]
+        rows = [(entry.name, summary.entry_result(entry), summary.entry_error(entry)) for entry in result.hunts]
         lines += _table(("Hunt", "Result", "Error"), rows)
         lines += _bullets(result.notes)
     for entry in entries(result):
@@ -23,18 +24,18 @@ def to_markdown(result: Report | Suite) -> str:
 
 def _report(report: Report) -> list[str]:
     lines = [f"**{escape(wording.verdict(report))}**", ""]
-    for title, rows in wording.sections(report):
+    for title, rows in sections(report):
         lines += [f"### {escape(title)}", ""]
         for row in rows:
             lines += [escape(row.headline), "", *([fenced("\n".join(row.code)), ""] if row.code else [])]
             lines += _bullets(row.details)
-        lines += _table(wording.HEADINGS, [row.cells for row in rows])
-    lines += _bullets(wording.summary(report))
+        lines += _table(HEADINGS, [row.cells for row in rows])
+    lines += _bullets(summary.lines(report))
     if report.fix:
-        lines += ["### Fix", "", *_bullets(wording.describe_fix(report))]
-        for title, code in wording.fix_code(report.fix):
+        lines += ["### Fix", "", *_bullets(advice.describe_fix(report))]
+        for title, code in advice.fix_code(report.fix):
             lines += [title, "", fenced(code, "python"), ""]
-    return [*lines, wording.effort(report), "", escape(f"Versions: {wording.versions(report)}"), ""]
+    return [*lines, summary.effort(report), "", escape(f"Versions: {summary.versions(report)}"), ""]
 
 
 def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:

@@ -13,9 +13,10 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from trt_minimize.report import brief, wording
+from trt_minimize.report import advice, brief, summary, wording
 from trt_minimize.report.merge import as_one
 from trt_minimize.report.model import Report, Suite
+from trt_minimize.report.rows import HEADINGS, Row, sections
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _LOG_WIDTH = 200  # where there is no terminal, so that names are not folded
@@ -50,7 +51,7 @@ def _show(result: Report | Suite, console: Console) -> None:
         many = len(result.hunts) > brief.MOST_ROWS
         passing = [entry for entry in result.hunts if many and entry.report and entry.report.verdict == "pass"]
         for entry in (entry for entry in result.hunts if entry not in passing):
-            overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
+            overview.add_row(_text(entry.name), _text(summary.entry_result(entry)), str(entry.exit_code))
         if passing:
             overview.add_row(wording.plural(len(passing), "graph"), "pass", "0")
         _show_report(as_one(result), console, overview if len(result.hunts) > 1 else None)
@@ -61,7 +62,7 @@ def _show(result: Report | Suite, console: Console) -> None:
             _show_report(entry.report, console)
         else:
             _say(console, f"error: {entry.error}", "red")
-        overview.add_row(_text(entry.name), _text(wording.entry_result(entry)), str(entry.exit_code))
+        overview.add_row(_text(entry.name), _text(summary.entry_result(entry)), str(entry.exit_code))
     console.print(overview)
     for note in result.notes:
         _say(console, f"Note: {note}")
@@ -70,7 +71,7 @@ def _show(result: Report | Suite, console: Console) -> None:
 def _show_report(report: Report, console: Console, graphs: Table | None = None) -> None:
     """The verdict, then each fault's place and cause, then the rest, and last the thing to do next."""
     _say(console, wording.verdict(report), _STYLES[report.verdict])
-    for title, every_row in wording.sections(report, brief.causes):
+    for title, every_row in sections(report, brief.causes):
         rows, rest = brief.first_of(every_row, brief.MOST_ROWS, "faults")
         are_culprits = rows[0].culprits[0] in report.culprits
         console.print()
@@ -86,26 +87,26 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
     if graphs:
         console.print(graphs)
     notes, rest = brief.fewer_notes(report.notes)
-    for line in (*wording.summary(replace(report, notes=notes)), *rest, wording.effort(report)):
+    for line in (*summary.lines(replace(report, notes=notes)), *rest, summary.effort(report)):
         _say(console, line)
     if report.fix:
         console.print()
-        for at, line in enumerate(wording.describe_fix(report)):
+        for at, line in enumerate(advice.describe_fix(report)):
             _say(console, line, "" if at else "bold")
-        for title, code in wording.fix_code(report.fix):
+        for title, code in advice.fix_code(report.fix):
             console.print()
             _say(console, title)
             console.print(_text(f"\n{code}", "cyan"), soft_wrap=True)
-    if step := wording.next_step(report):
+    if step := advice.next_step(report):
         console.print()
         _say(console, step, "bold")
 
 
-def _table(rows: Sequence[wording.Row]) -> Table:
+def _table(rows: Sequence[Row]) -> Table:
     table = Table(box=box.ROUNDED, show_lines=True)
-    used = [at for at in range(len(wording.HEADINGS)) if any(row.cells[at] for row in rows)]
+    used = [at for at in range(len(HEADINGS)) if any(row.cells[at] for row in rows)]
     for at in used:
-        table.add_column(wording.HEADINGS[at], overflow="fold", no_wrap=wording.HEADINGS[at] == "Kind")
+        table.add_column(HEADINGS[at], overflow="fold", no_wrap=HEADINGS[at] == "Kind")
     for row in rows:
         table.add_row(*(_Cell(row.cells[at]) for at in used))
     return table

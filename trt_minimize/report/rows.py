@@ -1,0 +1,203 @@
+"""Each fault as a row of a table, with its headline and its details. Every view lays these out in its own way."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from trt_minimize.report.model import Culprit, Node, Report, faults, worst_of
+from trt_minimize.report.wording import (
+    EXACT_TIE,
+    describe_call,
+    describe_error,
+    folded,
+    in_one_line,
+    plural,
+    short_op,
+    span,
+)
+
+HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
+_MOST_OPS, _MOST_LINES = 6, 3
+_KINDS = {
+    "wrong_value": ("give", "a wrong result"),
+    "build_error": ("make", "the build fail"),
+    "crash": ("make", "the process crash"),
+    "timeout": ("make", "the build hang"),
+    "drift": ("need", "more precision"),
+    "quantization": ("lose", "too much to quantization"),
+}
+_STEPS = {
+    "refit": "The build goes wrong when it is refitted",
+    "engine_cache": "The build goes wrong when it comes from the cache",
+    "save_load": "The build goes wrong when it is saved and loaded",
+    "copy": "The build goes wrong when it is copied",
+    "weights": "The build does not follow a change of the weights",
+    "guard": "torch.compile runs a graph that is not what the code does",
+    "overwritten_output": "A later call overwrites an earlier result",
+    "input": "The build misreads the layout of an input",
+    "cuda_graph": "The build goes wrong under CUDA graphs",
+    "runtime": "The build goes wrong under a setting of the runtime",
+    "built_file": "The built file is not what the model builds to",
+    "option": "A compile option makes the build go wrong",
+}
+_STATUSES = {
+    "new": " It is new since the baseline.",
+    "known": " The baseline has it too.",
+    "worse": " It is worse than in the baseline.",
+}
+_SUSPECTS = "Suspects: these nodes fail alone, and are not known to fail in the model"
+_RANKED = "Ranked modules: the error at the model's outputs when only this one is narrow"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One fault, with its repeats folded in."""
+
+    culprits: list[Culprit]
+    cells: tuple[str, ...]  # under HEADINGS
+    headline: str  # what goes wrong, and where in the user's code
+    code: list[str]  # the lines of source there
+    details: list[str]
+
+    @property
+    def status(self) -> str:
+        return _status(self.culprits[0])
+
+
+def _status(culprit: Culprit) -> str:
+    return "worse" if culprit.worse else culprit.status or ""
+
+
+def sections(
+    report: Report, grouped: Callable[[list[Culprit]], list[list[Culprit]]] = faults
+) -> list[tuple[str, list[Row]]]:
+    titled = (
+        ("Culprits", report.culprits),
+        ("Latent faults: these nodes are wrong, but the model's outputs do not show it", report.latent),
+        (_RANKED if report.parts and report.ranking else _SUSPECTS, report.suspects),
+        ("Fixed since the baseline", report.fixed or []),
+    )
+    listed = ((title, [[c] for c in culprits] if title is _RANKED else grouped(culprits)) for title, culprits in titled)
+    return [(title, [_row(group, report) for group in groups]) for title, groups in listed if groups]
+
+
+def _row(group: list[Culprit], report: Report) -> Row:
+    first = group[0]
+    if not first.nodes:
+        return _step_row(group, report)
+    nodes = [node for culprit in group for node in culprit.nodes]
+    most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
+    names = span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
+    ops = list(dict.fromkeys(short_op(node.op) for node in nodes))
+    marks = ["flaky" if first.flaky else "", _status(first)]
+    modules = list(filter(None, map(_module, nodes)))
+    places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
+    error = worst_of(group).error
+    if error and first.kind == "quantization":  # the limit is for all the layers together
+        error = replace(error, allowed=None)
+    cells = (
+        names,
+        "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
+        "\n".join(filter(None, places)),
+        "\n".join(filter(None, [first.kind, *marks])),
+        describe_error(error, "\n"),
+    )
+    where = f" in {places[0]}".replace("\n", ", ") if places[0] else ""
+    if "\n...\n" in places[0]:
+        where = f" from {modules[0]} to {modules[-1]}"
+    status = _STATUSES.get(marks[-1], "")
+    headline = f"{span(first.nodes)}{where} {_does(first, len({node.name for node in first.nodes}))}.{status}"
+    if len({each.fault_in_any_graph for each in group}) > 1:
+        headline = f"{span(first.nodes)} and {plural(len(group) - 1, 'other culprit')} {_does(first, 2)} alike.{status}"
+    if first.is_of_modules:
+        subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
+        headline = f"{subject} {_does(first, len(nodes))}.{status}"
+        cells = (folded(modules), *cells[1:2], places[1], *cells[3:])
+    if first.kind == "quantization" and first in report.culprits:
+        headline = (
+            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric.{status} "
+            "The table shows what one layer costs when no other is quantized."
+        )
+    nodes.sort(key=lambda node: not (first.departure and node.name == first.departure.node))
+    lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
+    code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
+    return Row(group, cells, headline, code, _details(group, report))
+
+
+def _step_row(group: list[Culprit], report: Report) -> Row:
+    """A fault that lies in what the script did with a build, and in no node."""
+    first, places = group[0], folded([each.source or "" for each in group], wildcards=False)
+    status = _status(first)
+    cells = "none", "", places, "\n".join(filter(None, [first.stage, status])), describe_error(first.error, "\n")
+    headline = (
+        f"{_STEPS.get(first.stage or '', 'The build goes wrong')}, and no node is at fault.{_STATUSES.get(status, '')}"
+    )
+    code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source and each.code))
+    return Row(group, cells, headline, code[:_MOST_LINES], _details(group, report))
+
+
+def _module(node: Node) -> str:
+    return re.sub(r"\.\w+_quantizer$", "", node.module)
+
+
+def _does(culprit: Culprit, count: int) -> str:
+    verb, rest = ("failed", "in the baseline") if culprit.status == "fixed" else _KINDS[culprit.kind]
+    if EXACT_TIE in culprit.message and culprit.status != "fixed":
+        verb, rest = "break", "an exact tie in another way than PyTorch, which no precision can mend"
+    several = count > 1 or culprit.status == "fixed"
+    return f"{verb}{'' if several else 's'} {rest}"
+
+
+def _details(group: list[Culprit], report: Report) -> list[str]:
+    first = group[0]
+    lines = [first.message] if first.message else []
+    if first.kind == "quantization":
+        lines = [f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group if each.message]
+    if made := list(dict.fromkeys(f"{each.op_type} {each.name}".strip() for each in first.onnx_nodes)):
+        lines.insert(
+            0,
+            f"In ONNX: {', '.join(made[:_MOST_OPS])}" + f" and {len(made) - _MOST_OPS} more" * (len(made) > _MOST_OPS),
+        )
+    if first.kind == "drift" and not first.message and first not in report.suspects:
+        lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
+    lines += dict.fromkeys(line for repeats in faults(group) for line in _diagnosis(repeats[0]))
+    if first.added_copy:
+        lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
+    if first.failure_rate is not None and first.nodes:
+        lines.append(f"It is flaky: it failed in {first.failure_rate:.0%} of the tries.")
+    if len(report.samples) > 1 and first.samples and first.kind != "quantization":
+        exposing = list(dict.fromkeys(name for each in group for name in each.samples))
+        lines.append(f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}.")
+    if graphs := in_one_line(each.graph for each in group):
+        lines.append(f"It is in {graphs}.")
+    call = min((each.first_call or 1 for each in group), default=1)
+    if call > 1 and report.calls and not report.smallest_failing_shape:
+        lines.append(f"It first goes wrong in {describe_call(report, call)}.")
+    if all(each.needs_dynamic for each in group):
+        lines.append("It goes wrong only with dynamic shapes. With fixed shapes it is right.")
+    if first.static_cut:
+        lines.append("It was tested with fixed shapes only, since it cannot be exported alone with dynamic ones.")
+    for repro in filter(None, (repeats[0].repro for repeats in faults(group))):
+        shows = (
+            "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
+        )
+        held = [f"real data ({', '.join(repro.real_data)})"] * bool(repro.real_data)
+        held += [f"copies of your files ({', '.join(repro.copied)})"] * bool(repro.copied)
+        lines.append(f"The reproducer in {repro.folder} {shows}. It holds {' and '.join(held) or 'none of your data'}.")
+    return lines
+
+
+def _diagnosis(culprit: Culprit) -> list[str]:
+    lines = []
+    if it := culprit.departure:
+        lines.append(
+            f"{it.node} gives the {it.of} {it.got} where PyTorch gives {it.expected}, and {it.rejected_by} then fails."
+        )
+    if culprit.stage:
+        lines.append(f"Cause: {culprit.explanation}")
+    if culprit.descent and culprit.descent.result in ("primitive", "decomposed_form_is_right"):
+        lines.append(culprit.descent.detail)
+    if culprit.needs_options and culprit.nodes:
+        lines.append(f"It needs your setting of {' and '.join(culprit.needs_options)}, and is right with the defaults.")
+    return lines
