@@ -14,6 +14,7 @@ _GROWTH = 10.0
 _STRUCTURAL = ("type", "shape", "dtype", "non_finite")
 _DIAGNOSING = ("explain", "fix", "repro", "save_fix")  # they change no culprit
 _NARROWING = ("start", "end", "skip", "verdict_only")
+_JUDGING = ("rtol", "atol", "metrics", "reference")
 
 
 def compare(old: Report | Suite, new: Report | Suite) -> None:
@@ -35,13 +36,14 @@ def _holding_its_lines(old: Report | Suite, new: Report, namesake: Report | None
     """A new graph break renumbers a script's graphs. Then a graph is known by the source lines of its culprits."""
 
     def shared(report: Report | None) -> int:
-        lines = [
-            {(n.op, n.source) for c in each.culprits for n in c.nodes if n.source} for each in (report or Report(), new)
-        ]
-        return len(lines[0] & lines[1])
+        return len(_lines(report) & _lines(new)) if report else 0
 
     best = max((entry.report for entry in entries(old)), key=shared, default=None)
     return best if shared(best) > shared(namesake) else None
+
+
+def _lines(report: Report) -> set[tuple[str, str]]:
+    return {(node.op, node.source) for culprit in report.culprits for node in culprit.nodes if node.source}
 
 
 def _mark(old: Report, new: Report, matcher: Matcher) -> None:
@@ -50,24 +52,20 @@ def _mark(old: Report, new: Report, matcher: Matcher) -> None:
         (a, b) for a in range(len(known)) for b in range(len(new.culprits)) if known[a].kind == new.culprits[b].kind
     ]
     closeness = {(a, b): matcher.closeness(known[a], new.culprits[b]) for a, b in pairs}
-    matched: dict[int, int] = {}  # a new culprit -> the known one that it is
+    matched: dict[int, int] = {}  # a new culprit -> the known one that it is, or is one more copy of
     for a, b in sorted(filter(closeness.get, pairs), key=lambda pair: -closeness[pair]):
         if b not in matched and a not in matched.values():
             matched[b] = a
-    copies: dict[int, int] = {}  # a new culprit -> the known one that it is one more copy of
-    used: Counter[object] = Counter()
+    copies, used = set[int](), Counter[object]()
     for a, b in pairs:
         culprit = new.culprits[b]
-        if (
-            b not in matched | copies
-            and a in matched.values()
-            and used[culprit.fault] < matcher.spare_copies(known[a], culprit)
-        ):
-            copies[b] = a
+        if b not in matched and a in matched.values() and used[culprit.fault] < matcher.spare_copies(known[a], culprit):
+            matched[b] = a
+            copies.add(b)
             used[culprit.fault] += 1
 
     for b, culprit in enumerate(new.culprits):
-        match = known[(matched | copies)[b]] if b in matched | copies else None
+        match = known[matched[b]] if b in matched else None
         culprit.status, culprit.added_copy = "known" if match else "new", b in copies
         culprit.worse = match is not None and (_grew(match.error, culprit.error) or _way(match) != _way(culprit))
     for culprit in new.latent:
@@ -77,9 +75,7 @@ def _mark(old: Report, new: Report, matcher: Matcher) -> None:
 
     # Only a complete search shows that a fault is gone, and one that is still wrong in some way is not.
     searched = new.complete and matcher.same_model and not any(new.settings.get(name) for name in _NARROWING)
-    searched &= all(
-        old.settings.get(name) == new.settings.get(name) for name in ("rtol", "atol", "metrics", "reference")
-    )
+    searched &= all(old.settings.get(name) == new.settings.get(name) for name in _JUDGING)
     unexplained = {_whole_way(new)} - set(map(_way, new.culprits))
     still = [node for culprit in new.culprits + new.latent + new.suspects for node in culprit.nodes]
 
@@ -126,9 +122,8 @@ def _grew(old: Error | None, new: Error | None) -> bool:
 def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:
     if not matcher.unchanged:
         sizes = f"its graph had {len(old.graph)} nodes and now has {len(new.graph)}"
-        yield f"the model: {sizes}" + (
-            "" if matcher.same_model else ", with so little in common that it may be another"
-        )
+        doubt = "" if matcher.same_model else ", with so little in common that it may be another"
+        yield f"the model: {sizes}{doubt}"
     for before, after in ((old.environment, new.environment), (old.settings, new.settings)):
         for key in dict.fromkeys([*before, *after]):
             if before.get(key) != after.get(key) and key not in _DIAGNOSING:

@@ -38,13 +38,15 @@ class Matcher:
         self._old, self._new = _Graph(old), _Graph(new)
         before, after = self._old.kinds.keys(), self._new.kinds.keys()
         self.unchanged = not (before and after) or self._old.structure == self._new.structure
-        self.likeness = 1.0 if self.unchanged else 2 * len(before & after) / (len(before) + len(after))
-        self.same_model = same_program or self.likeness >= _SAME_MODEL
+        likeness = 1.0 if self.unchanged else 2 * len(before & after) / (len(before) + len(after))
+        self.same_model = same_program or likeness >= _SAME_MODEL
 
     def closeness(self, old: Culprit, new: Culprit) -> int:
         """2 for the same place, 1 for one that has moved or been renamed, and 0 for another."""
         if not (old.nodes or new.nodes):  # a step of a script
-            return (1 + (old.code == new.code)) * (old.stage == new.stage)
+            if old.stage != new.stage:
+                return 0
+            return 2 if old.code == new.code else 1
         if old.kind == new.kind == "drift":  # the ends of the range move with the weights
             return max((self._closeness(a, b) for a in old.nodes for b in new.nodes), default=0)
         if len(old.nodes) != len(new.nodes):
@@ -53,10 +55,9 @@ class Matcher:
 
     def spare_copies(self, old: Culprit, new: Culprit) -> int:
         """How many more of the code at `old` the model has than it had, if `new` is that code too."""
-        pairs = list(zip(old.nodes, new.nodes, strict=False))
-        alike = all(a.op == b.op and a.source == b.source for a, b in pairs)
-        if not (self.same_model and alike and pairs and len(old.nodes) == len(new.nodes)):
+        if not self.same_model or [(n.op, n.source) for n in old.nodes] != [(n.op, n.source) for n in new.nodes]:
             return 0
+        pairs = zip(old.nodes, new.nodes, strict=True)
         kinds = [self._new.kind(b) for a, b in pairs if a.source or self._old.kind(a) == self._new.kind(b)]
         return min((self._new.kinds[kind] - self._old.kinds[kind] for kind in kinds if kind), default=0)
 
@@ -64,17 +65,19 @@ class Matcher:
         if old.op != new.op:
             return 0
         same_count, same_line = old.occurrence == new.occurrence, bool(old.source) and old.source == new.source
-        same_path = bool(old.module) and same_count and _within(old.module, new.module)
-        same_neighbours = self._old.neighbours(old) is not None and self._old.neighbours(old) == self._new.neighbours(
-            new
-        )
-        signs = same_line + same_path + same_neighbours
-        if old.module == new.module and same_count and (self.same_model or signs > 1):
+        same_path = same_count and _within(old.module, new.module)
+        neighbours = self._old.neighbours(old)
+        same_neighbours = neighbours is not None and neighbours == self._new.neighbours(new)
+        signs = sum([same_line, same_path, same_neighbours])
+        is_related = self.same_model or signs > 1
+        if is_related and old.module == new.module and same_count:
             return 2
         if self.unchanged and self._old.lists(old) and self._new.lists(new):
             return int(self._old.position[old.aten_name] == self._new.position[new.aten_name])
-        remains = any(n.op == old.op and old.module and _within(old.module, n.module) for n in self._new.nodes.values())
-        return int(signs + self.same_model > 1 and (same_path or (same_count and not remains)))
+        if not (is_related and signs):
+            return 0
+        remains = any(n.op == old.op and _within(old.module, n.module) for n in self._new.nodes.values())
+        return int(same_path or (same_count and not remains))
 
 
 def _within(first: str, second: str) -> bool:

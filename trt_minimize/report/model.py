@@ -287,11 +287,8 @@ class Report:
     def exit_code(self) -> int:
         if self.verdict != "fail":
             return 0 if self.verdict == "pass" else 3
-        if (
-            self.fixed is None
-            or self.regression
-            or any(culprit.status == "new" or culprit.worse for culprit in self.culprits)
-        ):
+        has_news = any(culprit.status == "new" or culprit.worse for culprit in self.culprits)
+        if self.fixed is None or self.regression or has_news:
             return 1
         return 0 if self.complete else 3  # known faults may be hiding a new one
 
