@@ -71,12 +71,8 @@ def plot(report: Report) -> Plot | None:
     nodes = report.graph
     if not nodes:
         return None
-    roles = {
-        n.aten_name: role
-        for role, found in (("latent", report.latent), ("culprit", report.culprits))
-        for c in found
-        for n in c.nodes
-    }
+    roles = {node.aten_name: "latent" for each in report.latent for node in each.nodes}
+    roles |= {node.aten_name: "culprit" for each in report.culprits for node in each.nodes}
     errors = [value for node in nodes for value in (node.error, node.allowed) if value]
     top = math.ceil(math.log10(min(max([1.0, *errors]), _CEILING)) + 0.01)
     bottom = round(math.log10(_FLOOR))

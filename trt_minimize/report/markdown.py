@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trt_minimize.report import advice, summary, wording
 from trt_minimize.report.model import Report, Suite, entries
@@ -32,7 +32,7 @@ def _report(report: Report) -> list[str]:
         lines += _table(HEADINGS, [row.cells for row in rows])
     lines += _bullets(summary.lines(report))
     if report.fix:
-        lines += ["### Fix", "", *_bullets(advice.describe_fix(report))]
+        lines += ["### Fix", "", *_bullets(advice.describe_fix(report.fix, report))]
         for title, code in advice.fix_code(report.fix):
             lines += [title, "", fenced(code, "python"), ""]
     return [*lines, summary.effort(report), "", escape(f"Versions: {summary.versions(report)}"), ""]
@@ -43,8 +43,9 @@ def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[s
     return [*(f"| {' | '.join(row)} |" for row in cells), ""]
 
 
-def _bullets(lines: list[str]) -> list[str]:
-    return [*(f"- {escape(line)}" for line in lines), ""] if lines else []
+def _bullets(lines: Iterable[str]) -> list[str]:
+    bullets = [f"- {escape(line)}" for line in lines]
+    return [*bullets, ""] if bullets else []
 
 
 def escape(text: str) -> str:

@@ -12,21 +12,16 @@ FIX_OF_GRAPH = "a verified fix is to"
 _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
 
 
-def script_call(sample: str) -> int | None:
-    """Which call of the compiled function a captured sample was part of."""
-    return int(match[1]) if (match := _CALL.match(sample)) else None
-
-
 def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
     """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers."""
     named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
     reports = [report for _, report in named]
 
     def number(report: Report, index: int | None) -> int | None:
-        return script_call(report.calls[index - 1]) if index and report.calls else None
+        return _script_call(report.calls[index - 1]) if index and report.calls else None
 
     def name(sample: str) -> str:
-        at = script_call(sample)
+        at = _script_call(sample)
         return sample if at is None else samples[at - 1] if at <= len(samples) else f"call {at}"
 
     def listed(section: str) -> list[Culprit]:
@@ -44,7 +39,7 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         leading = max(
             reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0)
         )
-    last = max((script_call(sample) or 0 for report in reports for sample in report.calls), default=0)
+    last = max((_script_call(sample) or 0 for report in reports for sample in report.calls), default=0)
     fix, said = _one_fix(reports) if suite.script else None, dict[str, list[str]]()
     for graph, each in named:
         unjudged = each.message if each.verdict == "inconclusive" and each is not leading else ""
@@ -58,13 +53,11 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
     references = {each.compared_with for each in reports}
     complete = all(each.complete for each in reports) and bool(reports) and not suite.partial
     bases = {each.verified_by for each in reports if complete}
-    untested = suite.partial and leading.verdict == "pass"
+    if suite.partial and leading.verdict == "pass":
+        message = "Every call that was judged matches, but not all of the program was judged."
+        leading = replace(leading, verdict="inconclusive", message=message)
     return replace(
         leading,
-        verdict="inconclusive" if untested else leading.verdict,
-        message="Every call that was judged matches, but not all of the program was judged."
-        if untested
-        else leading.message,
         complete=complete,
         verified_by=next((each for each in ("reproduction", "rebuilt_graph", "build") if each in bases), None),  # type: ignore[arg-type]
         finished=all(each.finished for each in reports),
@@ -93,6 +86,11 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
         ),
         graph=[node for each in reports for node in each.graph] if samples else [],
     )
+
+
+def _script_call(sample: str) -> int | None:
+    """Which call of the compiled function a captured sample was part of."""
+    return int(match[1]) if (match := _CALL.match(sample)) else None
 
 
 def _one_fix(reports: Sequence[Report]) -> Fix | None:

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from trt_minimize.report.model import Culprit, Node, Report, faults, worst_of
+from trt_minimize.report.model import Culprit, Node, Report, Repro, faults, worst_of
 from trt_minimize.report.wording import (
     EXACT_TIE,
     describe_call,
@@ -72,14 +72,14 @@ def _status(culprit: Culprit) -> str:
 def sections(
     report: Report, grouped: Callable[[list[Culprit]], list[list[Culprit]]] = faults
 ) -> list[tuple[str, list[Row]]]:
+    is_ranking = bool(report.parts and report.ranking)
     titled = (
-        ("Culprits", report.culprits),
-        ("Latent faults: these nodes are wrong, but the model's outputs do not show it", report.latent),
-        (_RANKED if report.parts and report.ranking else _SUSPECTS, report.suspects),
-        ("Fixed since the baseline", report.fixed or []),
+        ("Culprits", grouped(report.culprits)),
+        ("Latent faults: these nodes are wrong, but the model's outputs do not show it", grouped(report.latent)),
+        (_RANKED, [[each] for each in report.suspects]) if is_ranking else (_SUSPECTS, grouped(report.suspects)),
+        ("Fixed since the baseline", grouped(report.fixed or [])),
     )
-    listed = ((title, [[c] for c in culprits] if title is _RANKED else grouped(culprits)) for title, culprits in titled)
-    return [(title, [_row(group, report) for group in groups]) for title, groups in listed if groups]
+    return [(title, [_row(group, report) for group in groups]) for title, groups in titled if groups]
 
 
 def _row(group: list[Culprit], report: Report) -> Row:
@@ -87,54 +87,70 @@ def _row(group: list[Culprit], report: Report) -> Row:
     if not first.nodes:
         return _step_row(group, report)
     nodes = [node for culprit in group for node in culprit.nodes]
+    names, modules = span(first.nodes), folded([_module(node) for node in nodes])
     most = max(Counter(culprit.graph for culprit in group).values())  # graphs repeat each other's nodes
-    names = span(first.nodes) + (f"\nand {most - 1} more like it" if most > 1 else "")
+    if first.is_of_modules:
+        names, modules = modules, ""
+    elif most > 1:
+        names += f"\nand {most - 1} more like it"
     ops = list(dict.fromkeys(short_op(node.op) for node in nodes))
-    marks = ["flaky" if first.flaky else "", _status(first)]
-    modules = list(filter(None, map(_module, nodes)))
-    places = folded(modules), folded([n.source or "" for n in nodes], wildcards=False)
+    if len(ops) > _MOST_OPS:
+        ops[_MOST_OPS:] = ["..."]
     error = worst_of(group).error
     if error and first.kind == "quantization":  # the limit is for all the layers together
         error = replace(error, allowed=None)
     cells = (
         names,
-        "\n".join(ops[:_MOST_OPS] + ["..."] * (len(ops) > _MOST_OPS)),
-        "\n".join(filter(None, places)),
-        "\n".join(filter(None, [first.kind, *marks])),
+        "\n".join(ops),
+        _stacked(modules, folded([node.source or "" for node in nodes], wildcards=False)),
+        _stacked(first.kind, "flaky" if first.flaky else "", _status(first)),
         describe_error(error, "\n"),
     )
-    where = f" in {places[0]}".replace("\n", ", ") if places[0] else ""
-    if "\n...\n" in places[0]:
-        where = f" from {modules[0]} to {modules[-1]}"
-    status = _STATUSES.get(marks[-1], "")
-    headline = f"{span(first.nodes)}{where} {_does(first, len({node.name for node in first.nodes}))}.{status}"
-    if len({each.fault_in_any_graph for each in group}) > 1:
-        headline = f"{span(first.nodes)} and {plural(len(group) - 1, 'other culprit')} {_does(first, 2)} alike.{status}"
-    if first.is_of_modules:
-        subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
-        headline = f"{subject} {_does(first, len(nodes))}.{status}"
-        cells = (folded(modules), *cells[1:2], places[1], *cells[3:])
-    if first.kind == "quantization" and first in report.culprits:
-        headline = (
-            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric.{status} "
-            "The table shows what one layer costs when no other is quantized."
-        )
-    nodes.sort(key=lambda node: not (first.departure and node.name == first.departure.node))
-    lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
-    code = lines[:_MOST_LINES] + [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"] * (len(lines) > _MOST_LINES)
-    return Row(group, cells, headline, code, _details(group, report))
+    return Row(group, cells, _headline(group, nodes, report), _code(first, nodes), list(_details(group, report)))
 
 
 def _step_row(group: list[Culprit], report: Report) -> Row:
     """A fault that lies in what the script did with a build, and in no node."""
     first, places = group[0], folded([each.source or "" for each in group], wildcards=False)
     status = _status(first)
-    cells = "none", "", places, "\n".join(filter(None, [first.stage, status])), describe_error(first.error, "\n")
-    headline = (
-        f"{_STEPS.get(first.stage or '', 'The build goes wrong')}, and no node is at fault.{_STATUSES.get(status, '')}"
-    )
+    cells = "none", "", places, _stacked(first.stage, status), describe_error(first.error, "\n")
+    what = _STEPS.get(first.stage or "", "The build goes wrong")
+    headline = f"{what}, and no node is at fault.{_STATUSES.get(status, '')}"
     code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source and each.code))
-    return Row(group, cells, headline, code[:_MOST_LINES], _details(group, report))
+    return Row(group, cells, headline, code[:_MOST_LINES], list(_details(group, report)))
+
+
+def _stacked(*lines: str | None) -> str:
+    return "\n".join(filter(None, lines))
+
+
+def _headline(group: list[Culprit], nodes: list[Node], report: Report) -> str:
+    first, status = group[0], _STATUSES.get(_status(group[0]), "")
+    if first.kind == "quantization" and first in report.culprits:
+        return (
+            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric.{status} "
+            "The table shows what one layer costs when no other is quantized."
+        )
+    if first.is_of_modules:
+        subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
+        return f"{subject} {_does(first, len(nodes))}.{status}"
+    if len({each.fault_in_any_graph for each in group}) > 1:
+        return f"{span(first.nodes)} and {plural(len(group) - 1, 'other culprit')} {_does(first, 2)} alike.{status}"
+    modules = list(filter(None, map(_module, nodes)))
+    listed = folded(modules).split("\n")
+    where = f" in {', '.join(listed)}" if modules else ""
+    if "..." in listed:
+        where = f" from {modules[0]} to {modules[-1]}"
+    return f"{span(first.nodes)}{where} {_does(first, len({node.name for node in first.nodes}))}.{status}"
+
+
+def _code(first: Culprit, nodes: list[Node]) -> list[str]:
+    """The line of a node that departs from PyTorch comes first."""
+    nodes = sorted(nodes, key=lambda node: not (first.departure and node.name == first.departure.node))
+    lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"]
+    return lines
 
 
 def _module(node: Node) -> str:
@@ -142,62 +158,62 @@ def _module(node: Node) -> str:
 
 
 def _does(culprit: Culprit, count: int) -> str:
-    verb, rest = ("failed", "in the baseline") if culprit.status == "fixed" else _KINDS[culprit.kind]
-    if EXACT_TIE in culprit.message and culprit.status != "fixed":
+    if culprit.status == "fixed":
+        return "failed in the baseline"
+    verb, rest = _KINDS[culprit.kind]
+    if EXACT_TIE in culprit.message:
         verb, rest = "break", "an exact tie in another way than PyTorch, which no precision can mend"
-    several = count > 1 or culprit.status == "fixed"
-    return f"{verb}{'' if several else 's'} {rest}"
+    return f"{verb}{'' if count > 1 else 's'} {rest}"
 
 
-def _details(group: list[Culprit], report: Report) -> list[str]:
+def _details(group: list[Culprit], report: Report) -> Iterator[str]:
     first = group[0]
-    lines = [first.message] if first.message else []
-    if first.kind == "quantization":
-        lines = [f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group if each.message]
     if made := list(dict.fromkeys(f"{each.op_type} {each.name}".strip() for each in first.onnx_nodes)):
-        lines.insert(
-            0,
-            f"In ONNX: {', '.join(made[:_MOST_OPS])}" + f" and {len(made) - _MOST_OPS} more" * (len(made) > _MOST_OPS),
+        more = f" and {len(made) - _MOST_OPS} more" if len(made) > _MOST_OPS else ""
+        yield f"In ONNX: {', '.join(made[:_MOST_OPS])}{more}"
+    if first.kind == "quantization":
+        yield from (
+            f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group if each.message
         )
-    if first.kind == "drift" and not first.message and first not in report.suspects:
-        lines.append("No node is wrong by itself, but the model magnifies the rounding here until the outputs miss.")
-    lines += dict.fromkeys(line for repeats in faults(group) for line in _diagnosis(repeats[0]))
+    elif first.message:
+        yield first.message
+    elif first.kind == "drift" and first not in report.suspects:
+        yield "No node is wrong by itself, but the model magnifies the rounding here until the outputs miss."
+    yield from dict.fromkeys(line for repeats in faults(group) for line in _diagnosis(repeats[0]))
     if first.added_copy:
-        lines.append("This is more of a known fault: the model has gained a copy of a layer that was already wrong.")
+        yield "This is more of a known fault: the model has gained a copy of a layer that was already wrong."
     if first.failure_rate is not None and first.nodes:
-        lines.append(f"It is flaky: it failed in {first.failure_rate:.0%} of the tries.")
+        yield f"It is flaky: it failed in {first.failure_rate:.0%} of the tries."
     if len(report.samples) > 1 and first.samples and first.kind != "quantization":
         exposing = list(dict.fromkeys(name for each in group for name in each.samples))
-        lines.append(f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}.")
+        yield f"It shows with {'every sample' if exposing == report.samples else ', '.join(exposing)}."
     if graphs := in_one_line(each.graph for each in group):
-        lines.append(f"It is in {graphs}.")
+        yield f"It is in {graphs}."
     call = min((each.first_call or 1 for each in group), default=1)
     if call > 1 and report.calls and not report.smallest_failing_shape:
-        lines.append(f"It first goes wrong in {describe_call(report, call)}.")
+        yield f"It first goes wrong in {describe_call(report, call)}."
     if all(each.needs_dynamic for each in group):
-        lines.append("It goes wrong only with dynamic shapes. With fixed shapes it is right.")
+        yield "It goes wrong only with dynamic shapes. With fixed shapes it is right."
     if first.static_cut:
-        lines.append("It was tested with fixed shapes only, since it cannot be exported alone with dynamic ones.")
+        yield "It was tested with fixed shapes only, since it cannot be exported alone with dynamic ones."
     for repro in filter(None, (repeats[0].repro for repeats in faults(group))):
-        shows = (
-            "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
-        )
-        held = [f"real data ({', '.join(repro.real_data)})"] * bool(repro.real_data)
-        held += [f"copies of your files ({', '.join(repro.copied)})"] * bool(repro.copied)
-        lines.append(f"The reproducer in {repro.folder} {shows}. It holds {' and '.join(held) or 'none of your data'}.")
-    return lines
+        yield _reproducer(repro)
 
 
-def _diagnosis(culprit: Culprit) -> list[str]:
-    lines = []
+def _reproducer(repro: Repro) -> str:
+    shows = "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
+    kinds = {"real data": repro.real_data, "copies of your files": repro.copied}
+    held = " and ".join(f"{kind} ({', '.join(names)})" for kind, names in kinds.items() if names)
+    return f"The reproducer in {repro.folder} {shows}. It holds {held or 'none of your data'}."
+
+
+def _diagnosis(culprit: Culprit) -> Iterator[str]:
     if it := culprit.departure:
-        lines.append(
-            f"{it.node} gives the {it.of} {it.got} where PyTorch gives {it.expected}, and {it.rejected_by} then fails."
-        )
+        differs = f"gives the {it.of} {it.got} where PyTorch gives {it.expected}"
+        yield f"{it.node} {differs}, and {it.rejected_by} then fails."
     if culprit.stage:
-        lines.append(f"Cause: {culprit.explanation}")
+        yield f"Cause: {culprit.explanation}"
     if culprit.descent and culprit.descent.result in ("primitive", "decomposed_form_is_right"):
-        lines.append(culprit.descent.detail)
+        yield culprit.descent.detail
     if culprit.needs_options and culprit.nodes:
-        lines.append(f"It needs your setting of {' and '.join(culprit.needs_options)}, and is right with the defaults.")
-    return lines
+        yield f"It needs your setting of {' and '.join(culprit.needs_options)}, and is right with the defaults."

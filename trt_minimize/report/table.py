@@ -15,7 +15,7 @@ from rich.text import Text
 
 from trt_minimize.report import advice, brief, summary, wording
 from trt_minimize.report.merge import as_one
-from trt_minimize.report.model import Report, Suite
+from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.report.rows import HEADINGS, Row, sections
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
@@ -46,15 +46,13 @@ def _show(result: Report | Suite, console: Console) -> None:
     if isinstance(result, Report):
         _show_report(result, console)
         return
-    overview = Table("Graph" if result.script else "Hunt", "Result", "Exit", box=box.SIMPLE_HEAD)
     if result.script:  # one program: its faults are shown once, however many graphs hold them
         many = len(result.hunts) > brief.MOST_ROWS
         passing = [entry for entry in result.hunts if many and entry.report and entry.report.verdict == "pass"]
-        for entry in (entry for entry in result.hunts if entry not in passing):
-            overview.add_row(_text(entry.name), _text(summary.entry_result(entry)), str(entry.exit_code))
+        graphs = _overview("Graph", [entry for entry in result.hunts if entry not in passing])
         if passing:
-            overview.add_row(wording.plural(len(passing), "graph"), "pass", "0")
-        _show_report(as_one(result), console, overview if len(result.hunts) > 1 else None)
+            graphs.add_row(wording.plural(len(passing), "graph"), "pass", "0")
+        _show_report(as_one(result), console, graphs if len(result.hunts) > 1 else None)
         return
     for entry in result.hunts:
         console.rule(_text(entry.name))
@@ -62,10 +60,16 @@ def _show(result: Report | Suite, console: Console) -> None:
             _show_report(entry.report, console)
         else:
             _say(console, f"error: {entry.error}", "red")
-        overview.add_row(_text(entry.name), _text(summary.entry_result(entry)), str(entry.exit_code))
-    console.print(overview)
+    console.print(_overview("Hunt", result.hunts))
     for note in result.notes:
         _say(console, f"Note: {note}")
+
+
+def _overview(heading: str, hunts: Sequence[Entry]) -> Table:
+    table = Table(heading, "Result", "Exit", box=box.SIMPLE_HEAD)
+    for entry in hunts:
+        table.add_row(_text(entry.name), _text(summary.entry_result(entry)), str(entry.exit_code))
+    return table
 
 
 def _show_report(report: Report, console: Console, graphs: Table | None = None) -> None:
@@ -91,7 +95,7 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
         _say(console, line)
     if report.fix:
         console.print()
-        for at, line in enumerate(advice.describe_fix(report)):
+        for at, line in enumerate(advice.describe_fix(report.fix, report)):
             _say(console, line, "" if at else "bold")
         for title, code in advice.fix_code(report.fix):
             console.print()

@@ -9,10 +9,9 @@ from trt_minimize import registry
 from trt_minimize.report.model import Error, Node, Report
 
 EXACT_TIE = "chooses among values that are exactly equal"
-_BROKEN = {
+_BROKEN: dict[str | None, str] = {
     "crash": "FAIL: the process crashes when the model is built or run.",
     "timeout": "FAIL: the model hangs when it is built or run.",
-    None: "FAIL: the model cannot be built or run.",
 }
 _MEASURES = {
     "relative_l2": "relative L2 error",
@@ -117,20 +116,18 @@ def backend_name(report: Report) -> str:
 
 
 def verdict(report: Report) -> str:
-    tolerated = report.verdict == "fail" and report.exit_code == 0
-    return _verdict(report) + " Nothing is new since the baseline, so the exit code is 0." * tolerated
+    if report.verdict == "fail" and report.exit_code == 0:
+        return f"{_verdict(report)} Nothing is new since the baseline, so the exit code is 0."
+    return _verdict(report)
 
 
 def _verdict(report: Report) -> str:
     if report.verdict == "inconclusive":
         return f"INCONCLUSIVE: {report.message}"
-    top1 = f"top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
     if report.error is None:
-        return (
-            "PASS: the outputs match PyTorch."
-            if report.verdict == "pass"
-            else _BROKEN.get(report.failure, _BROKEN[None])
-        )
+        broken = _BROKEN.get(report.failure, "FAIL: the model cannot be built or run.")
+        return "PASS: the outputs match PyTorch." if report.verdict == "pass" else broken
+    top1 = f"top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
     measures = "; ".join(filter(None, [describe_error(report.error), top1]))
     reference = {"engine": "the quantized model in PyTorch", "loss": "the unquantized model", None: "PyTorch"}
     what = "task's results" if report.settings.get("task") else "outputs"
