@@ -27,7 +27,7 @@ def diagnose(inquiry: Inquiry) -> Iterator[Report]:
     if settings.compiler.exports:
         inquiry = inquiry.adding(find_onnx_nodes(inquiry))
     yield inquiry.report
-    start = _in_background if inquiry.searches[0].oracle.runner.pool.size > 1 else _later
+    start = _in_background if inquiry.searches[0].oracle.runner.pool.size > 1 else partial
     causes = start(explain, inquiry) if settings.explain else None
     fix = start(find_fix, inquiry) if settings.fix else None
     scripts = start(write_reproducers, inquiry) if settings.repro else None
@@ -48,10 +48,6 @@ def diagnose(inquiry: Inquiry) -> Iterator[Report]:
         written, notes = scripts()
         report = inquiry.adding(write_bug_reports(inquiry.report, written)).report
         yield replace(report, notes=report.notes + notes)
-
-
-def _later(step: Callable[[Inquiry], T], inquiry: Inquiry) -> Callable[[], T]:
-    return partial(step, inquiry)
 
 
 def _in_background(step: Callable[[Inquiry], T], inquiry: Inquiry) -> Callable[[], T]:

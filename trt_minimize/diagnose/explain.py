@@ -42,25 +42,23 @@ def explain(inquiry: Inquiry) -> Facts:
 
 
 def _find_cause(inquiry: Inquiry, fault: Fault) -> _Cause:
-    oracle, outcome = fault.oracle, fault.first.outcome
+    oracle, broke = fault.oracle, fault.first.outcome.status.broke
     names = oracle.names(fault.first.witness)
     tried = None if fault.first.drift else names  # drift shows only at the model's outputs
     if not oracle.program.original:
-        if (
-            oracle.program.precision
-            and oracle.submit(probe, tried, Variant(eager=True), lowers=tried).result().status.failed
-        ):
+        narrow = oracle.program.precision and oracle.submit(probe, tried, Variant(eager=True), lowers=tried)
+        if narrow and narrow.result().status.failed:
             return _precision(fault, names, str(inquiry.settings.precision))
         exported = inquiry.settings.compiler.exports and tried and oracle.submit(_stage_of_export, tried, fault.call)
         if exported and isinstance(cause := exported.result(), _Cause):
             return cause
         other = inquiry.traits.other_runtime
         switched = other and oracle.submit(probe, tried, Variant(options=(other,)), lowers=tried)
-        if isinstance(rewrite := oracle.submit(_rewrites, tried, fault.call, outcome.status.broke).result(), _Cause):
+        if isinstance(rewrite := oracle.submit(_rewrites, tried, fault.call, broke).result(), _Cause):
             return rewrite
         if switched and switched.result().status is Status.MATCH:
             return _Cause("runtime", f"Only the {inquiry.traits.environment['runtime']} runtime gets it wrong.")
-    if outcome.status.broke:
+    if broke:
         return _Cause("engine", "The backend cannot build or run this op.")
     return _Cause(
         "engine", "The graph that the backend is given is right, so the fault is in the code that it runs for it."

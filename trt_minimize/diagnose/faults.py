@@ -1,6 +1,5 @@
 """A finished search, as diagnosis sees it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,6 +58,6 @@ class Inquiry:
             found.append(Fault(indices, group[0], oracle, first, nodes_of(self.suspects[at][1] for at in indices)))
         return found
 
-    def adding(self, facts: Mapping[int, Mapping[str, Any]]) -> "Inquiry":
+    def adding(self, facts: Facts) -> "Inquiry":
         culprits = [replace(culprit, **facts.get(at, {})) for at, culprit in enumerate(self.report.culprits)]
         return replace(self, report=replace(self.report, culprits=culprits))

@@ -43,13 +43,12 @@ def refine(oracle: FunctionalOracle, nodes: NodeSet | None, level: str, breaks: 
         except Inconclusive:
             whole = _indivisible(oracle, nodes, step)
             finer, parents = _decomposed(oracle, nodes, step, whole)
-        new = [at for at, unit in enumerate(finer.program.units) if unit[0] in parents]
-        keep = {
-            parents[finer.program.units[at][0]]
-            for at, outcome in scan(new, Asker(finer, Evidence(finer.topology())))
-            if finer.program.units[at][0] not in finer.program.constants
-            and (outcome.status in (Status.NOT_LOWERED, Status.UNKNOWN) or (outcome.status.broke and not breaks))
-        }
+        units, keep = finer.program.units, set()
+        new = [at for at, unit in enumerate(units) if unit[0] in parents]
+        for at, outcome in scan(new, Asker(finer, Evidence(finer.topology()))):
+            cannot_run = outcome.status in (Status.NOT_LOWERED, Status.UNKNOWN) or (outcome.status.broke and not breaks)
+            if cannot_run and units[at][0] not in finer.program.constants:
+                keep.add(parents[units[at][0]])
         if keep:
             finer, parents = _decomposed(oracle, nodes, step, whole | keep)
         oracle, nodes, reached = finer, None, step if parents else reached
@@ -74,10 +73,8 @@ def _decomposed(
     context, coarse = oracle.context, replace(oracle.program, precision=None)
     cut = context.cut(None if nodes is None else oracle.names(nodes))
     engine = Engine(Lowering(coarse, Eager()), cut)
-    settings, folder = (
-        replace(context.settings, profile={}, metrics=context.settings.metrics if nodes is None else {}),
-        Path(tempfile.mkdtemp(dir=coarse.folder)),
-    )
+    settings = replace(context.settings, profile={}, metrics=context.settings.metrics if nodes is None else {})
+    folder = Path(tempfile.mkdtemp(dir=coarse.folder))
     calls = list({call.values: call for call in coarse.calls}.values())
 
     def inputs_of(call: Call) -> dict[str, Any]:
@@ -96,9 +93,8 @@ def _decomposed(
     except (InvalidCut, InputError, RuntimeError, AssertionError, NotImplementedError, TypeError) as error:
         raise Inconclusive(f"torch cannot decompose this to {level}: {summarize(error, 200)}") from error
 
-    judge = Judge(
-        coarse, Dtypes(coarse), replace(settings, rtol=None, atol=None, metrics={}), Hooks(), Traits(), lambda *_: {}
-    )
+    by_the_rule = replace(settings, rtol=None, atol=None, metrics={})
+    judge = Judge(coarse, Dtypes(coarse), by_the_rule, Hooks(), Traits(), lambda *_: {})
     for call in calls:
         got = engine.named([fine.reader(call)(name) for name in fine.graph.outputs])
         if not all(gap.ok for gap in judge.gaps(replace(cut, whole=True), call, got).values()):

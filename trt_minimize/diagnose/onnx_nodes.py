@@ -24,7 +24,8 @@ def find_onnx_nodes(inquiry: Inquiry) -> Facts:
     unknown = [each for each in inquiry.faults() if not (facts[each.indices[0]]["onnx_nodes"] or each.first.drift)]
     answers = [each.oracle.submit(_op_types, each.oracle.names(each.first.nodes), each.call) for each in unknown]
     for fault, answer in zip(unknown, answers, strict=True):
-        facts |= fault.facts(onnx_nodes=answer.result()) if isinstance(answer.result(), list) else {}
+        if isinstance(answer.result(), list):
+            facts |= fault.facts(onnx_nodes=answer.result())
     return facts
 
 

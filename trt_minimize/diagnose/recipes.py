@@ -118,9 +118,13 @@ def mixed_code(
 ) -> str:
     source = inspect.getsource(mixed).partition("\n\n")[2]
     lines, arguments = [f"in_fp32 = {pprint.pformat(list(modules), width=100, compact=True)}"], ["in_fp32"]
-    if rounded := [path for path in modules if path not in wide] if wide else None:
+    if wide and (rounded := [path for path in modules if path not in wide]):
         lines.append(f"cast_back = {pprint.pformat(rounded, width=100, compact=True)}")
-    arguments += [f"fp32_outputs={'set(in_fp32) - set(cast_back)' if rounded else 'in_fp32'}"] if wide else []
-    arguments += [] if list(parts) == [""] else [f"parts={list(parts)}"]
-    arguments += [f"multiplying={list(multiplying)}"] if multiplying else []
+        arguments.append("fp32_outputs=set(in_fp32) - set(cast_back)")
+    elif wide:
+        arguments.append("fp32_outputs=in_fp32")
+    if list(parts) != [""]:
+        arguments.append(f"parts={list(parts)}")
+    if multiplying:
+        arguments.append(f"multiplying={list(multiplying)}")
     return "\n".join([source, "", *lines, f"model = mixed_precision(model, {dtype}, {', '.join(arguments)})"])

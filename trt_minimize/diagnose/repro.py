@@ -171,13 +171,11 @@ class _Shrinker:
 
     def small(self, specimen: Specimen) -> Specimen:
         """Shrink each size wherever it occurs, so that dimensions which must agree still do."""
+        if specimen.views:
+            return specimen
         shapes = [(name, tensor.shape) for name, tensor in specimen.tensors.items()]
         dynamic = {shape[dim] for name, shape in shapes for dim in specimen.dynamic.get(name, ())}
-        for size in (
-            sorted({size for _, shape in shapes for size in shape} - dynamic, reverse=True)
-            if not specimen.views
-            else ()
-        ):
+        for size in sorted({size for _, shape in shapes for size in shape} - dynamic, reverse=True):
             targets = sorted(target for target in {2, size // 8, size // 2} if 2 <= target < size)
             candidates = [specimen.resized(size, target) for target in targets]
             specimen = self._first([each for each in candidates if each.runs()]) or specimen

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.executor.reply import tally
-from trt_minimize.frontend.case import Case, labelled
+from trt_minimize.frontend.case import labelled
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.output import Guard
@@ -18,11 +19,11 @@ from trt_minimize.report.model import Changes, Report
 from trt_minimize.report.wording import folded
 from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.runtime.saving import fixed_program
+from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.direct import judge_results, shipped
 
-_NEEDS_MODELOPT = "Import modelopt.torch.quantization before you load the saved model."
 _LOADER = f"""
 import importlib, sys, torch
 from {pytree.__name__} import tree_leaves
@@ -45,19 +46,18 @@ def save_fix(inquiry: Inquiry, path: Path) -> Report:
     elif program.original or program.mutations or fix.changes.original_nodes:
         why = "the model writes to its buffers or inputs, which only apply_fix can do for it"
     else:
-        draft = Path(
-            tempfile.mkdtemp(dir=program.folder), path.name if inquiry.settings.compiler.exports else "fixed.pt2"
-        )
+        draft = draft_of(path, inquiry.settings, program.folder)
         outcome: Outcome = oracle.submit(_save_fix, fix.changes, draft).result()
         why = outcome.message or "the saved model does not match when it is loaded"
         if outcome.status is Status.MATCH:
-            notes = keep(inquiry.guard, path, draft)
-            notes += ["The saved model takes only the shapes of the samples."] * (not oracle.context.case.dynamic)
-            notes += [] if inquiry.settings.compiler.exports else _how_to_call(oracle.context.case)
-            if any(n.op == QUANTIZE and n.name not in fix.changes.unquantized_nodes for n in program.graph.nodes):
-                notes += [_NEEDS_MODELOPT] * (inquiry.settings.backend == "eager")
+            notes = keep(inquiry.guard, path, draft) + list(_how_to_use(inquiry, fix.changes))
             return replace(report, fix=replace(fix, saved=str(path)), notes=report.notes + notes)
     return replace(report, notes=[*report.notes, f"{path} was not written: {why}."])
+
+
+def draft_of(path: Path, settings: Settings, folder: Path) -> Path:
+    """Where the file is written and tested before it is kept."""
+    return Path(tempfile.mkdtemp(dir=folder), path.name if settings.compiler.exports else "fixed.pt2")
 
 
 def keep(guard: Guard, path: Path, draft: Path) -> list[str]:
@@ -69,11 +69,18 @@ def keep(guard: Guard, path: Path, draft: Path) -> list[str]:
     return [f"Keep {path.name} together with its weights: {folded([each.name for each in weights])}"] if weights else []
 
 
-def _how_to_call(case: Case) -> list[str]:
-    """An exported program takes each argument either by position or by name, where a module takes both."""
-    args, kwargs = pytree.tree_unflatten(case.names, pytree.tree_structure(case.arguments(case.calls[0])))
-    listed = ", ".join([*(str(each).replace("'", "") for each in args), *(f"{key}=..." for key in kwargs)])
-    return [f"Pass the saved model its arguments in exactly this form: model({listed})."] * (len(case.names) > 1)
+def _how_to_use(inquiry: Inquiry, changes: Changes) -> Iterator[str]:
+    context, settings = inquiry.searches[0].oracle.context, inquiry.settings
+    case, nodes = context.case, context.program.graph.nodes
+    if not case.dynamic:
+        yield "The saved model takes only the shapes of the samples."
+    # An exported program takes each argument either by position or by name, where a module takes both.
+    if len(case.names) > 1 and not settings.compiler.exports:
+        args, kwargs = pytree.tree_unflatten(case.names, pytree.tree_structure(case.arguments(case.calls[0])))
+        listed = ", ".join([*(str(each).replace("'", "") for each in args), *(f"{key}=..." for key in kwargs)])
+        yield f"Pass the saved model its arguments in exactly this form: model({listed})."
+    if settings.backend == "eager" and any(n.op == QUANTIZE and n.name not in changes.unquantized_nodes for n in nodes):
+        yield "Import modelopt.torch.quantization before you load the saved model."
 
 
 def _save_fix(context: Context, changes: Changes, path: Path) -> Outcome:

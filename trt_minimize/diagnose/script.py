@@ -57,19 +57,20 @@ class Script:
     def _render(self, specimen: Specimen) -> str:
         names, graph = specimen.names, specimen.graph
         casts = {names[name]: dtype for name, dtype in specimen.dtypes.items() if name in names}
-        bodies = {"Model": list(_function("forward", graph, names, method=True))}
-        if (lowered := list(_function("forward", specimen.lowered, names, method=True))) != bodies["Model"]:
+        bodies = {"Model": list(_function(graph, names))}
+        if (lowered := list(_function(specimen.lowered, names))) != bodies["Model"]:
             bodies["CastModel"] = lowered
         labels = {at: labelling(graph, name, specimen.is_tensor) for at, name in enumerate(graph.outputs)}
         if labels := {at: nodes for at, nodes in labels.items() if nodes and not self.rules[at].overridden}:
             nodes = (*graph.nodes, *(node for each in labels.values() for node in each))
             parts = replace(graph, nodes=nodes, outputs=tuple(each[-1].name for each in labels.values()))
-            bodies["Parts"] = list(_function("forward", parts, names, method=True))
+            bodies["Parts"] = list(_function(parts, names))
         text = "\n".join(line for body in bodies.values() for line in body)
+        imports = ("import operator", *self.snippet.imports) if "operator." in text else self.snippet.imports
         dynamic = [specimen.dynamic.get(name, {}) for name in graph.inputs] if specimen.dynamic else []
         return _TEMPLATES.get_template("repro.py.jinja").render(
             script=self,
-            imports=dict.fromkeys(["import operator"] * ("operator." in text) + list(self.snippet.imports)),
+            imports=dict.fromkeys(imports),
             bodies=bodies,
             tensors={
                 new: _draw(specimen.tensors[old]) if old in specimen.random else f'data["{new}"]'
@@ -100,7 +101,7 @@ def describe_ops(specimen: Specimen) -> str:
         f"# {specimen.names[name]}: {dtype_name(specimen.dtypes.get(name, tensor.dtype))}{specimen.shape(name)}"
         for name, tensor in tensors.items()
     ]
-    return "\n".join([*shapes, *_function("forward", specimen.lowered, specimen.names, method=True)])
+    return "\n".join([*shapes, *_function(specimen.lowered, specimen.names)])
 
 
 def _comparison() -> str:
@@ -125,10 +126,11 @@ def _draw(tensor: Tensor) -> str:
     return code if tensor.dtype is torch.float32 else f"({code}).to({tensor.dtype})"
 
 
-def _function(name: str, graph: Graph, renamed: Mapping[str, str], method: bool = False) -> Iterator[str]:
+def _function(graph: Graph, renamed: Mapping[str, str], name: str = "forward") -> Iterator[str]:
     """The lines of a Python function that computes `graph`. Every name and literal from the model is made safe."""
     names = {old: renamed.get(old) or _identifier(old) for old in graph.inputs}
-    yield f"def {name}({', '.join(['self'] * method + list(names.values()))}):"
+    parameters = ["self", *names.values()] if name == "forward" else names.values()
+    yield f"def {name}({', '.join(parameters)}):"
     names |= {old: f"self.{renamed[old]}" for old in graph.constants}
     inner: list[str] = []
     branches = itertools.count()
@@ -137,12 +139,12 @@ def _function(name: str, graph: Graph, renamed: Mapping[str, str], method: bool 
         if isinstance(value, Ref):
             return names[value.name]
         if isinstance(value, Graph):
-            inner.extend(_function(branch := f"branch_{next(branches)}", value, {}))
+            inner.extend(_function(value, {}, branch := f"branch_{next(branches)}"))
             return branch
         if isinstance(value, list):
             return f"[{', '.join(map(literal, value))}]"
         if isinstance(value, tuple):
-            return f"({', '.join(map(literal, value))}{',' * (len(value) == 1)})"
+            return f"({', '.join(map(literal, value))}{',' if len(value) == 1 else ''})"
         if isinstance(value, torch.device):
             return "DEVICE" if value.type == "cuda" else '"cpu"'
         if isinstance(value, float) and not math.isfinite(value):
@@ -172,6 +174,5 @@ def _op(op: str) -> str:
 
 def _identifier(name: str) -> str:
     name = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
-    return (
-        f"{name}_" if keyword.iskeyword(name) or name in _TAKEN or re.fullmatch(r"(input|branch)_\d+", name) else name
-    )
+    is_taken = keyword.iskeyword(name) or name in _TAKEN or re.fullmatch(r"(input|branch)_\d+", name)
+    return f"{name}_" if is_taken else name

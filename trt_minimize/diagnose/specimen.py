@@ -1,7 +1,7 @@
 """A fault cut out of the model: its nodes, and a value for each tensor that they read."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ class Specimen:
     parameters: Mapping[str, bool]  # the constants that are parameters -> whether they require a gradient
     numbers: frozenset[str]  # the nodes that give no tensor
     dynamic: Mapping[str, Mapping[int, Bounds]]  # empty, unless the fault needs a dynamic build
-    random: frozenset[str] = field(default_factory=frozenset)  # tensors that the script draws for itself
+    random: frozenset[str] = frozenset()  # tensors that the script draws for itself
     seed: int = 0
 
     @property
@@ -68,12 +68,11 @@ class Specimen:
         for node in self.graph.nodes:
             op = resolve(node.op)
             for at, parameter in enumerate(schema(op).arguments if isinstance(op, OpOverload) else ()):
-                given = (
-                    node.args[at] if at < len(node.args) else node.kwargs.get(parameter.name, parameter.default_value)
-                )
-                if parameter.has_default_value() and given != parameter.default_value:
+                default = parameter.default_value
+                given = node.args[at] if at < len(node.args) else node.kwargs.get(parameter.name, default)
+                if parameter.has_default_value() and given != default:
                     graphs = (_setting(each, node.name, at, parameter) for each in (self.graph, self.lowered))
-                    words = f"`{parameter.name}` of `{node.kind}` is left at its default, `{parameter.default_value}`"
+                    words = f"`{parameter.name}` of `{node.kind}` is left at its default, `{default}`"
                     found[words] = replace(self, graph=next(graphs), lowered=next(graphs))
         return found
 

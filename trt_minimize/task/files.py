@@ -1,7 +1,7 @@
 """A model's file on data: the one that `--built` names, and the one that `--save-fix` writes."""
 
 import inspect
-import tempfile
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +15,7 @@ from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Exporter
 from trt_minimize.backends.built import open_built
 from trt_minimize.diagnose.onnx_nodes import patterns
-from trt_minimize.diagnose.save import keep
+from trt_minimize.diagnose.save import draft_of, keep
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.executor.reply import failure, tally
@@ -75,9 +75,7 @@ def save_fix(
 
     if settings.task or changes.pytorch_sites:
         return refused("one exported file cannot hold the calls of a task, or this fix. Apply the fix with its code.")
-    draft = Path(
-        tempfile.mkdtemp(dir=evaluator.judge.data.folder), path.name if settings.compiler.exports else "fixed.pt2"
-    )
+    draft = draft_of(path, settings, evaluator.judge.data.folder)
     try:
         program = _exported(narrowed(evaluator.model, settings, changes), evaluator)
         open_backend(as_given(settings)).save(program, program.example_inputs, Binder(program).names, {}, (), draft)
@@ -98,12 +96,9 @@ def exclusions(evaluator: Evaluator, changes: Changes) -> list[str]:
     settings, plan = evaluator.judge.settings, changes.fp32_modules
     if plan and not settings.task and isinstance(backend := open_backend(as_given(settings)), Exporter):
         with suppress(Exception):
-            nodes = (
-                node for made in backend.onnx_nodes(_exported(evaluator.model, evaluator)).values() for node in made
-            )
-            return patterns(
-                n.name for n in nodes if any(n.module == path or is_inside(n.module, path) for path in plan)
-            )
+            made = backend.onnx_nodes(_exported(evaluator.model, evaluator)).values()
+            nodes = itertools.chain(*made)
+            return patterns(n.name for n in nodes if any(n.module == at or is_inside(n.module, at) for at in plan))
     return []
 
 
