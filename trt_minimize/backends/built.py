@@ -39,11 +39,10 @@ class Input:
         return is_of_its_kind and value.dim() == len(self.ranges) and all(a <= size <= b for size, (a, b) in sizes)
 
     def __str__(self) -> str:
-        sizes = (
-            str(low) if low == high else "any" if high == math.inf else f"{low}..{high}"
-            for low, high in self.ranges or ()
-        )
-        return f"{str(self.dtype or '').removeprefix('torch.')}[{', '.join(sizes)}]" if self.ranges is not None else ""
+        if self.ranges is None:
+            return ""
+        sizes = (str(a) if a == b else "any" if b == math.inf else f"{a}..{b}" for a, b in self.ranges)
+        return f"{str(self.dtype or '').removeprefix('torch.')}[{', '.join(sizes)}]"
 
 
 @dataclass(frozen=True)
@@ -139,9 +138,8 @@ def _engine(path: Path) -> BuiltFile:
             "engine runs only with the TensorRT and on the kind of GPU that it was built for, and only if it is whole. "
             f"Run this where it was built, or pass its ONNX file.\n{error}"
         ) from error
-    return BuiltFile(
-        path, {name: Input(engine.ranges(name)) for name in engine.inputs}, len(engine.outputs), lambda: engine.run
-    )
+    inputs = {name: Input(engine.ranges(name)) for name in engine.inputs}
+    return BuiltFile(path, inputs, len(engine.outputs), lambda: engine.run)
 
 
 def _module(path: Path, kind: Built) -> BuiltFile:

@@ -81,11 +81,9 @@ class _TaskHunt:
             known.report.quantization = "loss"
         known.report.environment = versions(device)
         self._step("checking the backend")
-        traits = (
-            Canary(settings, shared.hooks, shared.pool).traits()
-            if settings.compiler.compiles
-            else Traits({"backend": settings.backend})
-        )
+        traits = Traits({"backend": settings.backend})
+        if settings.compiler.compiles:
+            traits = Canary(settings, shared.hooks, shared.pool).traits()
         known.report.environment |= traits.environment
         known.report.notes += [*given.notes, *traits.notes]
         dtypes = widening.main_dtype(widening.weights_of(model)), DTYPES.get(settings.precision or ""), traits.rounding

@@ -71,15 +71,15 @@ def written(known: Known) -> Report:
         report.ranking = planner.ranking()
         ranked = [replace(_culprit(planner, [path]), stage=None) for path in report.ranking[:_MOST_RANKED]]
         report.culprits, report.suspects = (_culprits(planner, known.plan), []) if is_mended else ([], ranked)
-        report.notes += [] if known.plan or known.ended else [_NO_PLAN]
+        if not (known.plan or known.ended):
+            report.notes.append(_NO_PLAN)
     if graphs:
         others = [each for each in graphs.culprits + graphs.latent if each not in known.blamed]
         report.culprits += (replace(each, samples=[], first_call=None) for each in known.blamed)
         (report.latent if is_mended else report.suspects).extend(replace(each, samples=[]) for each in others)
         report.coverage, report.graph = graphs.coverage, graphs.graph
-        report.notes += (
-            [] if is_mended or known.ended else [graphs.message if graphs.verdict == "inconclusive" else _NO_NODE]
-        )
+        if not (is_mended or known.ended):
+            report.notes.append(graphs.message if graphs.verdict == "inconclusive" else _NO_NODE)
     if known.settings.fix or (known.ended and planner):
         report.fix = _fix(known, report, is_mended)
     return report
@@ -87,13 +87,12 @@ def written(known: Known) -> Report:
 
 def _sequences(known: Known) -> list[str]:
     scores = {} if isinstance(known.unfixed, Outcome) else known.unfixed or {}
-    changed, total = (sum(getattr(each, key) for each in scores.values()) for key in ("changed", "sequences"))
-    for index in (index for index in sorted(scores) if scores[index].changed):
-        count = f"{changed} of {plural(total, 'sequence')} changed. " if known.settings.metrics else ""
-        return [
-            f"{count}The first sequence that changed is in {known.report.samples[index]}, and {scores[index].parting}."
-        ]
-    return []
+    if not (changed := [index for index in sorted(scores) if scores[index].changed]):
+        return []
+    first, parting = known.report.samples[changed[0]], scores[changed[0]].parting
+    count, total = (sum(getattr(each, key) for each in scores.values()) for key in ("changed", "sequences"))
+    share = f"{count} of {plural(total, 'sequence')} changed. " if known.settings.metrics else ""
+    return [f"{share}The first sequence that changed is in {first}, and {parting}."]
 
 
 def _culprits(planner: Planner, plan: Plan) -> list[Culprit]:
@@ -126,11 +125,8 @@ def _fix(known: Known, report: Report, is_mended: bool) -> Fix:
     def error_on(indices: Sequence[int]) -> Error | None:
         if known.fixed is not None and changes is known.changes:
             return error_of(outcome_of(known.fixed, indices).gap) if indices else None
-        return (
-            error_of(planner.tried[plan].gap)
-            if planner and plan in planner.tried and indices is known.searched
-            else None
-        )
+        tried = planner.tried.get(plan) if planner and indices is known.searched else None
+        return error_of(tried.gap) if tried else None
 
     recipe = planner.narrowing.code(changes) if planner and not sites else ""
     return Fix(

@@ -90,9 +90,8 @@ class LoweredModel(nn.Module):
             self._symbols.admit(sample, inputs)
             self._admitted.add(key)
         moving = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and name not in self._on_cpu}
-        return inputs | copied(
-            {n: x for n, x in moving.items() if x.device != self._device}, lambda x: x.to(self._device)
-        )
+        elsewhere = {name: x for name, x in moving.items() if x.device != self._device}
+        return inputs | copied(elsewhere, lambda x: x.to(self._device))
 
     def _on_device(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()

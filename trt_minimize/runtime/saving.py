@@ -26,15 +26,14 @@ def fixed_program(program: Program, case: Case, variant: Variant) -> tuple[Expor
     """
     typed = Dtypes(program, variant).apply(cuts.whole(program))
     weights = {name: program.weight(name) for name in program.graph.constants}
+    weights = {name: x.to(typed.edges.get(name, x.dtype)) for name, x in weights.items()}
     for module in case.output_modules:
         import_module(module)
 
     class Fixed(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.body = to_module(
-                typed.graph, {name: x.to(typed.edges.get(name, x.dtype)) for name, x in weights.items()}
-            )
+            self.body = to_module(typed.graph, weights)
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             given = case.named((args, kwargs))
@@ -42,9 +41,8 @@ def fixed_program(program: Program, case: Case, variant: Variant) -> tuple[Expor
             outputs = dict(zip(program.graph.outputs, self.body(*inputs), strict=True))
             outputs |= {name: x.to(program.values[name].dtype) for name, x in outputs.items() if name in typed.edges}
             flat = [outputs[leaf.name] if isinstance(leaf, Ref) else leaf for leaf in program.results]
-            return (
-                pytree.tree_unflatten(flat, pytree.treespec_loads(case.output_layout)) if case.output_layout else flat
-            )
+            layout = case.output_layout
+            return pytree.tree_unflatten(flat, pytree.treespec_loads(layout)) if layout else flat
 
     arguments = replace(case, saved=replace(case.saved, ranged=True)).example(cast=False)
     dynamic = [case.dynamic.get(name, {}) for name in case.names]

@@ -68,10 +68,10 @@ def outcome_of(scores: Scores, indices: Iterable[int]) -> Outcome:
     if isinstance(scores, Outcome):
         return replace(scores, basis="build")
     chosen = {index: scores[index] for index in sorted(indices) if index in scores}
-    gap, wrong = overall(list(chosen.values())), (at for at, each in chosen.items() if not overall([each]).ok)
-    return Outcome(
-        Status.MATCH if gap.ok else Status.MISMATCH, gap, calls=() if gap.ok else tuple(wrong), basis="build"
-    )
+    if (gap := overall(list(chosen.values()))).ok:
+        return Outcome(Status.MATCH, gap, basis="build")
+    wrong = tuple(at for at, each in chosen.items() if not overall([each]).ok)
+    return Outcome(Status.MISMATCH, gap, calls=wrong, basis="build")
 
 
 class Evaluator:
@@ -135,14 +135,14 @@ class Evaluator:
     def built(self, changes: Changes, indices: Sequence[int]) -> Scores:
         if not self.judge.settings.compiler.compiles:
             return self.in_pytorch(changes, indices)
-        pool, model = (self._pool, self._saved) if self._saved else (InlinePool(), self.model)
-        trial = partial(_build, model, self.judge, changes, indices)
-        try:
-            return pool.submit(trial, self.timeout).result()
-        finally:
-            if pool is not self._pool:
+        trial = partial(_build, self._saved or self.model, self.judge, changes, indices)
+        if self._saved:
+            return self._pool.submit(trial, self.timeout).result()
+        with InlinePool() as pool:
+            try:
+                return pool.submit(trial, self.timeout).result()
+            finally:
                 self._pool.builds += pool.builds
-                pool.close()
 
     def alone(self, narrowing: Narrowing, path: str, indices: Sequence[int]) -> float:
         """The relative error of the model's first results, with only the module at `path` narrow."""

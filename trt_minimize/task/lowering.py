@@ -75,15 +75,11 @@ def as_given(settings: Settings) -> Settings:
 
 def lowered(model: nn.Module, settings: Settings, changes: Changes) -> tuple[nn.Module, list[Build]]:
     """The list grows as parts are built, which happens in their first calls."""
-    model, own, held = (
-        narrowed(model, settings, changes),
-        as_given(settings),
-        Changes(pytorch_sites=changes.pytorch_sites),
-    )
+    model, own = narrowed(model, settings, changes), as_given(settings)
     if not settings.compiler.compiles:
         return model, [Lowered(model)]
     own = replace(own, route="compile", profile={}, options={**settings.compiler.small_graphs, **settings.options})
-    backend, builds = open_backend(own), list[Build]()
+    backend, builds, held = open_backend(own), list[Build](), Changes(pytorch_sites=changes.pytorch_sites)
 
     def by_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return _LoweredGraph(graph, inputs, own, held, builds)

@@ -67,11 +67,8 @@ class Cast(Narrowing):
     @contextmanager
     def only(self, reference: nn.Module, path: str) -> Iterator[nn.Module]:
         wide = reference.get_submodule(path)
-        parts = [
-            name.removeprefix(path).lstrip(".")
-            for name, each in self.called.items()
-            if each.is_part and is_inside(name, path)
-        ]
+        inner = (name for name, each in self.called.items() if each.is_part and is_inside(name, path))
+        parts = [name.removeprefix(path).lstrip(".") for name in inner]
         narrow = mixed_precision(copy.deepcopy(wide), self.dtype, parts=["", *parts])
         if not path:
             yield narrow
@@ -93,7 +90,7 @@ class Cast(Narrowing):
         exact = [path for path in plan if path in large or not (path in gross or is_multiplied(path))]
         products = sorted({each.node.op for each in self.called.values() if each.multiplies and not each.has_weights})
         changes = replace(changes, fp32_modules=list(plan))
-        return [replace(changes, fp32_outputs=wide, multiplying=products * bool(wide)) for wide in (exact, large)]
+        return [replace(changes, fp32_outputs=wide, multiplying=products if wide else []) for wide in (exact, large)]
 
     def code(self, changes: Changes) -> str:
         return mixed_code(self.dtype, changes.fp32_modules, changes.fp32_outputs, changes.parts, changes.multiplying)

@@ -132,9 +132,8 @@ def _is_tokens(value: Any) -> bool:
 
 def _aligned(a: Any, b: Any) -> tuple[Any, Any]:
     if _is_tokens(a) and _is_tokens(b):
-        return pad(a, (0, max(b.shape[1] - a.shape[1], 0)), value=_ENDED), pad(
-            b, (0, max(a.shape[1] - b.shape[1], 0)), value=_ENDED
-        )
+        length = max(a.shape[1], b.shape[1])
+        a, b = (pad(x, (0, length - x.shape[1]), value=_ENDED) for x in (a, b))
     return a, b
 
 
@@ -162,10 +161,8 @@ def _accuracy(leaves: list[Any], labels: Any) -> tuple[int, int]:
     for leaf in (leaf for leaf in leaves if isinstance(leaf, Tensor) and truth.numel()):
         are_scores = leaf.is_floating_point() and leaf.dim() > 0 and leaf.shape[-1] > 1
         chosen = leaf.argmax(-1).masked_fill(leaf.isnan().any(-1), _ENDED) if are_scores else leaf
-        if (
-            not (chosen.is_floating_point() or truth.is_floating_point())
-            and chosen.squeeze().shape == truth.squeeze().shape
-        ):
+        are_integers = not (chosen.is_floating_point() or truth.is_floating_point())
+        if are_integers and chosen.squeeze().shape == truth.squeeze().shape:
             return int((chosen.flatten() == truth.flatten()).sum()), truth.numel()
     raise InputError(
         f"--metric accuracy needs integer labels, and a result that has a label or a row of scores for each.\n"

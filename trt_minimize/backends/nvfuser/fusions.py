@@ -143,9 +143,14 @@ def define(traced: fx.GraphModule, tensors: Sequence[Tensor]) -> Any:
 def is_fusible(traced: fx.GraphModule) -> bool:
     values = (node.meta.get("val") for node in traced.graph.nodes if node.op != "output")
     tensors = [value for value in values if isinstance(value, Tensor)]
-    fits = all(x.is_cuda and x.dtype in DTYPES and x.numel() and x.dim() <= _MOST_DIMS for x in tensors)
-    has_constants = bool(traced.graph.find_nodes(op="get_attr"))
-    return fits and bool(tensors) and not has_constants and all(map(_has_entry, _calls(traced)))
+    if not tensors or traced.graph.find_nodes(op="get_attr"):
+        return False
+    return all(map(_fits, tensors)) and all(map(_has_entry, _calls(traced)))
+
+
+def _fits(x: Tensor) -> bool:
+    has_shape = x.numel() > 0 and x.dim() <= _MOST_DIMS
+    return x.is_cuda and x.dtype in DTYPES and has_shape
 
 
 def _has_entry(node: fx.Node) -> bool:
