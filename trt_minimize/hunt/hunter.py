@@ -23,7 +23,7 @@ from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
 from trt_minimize.outcome import Observed
-from trt_minimize.report.merge import FIX_OF_GRAPH, NOTHING_LOWERED, as_one
+from trt_minimize.report.merge import NOTHING_LOWERED, as_one
 from trt_minimize.report.model import Fix, Report, Suite
 from trt_minimize.settings import MAX_CALLS, Settings, stored
 from trt_minimize.task.evaluation import Unrepeatable
@@ -60,15 +60,15 @@ class Hunter(Resources):
                 raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
 
         names, of_graphs = [sample.name for sample in refusal.samples], replace(settings, sweep=False)
-        report = self._by_graph(call, of_graphs, names, scan=False)
-        report.notes += ["--sweep tried no other size, since the model has no declared range."] * settings.sweep
+        report = as_one(graphs := self._by_graph(call, of_graphs, names, scan=False), names)
         if settings.fix and any(each.nodes for each in report.culprits):
-            report.fix = self._fix_across_graphs(refusal, of_graphs, report)
+            report = as_one(graphs, names, self._fix_across_graphs(refusal, of_graphs, graphs))
+        report.notes += ["--sweep tried no other size, since the model has no declared range."] * settings.sweep
         reason = str(refusal).partition("\n")[0]
         report.notes.insert(0, f"It was hunted as torch.compile splits it, graph by graph, because {reason}")
         return replace(report, settings=stored(settings))
 
-    def _fix_across_graphs(self, refusal: NotExportable, settings: Settings, found: Report) -> Fix | None:
+    def _fix_across_graphs(self, refusal: NotExportable, settings: Settings, found: Suite) -> Fix | None:
         """The whole model is built through `torch.compile` as a task is, with the culprits in PyTorch."""
         samples = refusal.samples * math.ceil(LEAST_CALLS / len(refusal.samples))
         given = Given(refusal.module, samples, [], refusal.code, None, [])
@@ -76,14 +76,13 @@ class Hunter(Resources):
             whole = hunt_task(given, replace(settings, holdout=0), self, lambda *_: found)
         except (InputError, Unrepeatable):
             return None
-        if not (whole.fix and whole.fix.verified and len(whole.culprits) >= len(found.culprits)):
+        if not (whole.fix and whole.fix.verified and len(whole.culprits) >= len(as_one(found).culprits)):
             return None
-        found.notes = [note for note in found.notes if FIX_OF_GRAPH not in note]
         return replace(whole.fix, samples_searched=len(refusal.samples))
 
     def _by_graph(
         self, call: Callable[[], Any], settings: Settings, samples: Sequence[str] = (), scan: bool = True
-    ) -> Report:
+    ) -> Suite:
         """Hunt each graph that `torch.compile` makes while `call` runs.
 
         Without `scan`, all are judged first, and those that match are not searched.
@@ -112,7 +111,7 @@ class Hunter(Resources):
         unjudged, notes = journal.notes()
         suite = Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(findings.records))
         settle_unlowered(hunts)
-        return as_one(suite, samples)
+        return suite
 
 
 def _as_asked(plan: Plan, settings: Settings) -> Plan:

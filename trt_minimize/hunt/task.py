@@ -23,7 +23,8 @@ from trt_minimize.hunt.loading import Resources
 from trt_minimize.hunt.task_report import Known
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.report.model import Changes, Culprit, Report, Stats, faults
+from trt_minimize.report.merge import as_one
+from trt_minimize.report.model import Changes, Culprit, Report, Stats, Suite, faults
 from trt_minimize.settings import Settings, stored
 from trt_minimize.task.data import Data, held_out
 from trt_minimize.task.evaluation import Evaluator, Judge, Scores, Unrepeatable, outcome_of
@@ -35,7 +36,7 @@ from trt_minimize.trial.canary import Canary
 
 _WORST = 2  # samples that are recorded for a search of the graphs
 
-HuntGraphs = Callable[[Callable[[], Any], Settings], Report]  # of all that `torch.compile` makes while a function runs
+HuntGraphs = Callable[[Callable[[], Any], Settings], Suite]  # of all that `torch.compile` makes while a function runs
 
 
 def hunt_task(given: Given, settings: Settings, shared: Resources, by_graph: HuntGraphs) -> Report:
@@ -182,7 +183,7 @@ class _TaskHunt:
             for index in worst:
                 self._data.run(model, index)
 
-        return by_graph(run, settings)
+        return as_one(by_graph(run, settings))
 
 
 def _worst_first(scores: Scores, indices: Sequence[int]) -> list[int]:

@@ -8,12 +8,14 @@ from trt_minimize.report.model import Coverage, Culprit, Fix, Report, Stats, Sui
 from trt_minimize.report.wording import in_one_line
 
 NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
-FIX_OF_GRAPH = "a verified fix is to"
 _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
 
 
-def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
-    """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers."""
+def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) -> Report:
+    """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers.
+
+    `fix` is a verified fix of them all, which takes the place of the verified fix of each.
+    """
     named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
     reports = [report for _, report in named]
 
@@ -40,11 +42,14 @@ def as_one(suite: Suite, samples: Sequence[str] = ()) -> Report:
             reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0)
         )
     last = max((_script_call(sample) or 0 for report in reports for sample in report.calls), default=0)
-    fix, said = _one_fix(reports) if suite.script else None, dict[str, list[str]]()
+    if suite.script:
+        fix = _one_fix(reports)
+    said: dict[str, list[str]] = {}
     for graph, each in named:
         unjudged = each.message if each.verdict == "inconclusive" and each is not leading else ""
-        own = None if fix else each.fix
-        mended = f"{FIX_OF_GRAPH if own.verified else 'no fix:'} {own.description}" if own else ""
+        mended = ""
+        if each.fix and not (fix and each.fix.verified):
+            mended = f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
         for note in filter(None, (unjudged, *each.notes, each.regression, mended)):
             said.setdefault(note, []).append(graph)
     notes = [
