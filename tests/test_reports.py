@@ -17,6 +17,8 @@ from torch import nn
 
 from support import TESTS, chain, cli, hunt, planted, read, run, save
 from trt_minimize.report.files import schema
+from trt_minimize.report.model import Entry, Report, Suite
+from trt_minimize.report.table import as_text
 
 RELEASED = TESTS.parent / "fixtures" / "reports"
 
@@ -308,6 +310,13 @@ def test_terminal_leads_with_the_verdict_and_the_line_of_source():
     assert lines[0].startswith("FAIL: the outputs do not match PyTorch (relative L2 error ")
     assert lines[2] == "tanh gives a wrong result." and re.match(r"  support.py:\d+: return self.function", lines[3])
     assert lines[-1].startswith("Next: ") and torch.__version__ not in "".join(lines)
+
+
+def test_terminal_leaves_out_only_notes_on_single_graphs():
+    graphs = [Entry(f"Net graph {n}", Report(verdict="pass", notes=[f"own {n}", "shared"])) for n in range(1, 8)]
+    text = as_text(Suite(hunts=graphs, script="script.py", notes=["of the script"]))
+    assert re.findall(r"Note: Net graph \d: own (\d)", text) == ["1", "2", "3", "4"]
+    assert all(words in text for words in ("Note: shared", "Note: of the script", "have 3 more notes"))
 
 
 def test_folded_modules_name_no_innocent_one():

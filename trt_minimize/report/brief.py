@@ -1,11 +1,10 @@
 """What a terminal shows of a long report: each cause once. The JSON report and the HTML page have the rest."""
 
-import re
 from collections.abc import Sequence
 from typing import TypeVar
 
 from trt_minimize.outcome import signature
-from trt_minimize.report.model import Culprit, faults
+from trt_minimize.report.model import Culprit, Report, faults
 
 T = TypeVar("T")
 MOST_ROWS, _MOST_NOTES = 8, 4
@@ -29,8 +28,7 @@ def first_of(items: Sequence[T], most: int, noun: str) -> tuple[Sequence[T], lis
     return items[:most], [f"--json and --html have {len(items) - most} more {noun}."]
 
 
-def fewer_notes(notes: Sequence[str]) -> tuple[list[str], list[str]]:
+def fewer_notes(report: Report) -> tuple[list[str], list[str]]:
     """Only those on single graphs may be left out."""
-    of_graphs = [note for note in notes if re.match(r"[^:]* graph [\d{][^:]*: ", note)]
-    shown, rest = first_of(of_graphs, _MOST_NOTES, "notes")
-    return [note for note in notes if note in shown or note not in of_graphs], rest
+    shown, rest = first_of(report.notes_on_graphs, _MOST_NOTES, "notes")
+    return [note for note in report.notes if note in shown or note not in report.notes_on_graphs], rest

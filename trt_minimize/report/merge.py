@@ -52,9 +52,8 @@ def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) ->
             mended = f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
         for note in filter(None, (unjudged, *each.notes, each.regression, mended)):
             said.setdefault(note, []).append(graph)
-    notes = [
-        note if len(set(graphs)) == len(named) else f"{in_one_line(graphs)}: {note}" for note, graphs in said.items()
-    ]
+    common = [note for note, graphs in said.items() if len(set(graphs)) == len(named)]
+    notes = [note if note in common else f"{in_one_line(graphs)}: {note}" for note, graphs in said.items()]
     references = {each.compared_with for each in reports}
     complete = all(each.complete for each in reports) and bool(reports) and not suite.partial
     bases = {each.verified_by for each in reports if complete}
@@ -77,6 +76,7 @@ def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) ->
         cosine=leading.cosine if len(reports) == 1 else None,
         first_call=number(leading, leading.first_call),
         notes=suite.notes + notes,
+        notes_on_graphs=[note for note in notes if note not in common],
         fix=fix,
         coverage=Coverage(
             sum(each.coverage.nodes for each in reports),

@@ -266,6 +266,7 @@ class Report:
     fresh_build: Literal["right", "same", "different"] | None = None  # whether it fails as the script's did
     parts: list[str] = field(default_factory=list)  # the modules that a task calls, and that were lowered
     notes: list[str] = field(default_factory=list)
+    notes_on_graphs: list[str] = field(default_factory=list)  # those of `notes` that hold for only some graphs
     fix: Fix | None = None
     coverage: Coverage = field(default_factory=Coverage)
     model: str = ""

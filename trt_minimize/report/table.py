@@ -90,7 +90,7 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
             _say(console, line)
     if graphs:
         console.print(graphs)
-    notes, rest = brief.fewer_notes(report.notes)
+    notes, rest = brief.fewer_notes(report)
     for line in (*summary.lines(replace(report, notes=notes)), *rest, summary.effort(report)):
         _say(console, line)
     if report.fix:
