@@ -104,7 +104,7 @@ class _TaskHunt:
             known.report.samples = evaluator.run_reference(names)
         self._all, known.called = range(len(known.report.samples)), evaluator.called
         known.held_out = held_out(len(self._all), self._settings)
-        known.searched = [index for index in self._all if index not in set(known.held_out)]
+        known.searched = sorted(set(self._all) - set(known.held_out))
         known.changes = Changes(parts=[path for path, each in evaluator.called.items() if each.is_part])
         self._step("running the task with the lowered model")
         if path := self._settings.built:
