@@ -12,7 +12,7 @@ from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.hunter import Hunter
-from trt_minimize.hunt.observed import Findings
+from trt_minimize.hunt.observed import Observation
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing, paused
 from trt_minimize.observe.process import child_environment
@@ -52,11 +52,11 @@ class Captured:
 
     def report(self, *, jobs: int | None = 0) -> Suite:
         """Hunt each graph that went wrong. The attributes are the keys of a suite's JSON, and `exit_code`."""
-        findings = Findings(self._journal)
-        if not findings.records:
+        observation = Observation(self._journal)
+        if not observation.records:
             raise Inconclusive(
                 " ".join(self._journal.notes()[0]) or "Nothing was compiled and called inside the block."
             )
         with hushed(), paused(), open_pool(jobs) as pool:
             hunter = Hunter(pool)
-            return findings.suite("capture()", lambda plan: plan.run(hunter.hunt), lambda task: task(), self._scan)
+            return observation.suite("capture()", lambda plan: plan.run(hunter.hunt), lambda task: task(), self._scan)

@@ -18,7 +18,7 @@ from trt_minimize.cli.session import Session, open_session
 from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.frontend.imports import absolute
-from trt_minimize.hunt.observed import Findings
+from trt_minimize.hunt.observed import Observation
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.process import Script
 from trt_minimize.output import check_writable
@@ -108,22 +108,22 @@ def _observe(
     script: tuple[str, ...], journal: Journal, output: tuple[int, int], session: Session, scan: bool, save: bool
 ) -> Suite:
     """After Ctrl-C, the hunt goes on with what was observed."""
-    process, ending, findings = Script(script, journal, output), "", Findings(journal)
+    process, ending, observation = Script(script, journal, output), "", Observation(journal)
     for handle in output:
         os.close(handle)
     sys.path.append(str(Path.cwd() if script[0] == "-m" else Path(script[0]).resolve().parent))  # for the workers too
     try:
         try:
             with session.stoppable():
-                process.wait(on_miss=partial(session.warm_up, Findings(journal).likely_settings))
+                process.wait(on_miss=partial(session.warm_up, Observation(journal).likely_settings))
         except Stopped as reason:
             process.close()
             session.go_on_after(signal.SIGINT)
             ending = f"The script did not finish. {reason}"
         if save:
-            findings.save(None)
+            observation.save(None)
         in_script = partial(_in_script, process, session)
-        result = findings.suite(" ".join(script), lambda plan: plan.run(session.hunt), in_script, scan)
+        result = observation.suite(" ".join(script), lambda plan: plan.run(session.hunt), in_script, scan)
     finally:
         code = process.close()
     if code and not ending:
@@ -134,7 +134,7 @@ def _observe(
         result.notes.insert(0, ending.strip())
         result.partial = True
     if save:
-        findings.save(result)
+        observation.save(result)
         journal.clear()
     return result
 

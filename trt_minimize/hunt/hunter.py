@@ -16,7 +16,7 @@ from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend.reference import LEAST_CALLS
 from trt_minimize.frontend.subject import Given, NotExportable
 from trt_minimize.hunt.loading import OnData, Resources
-from trt_minimize.hunt.observed import Findings
+from trt_minimize.hunt.observed import Observation
 from trt_minimize.hunt.single import hunt_one
 from trt_minimize.hunt.task import hunt_task
 from trt_minimize.hunt.verdict import settle_unlowered
@@ -93,7 +93,7 @@ class Hunter(Resources):
         torch_private.reset_dynamo()
         with observing(journal), torch.no_grad():
             call()
-        findings = Findings(journal)
+        findings = Observation(journal)
         plans = [_as_asked(plan, settings) for plan in map(findings.plan, findings.records)]
         verdict_only = settings.verdict_only or (not scan and len(plans) > 1)
         going_on = itertools.takewhile(lambda _: not self.progress.stopped, plans)

@@ -32,7 +32,7 @@ _NO_CAUSE = {
 
 
 @dataclass(frozen=True)
-class Findings:
+class Observation:
     """The records of a journal, as the hunts of a suite."""
 
     journal: Journal

@@ -18,7 +18,7 @@ from trt_minimize.cli.session import Session
 from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.executor.pool import Pool, default_jobs, open_pool
-from trt_minimize.hunt.observed import Findings
+from trt_minimize.hunt.observed import Observation
 from trt_minimize.observe.journal import Id, Record
 from trt_minimize.observe.patching import observing, paused
 from trt_minimize.observe.process import child_environment
@@ -53,8 +53,8 @@ class Observer(ExitStack):
 
     def judge(self, name: str) -> Suite | None:
         """Hunt in what went wrong since the last time. None if nothing compiled was called."""
-        findings = Findings(self._journal, list(self._take_records()))
-        suite = findings.suite(name, self._hunt, self._hunt_here, self._flags["scan"])
+        observation = Observation(self._journal, list(self._take_records()))
+        suite = observation.suite(name, self._hunt, self._hunt_here, self._flags["scan"])
         self._journal.clear_notes()
         forget_files(suite)
         suite.hunts = [replace(entry, name=f"{name}: {entry.name}") for entry in suite.hunts]
