@@ -420,6 +420,24 @@ def test_fault_that_needs_the_scripts_process_is_hunted_there():
     assert replay.code == 3 and "fresh build of the saved graph does not show" in replay.out
 
 
+def test_graphs_share_the_file_of_their_backend_until_the_script_changes_it():
+    code = """
+        import torch
+        wrong = False
+        def backend(gm, examples):
+            "Planted."
+            return (lambda *x: [-y for y in gm(*x)]) if wrong and "tanh" in gm.code else gm
+        fast = torch.compile(lambda x: x.cos().tanh(), backend=backend, dynamic=False)
+        for size in (2, 3, 4, 5):
+            wrong = size == 5
+            fast(torch.randn(size))
+    """
+    result = run_script(code, "--save", "cases")
+    assert list(culprit_ops(result.report).values()) == [[], [], [], [["tanh"]]], result.out + result.err
+    assert len(list(Path("cases").glob("backend-*.pickle"))) == 2
+    assert cli("suite", "cases/suite.toml", "--jobs", 0).code == 1
+
+
 def test_layers_that_share_a_graph_keep_their_own_weights():
     def loop():
         layers = [nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(2)]

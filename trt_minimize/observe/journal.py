@@ -138,9 +138,13 @@ class Journal:
     def new_file(self, kind: str, suffix: str) -> Path:
         return self.folder / f"{kind}-{os.getpid()}-{next(_numbers)}{suffix}"
 
+    def write_file(self, name: str, content: bytes) -> None:
+        """Another process never sees a part of it."""
+        (draft := self.folder / f"{os.getpid()}-{threading.get_ident()}.draft").write_bytes(content)
+        draft.replace(self.folder / name)
+
     def put(self, name: str, value: Any) -> None:
-        (draft := self.folder / f"{os.getpid()}-{threading.get_ident()}.draft").write_bytes(pickle.dumps(value))
-        draft.replace(self.folder / f"{name}.entry")
+        self.write_file(f"{name}.entry", pickle.dumps(value))
 
     def take(self, name: str) -> Any:
         """What was `put` under that name, once; else None."""

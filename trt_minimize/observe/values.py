@@ -1,6 +1,7 @@
 """The values that a script hands to a compiler: what they are, and how a suite file can hold them."""
 
 import copy
+import hashlib
 import io
 import pickle
 import sys
@@ -57,7 +58,10 @@ def plain_options(options: Mapping[str, Any], journal: Journal) -> dict[str, Any
 
 
 def pickled(value: Any, kind: str, journal: Journal) -> str:
-    """The name of a new file that holds `value`, with its code if that is the user's own."""
+    """The name of a file that holds `value`, with its code if that is the user's own.
+
+    It is named by its content, so graphs share the file of their backend unless the script has changed that.
+    """
     module = sys.modules.get(getattr(value, "__module__", None) or "")
     with ExitStack() as stack:
         if module and _own_file(module.__name__):
@@ -67,8 +71,9 @@ def pickled(value: Any, kind: str, journal: Journal) -> str:
             Pickler(data := io.BytesIO()).dump(value)
         except Exception:
             pickle.dump(_OfThisProcess(value), data := io.BytesIO())
-    (path := journal.new_file(kind, ".pickle")).write_bytes(data.getvalue())
-    return path.name
+    name = f"{kind}-{hashlib.sha256(data.getvalue()).hexdigest()[:16]}.pickle"
+    journal.write_file(name, data.getvalue())
+    return name
 
 
 class _OfThisProcess:
