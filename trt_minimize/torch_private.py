@@ -112,10 +112,6 @@ def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     return dict(_find("torch._inductor.decomposition", "select_decomp_table")())
 
 
-def inductor_mode_options(mode: str | None) -> dict[str, Any]:
-    return dict(_find("torch._inductor", "list_mode_options")(mode or "default"))
-
-
 def find_backend(backend: Any) -> Any:
     """The function that `torch.compile` would call for a name, or for a function."""
     return _find("torch._dynamo", "lookup_backend")(backend)
@@ -265,7 +261,7 @@ class Traced:
 
     def is_all_of(self, function: Any, owner: Any) -> bool:
         """Whether the frame is all that a call of `function` runs."""
-        if self.code is None or self.code.co_filename == _find("torch._dynamo.external_utils", "__file__"):
+        if self.code is None or _is_dynamos_wrapper(self.code):
             return self.code is not None  # dynamo's own wrapper, which takes a module's hooks in
         if isinstance(owner, nn.Module) and function.__name__ in ("_call_impl", "_wrapped_call_impl"):
             hooks = owner._forward_hooks, owner._forward_pre_hooks, nn.modules.module._has_any_global_hook()
@@ -281,10 +277,8 @@ def dynamo_patches(
     `on_function` gets the user's function, the object that it is a method of, and its compiled form, which it wraps.
     `on_graph` is called in the backend's place.
     """
-    frames, output_graph = (
-        importlib.import_module("torch._dynamo.eval_frame"),
-        _find("torch._dynamo.output_graph", "OutputGraph"),
-    )
+    frames = importlib.import_module("torch._dynamo.eval_frame")
+    output_graph = _find("torch._dynamo.output_graph", "OutputGraph")
     decorate, call_backend = frames._TorchDynamoContext.__call__, output_graph.call_user_compiler
 
     def decorated(context: Any, function: Any) -> Any:
@@ -294,9 +288,7 @@ def dynamo_patches(
         if _is_torchs_own():
             return compiled
         written = frames.innermost_fn(function)
-        if inspect.isfunction(written) and written.__code__.co_filename == _find(
-            "torch._dynamo.external_utils", "__file__"
-        ):
+        if inspect.isfunction(written) and _is_dynamos_wrapper(written.__code__):
             written = getattr(written, "__wrapped__", written)
         owner = written if isinstance(written, nn.Module) else getattr(written, "__self__", None)
         observed = on_function(written, None if inspect.ismodule(owner) else owner, compiled)
@@ -316,6 +308,10 @@ def dynamo_patches(
     return [(frames._TorchDynamoContext, "__call__", decorated), (output_graph, "call_user_compiler", called)]
 
 
+def _is_dynamos_wrapper(code: CodeType) -> bool:
+    return bool(code.co_filename == _find("torch._dynamo.external_utils", "__file__"))
+
+
 def _is_torchs_own() -> bool:
     """torch uses `torch.compile` itself, to run such ops as `cond`."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
@@ -332,10 +328,8 @@ def _backend_of(backend: Any) -> tuple[Any, dict[str, Any]]:
     if not isinstance(backend, torch._TorchCompileWrapper):
         return backend, {}
     mode = {MODE_OPTION: backend.kwargs["mode"]} if "mode" in backend.kwargs else {}
-    name = backend.compiler_name
-    is_torchs = name in torch.compiler.list_backends(exclude_tags=()) and str(
-        backend.compiler_fn.__module__
-    ).startswith("torch.")
+    name, module = backend.compiler_name, str(getattr(backend.compiler_fn, "__module__", ""))
+    is_torchs = name in torch.compiler.list_backends(exclude_tags=()) and module.startswith("torch.")
     return name if is_torchs else backend.compiler_fn, {**backend.kwargs.get("options", {}), **mode}
 
 

@@ -9,13 +9,13 @@ from trt_minimize import torch_private
 from trt_minimize.frontend.moving import homes
 from trt_minimize.observe import ahead
 from trt_minimize.observe.files import Files
-from trt_minimize.observe.frames import step_here, unobserved
-from trt_minimize.observe.lives import lives_of
+from trt_minimize.observe.frames import step_here
+from trt_minimize.observe.lives import Lives
 from trt_minimize.observe.patching import Patches
 
 
 def patch(patches: Patches, inductor: ModuleType) -> None:
-    lives, files = lives_of(patches), patches.shared(Files)
+    lives, files = patches.shared(Lives), patches.shared(Files)
     patched: set[type] = set()
 
     def packaging(package: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -31,12 +31,8 @@ def patch(patches: Patches, inductor: ModuleType) -> None:
         else:
             watch.record.step = step_here("save_load", "The package is wrong, and torch.compile builds it rightly.")
             lives.packaged(path := built, watch)
-            lives.expect_call(watch, lambda *args, **kwargs: unloaded(path)(*args, **kwargs))
+            lives.expect_call(watch, lambda *args, **kwargs: inductor.aoti_load_package(path)(*args, **kwargs))
         return path
-
-    def unloaded(path: Any) -> Any:
-        with unobserved():
-            return inductor.aoti_load_package(path)
 
     def loading(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model = files.loading(load, *args, **kwargs)

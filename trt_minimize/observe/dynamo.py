@@ -14,7 +14,6 @@ from torch import Tensor, fx
 from trt_minimize import torch_private
 from trt_minimize.backends import describe_compiler
 from trt_minimize.compare import worst
-from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.frontend.case import labelled
 from trt_minimize.observe import keeping, overrides
 from trt_minimize.observe.dynamo_graph import GraphWatch, WeightFiles
@@ -23,7 +22,7 @@ from trt_minimize.observe.journal import Build, Miss
 from trt_minimize.observe.keeping import Call
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.uncompiled import Uncompiled
-from trt_minimize.observe.values import is_capturing, is_tracing, pickled, plain_options
+from trt_minimize.observe.values import pickled, plain_options
 from trt_minimize.observe.watch import build_failed
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.torch_private import Traced
@@ -104,12 +103,7 @@ class _Observer:
         entered.traced = True
 
         def run(*inputs: Any) -> Any:
-            if this_thread.unobserved or not self._patches.active or is_tracing(inputs):
-                return built(*inputs)
-            if is_capturing():
-                journal.unjudged(
-                    f"The script captured {watch.build.label} in a CUDA graph. Its replays were not judged."
-                )
+            if not (self._patches.active and watch.can_judge(inputs)):
                 return built(*inputs)
             now = _thread.entered or _Entered(watch.build.label, 1)
             results, call = watch.call(functools.partial(built, *inputs), [*inputs, *watch.attributes], now.number)
@@ -144,15 +138,10 @@ class _Observer:
             with self._patches.building(record) as facts:
                 built = traced.build(overrides.for_graph(watch) if journal.overrides else None)
         except Exception as error:
-            cause = torch_private.backend_error(error)
-            if isinstance(cause or error, InputError | Inconclusive):
-                record.refusal, record.running = cause or error, False
-                journal.write(record)
-            elif cause is None:  # dynamo will trace it again, or run it in PyTorch
+            if (cause := torch_private.backend_error(error)) is None:  # dynamo traces it again, or leaves it to PyTorch
                 journal.erase(record)
                 raise
-            else:
-                build_failed(journal, record, cause, number, first.sample)
+            build_failed(journal, record, cause, number, first.sample)
             return None
         watch.step = step_here("engine_cache") if torch_private.inductor_cache_hits() > cache_hits else facts.step
         watch.lowers_to(facts.rounding)
@@ -162,21 +151,19 @@ class _Observer:
     def _compare(self, entered: _Entered, written: Any, owner: Any, arguments: Any, results: Any) -> None:
         """Call the user's own code too, if dynamo has seen all of it and it changes nothing."""
         is_one_graph = len(entered.ran) == 1
-        for traced, watch, call in (each for each in entered.ran if each[2]):
-            assert call
-            if not (is_one_graph and traced.is_all_of(written, owner) and watch.is_pure):
-                call.record.by_graph += 1
-            else:
+        for traced, watch, call in entered.ran:
+            if call is None:
+                continue
+            if is_one_graph and traced.is_all_of(written, owner) and watch.is_pure:
                 with torch.no_grad(), unobserved(uncompiled=True):
                     expected = labelled(written(*arguments[0], **arguments[1]))
                     gaps = list(watch.rules.gaps(expected, labelled(results), of_graph=False).values())
                 if not all(gap.ok for gap in gaps):
                     step = step_here("guard", _MISTRACED if entered.traced else _STALE)
-                    keeping.add_proven(
-                        self._journal,
-                        call,
-                        Miss(call.number, Outcome(Status.MISMATCH, worst(gaps)), step=step, proven=True),
-                    )
+                    miss = Miss(call.number, Outcome(Status.MISMATCH, worst(gaps)), step=step, proven=True)
+                    keeping.add_proven(self._journal, call, miss)
+            else:
+                call.record.by_graph += 1
             self._journal.write(call.record)
 
     def _note_backward(self, results: Any, label: str) -> None:

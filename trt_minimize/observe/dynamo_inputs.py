@@ -14,7 +14,7 @@ from trt_minimize.frontend import saved_graph
 from trt_minimize.graph.layout import copied, storage_of
 from trt_minimize.graph.shapes import sizes
 from trt_minimize.observe.rules import example_of
-from trt_minimize.observe.values import is_dense, version_of
+from trt_minimize.observe.values import gpus_in_use, is_dense, version_of
 from trt_minimize.torch_private import pytree
 
 _LIFTED = "trt_minimize_lifted"
@@ -135,11 +135,10 @@ def _written_in(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:
             return targets[0] if torch_private.schema(op).returns else None
 
     if any(_may_write(node) for node in module.graph.nodes):
-        devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         given = [x if isinstance(x, nn.Parameter) else copied(torch_private.hint(x)) for x in examples]
         places |= {storage_of(x): at for at, x in enumerate(given) if is_dense(x)}
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices), Skipping():
+            with torch.no_grad(), torch.random.fork_rng(gpus_in_use()), Skipping():
                 module(*given)
         except Exception:
             return set(places.values())

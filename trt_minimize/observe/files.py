@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from trt_minimize.executor.reply import failure
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import Id, Miss, Record
-from trt_minimize.observe.lives import lives_of, parts
+from trt_minimize.observe.lives import Lives, parts
 from trt_minimize.observe.patching import Patches
 
 _ENGINE = "execute_engine"
@@ -32,12 +32,12 @@ def patch(patches: Patches, _: ModuleType) -> None:
     for holder, name in ((torch.export, "export"), (torch.jit, "trace"), (ExportedProgram, "module")):
         patches.wrap(holder, name, files.converting)
     patches.wrap(scripted, "save", files.saving)
-    patches.replace(torch.jit.ScriptModule, "__call__", lives_of(patches).judging(_call))
+    patches.replace(torch.jit.ScriptModule, "__call__", patches.shared(Lives).judging(_call))
 
 
 class Files:
     def __init__(self, patches: Patches) -> None:
-        self._lives, self._journal = lives_of(patches), patches.journal
+        self._lives, self._journal = patches.shared(Lives), patches.journal
         self._skipped: dict[str, Any] = {}
         self._unsaved: dict[Id, Record] = {}  # by build
 
@@ -78,10 +78,9 @@ class Files:
     def loading(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         file = next(iter((*args, *kwargs.values())), None)
         if (value := self._skipped.get(_key(file))) is not None:
-            gives_program = load.__module__.startswith(("torch.export", "torch_tensorrt"))
-            return (
-                SimpleNamespace(module=lambda **_: value) if gives_program and isinstance(value, nn.Module) else value
-            )
+            if load.__module__.startswith(("torch.export", "torch_tensorrt")) and isinstance(value, nn.Module):
+                return SimpleNamespace(module=lambda **_: value)  # in place of an exported program
+            return value
         value = load(*args, **kwargs)
         with self._journal.guarding(str(file)):
             if any(_is_built(part) for _, part in parts(value)) and not self._lives.loaded(value, file):
@@ -91,9 +90,8 @@ class Files:
     def converting(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result, given = convert(*args, **kwargs), next(iter((*args, *kwargs.values())))
         if watch := self._lives.watch_of(given):
-            self._lives.follow(
-                result, watch.followed(None if isinstance(given, ExportedProgram) else step_here("save_load"))
-            )
+            step = None if isinstance(given, ExportedProgram) else step_here("save_load")
+            self._lives.follow(result, watch.followed(step))
         return result
 
 

@@ -46,10 +46,6 @@ class Lives:
         self._uncalled[watch] = built
         self._patches.at_end.append(functools.partial(self.settle, watch))
 
-    def forget(self, watch: ProgramWatch) -> None:
-        """It is not to be called when the script ends."""
-        self._uncalled.pop(watch, None)
-
     @contextmanager
     def following(self, model: nn.Module, step: Step) -> Iterator[None]:
         """A build that is called in here must have the weights that `model` has then."""
@@ -83,11 +79,9 @@ class Lives:
             if (watch := self.watch_of(module := built(instance))) is None:
                 return method(instance, *args, **kwargs)
             watch = self._current(module, watch)
-            results = watch.judged(
-                functools.partial(method, instance), args, kwargs, module if isinstance(module, nn.Module) else None
-            )
+            results = watch.judged(functools.partial(method, instance), args, kwargs, module)
             if watch.record.judged:
-                self.forget(watch)
+                self._uncalled.pop(watch, None)
             return results
 
         return judged
@@ -128,10 +122,6 @@ class Lives:
             return result
 
         kind.forward, kind.recompile, kind.__deepcopy__ = self.judging(kind.forward), recompiled, copied
-
-
-def lives_of(patches: Patches) -> Lives:
-    return patches.shared(Lives)
 
 
 def parts(value: Any) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from trt_minimize.backends.built import open_built
 from trt_minimize.backends.onnx.options import EXPORTER
 from trt_minimize.backends.tensorrt.engine_file import library
 from trt_minimize.errors import Inconclusive
-from trt_minimize.frontend.binding import Arguments, Binder
+from trt_minimize.frontend.binding import Arguments
 from trt_minimize.frontend.moving import export, homes, moved_module
 from trt_minimize.observe import ahead
 from trt_minimize.observe.frames import step_here, unobserved
@@ -30,6 +30,7 @@ from trt_minimize.torch_private import pytree
 
 _WITHOUT_TENSORRT = "TensorRT cannot run here, so the ONNX file was judged in ONNX Runtime."
 _IN_TRAINING = "The model was exported in training mode. It was compared with the model in eval mode."
+_ON_EXAMPLES = "The ONNX file was judged on its example inputs."
 _ONLY_THE_FILE = "A fresh export of this model is right, with the same opset and exporter."
 
 
@@ -54,25 +55,14 @@ class _Observer:
         if settings.precision or settings.options.keys() & {"opset", *EXPORTER} or not _exports(watch.build.backend):
             ahead.module_for(self._patches, watch, None)
             return export_(*args, **kwargs)
-        outcome: list[Any] = []
-
-        def make() -> bool:
-            try:
-                outcome.append(export_(*args, **kwargs))
-            except Exception as error:
-                outcome.append(error)
-                raise
-            return True
-
-        if not ahead.build(self._patches, watch, make):
-            raise outcome[0]
+        exported = ahead.build_or_raise(self._patches, watch, lambda: export_(*args, **kwargs))
         watch.record.step = step_here("built_file", _ONLY_THE_FILE)
         if given.get("f") is not None:
             self._judge(watch, given["f"])
         else:
-            self._unsaved[outcome[0]] = watch
-            self._patches.at_end.append(lambda: self._save_unsaved(outcome[0]))
-        return outcome[0]
+            self._unsaved[exported] = watch
+            self._patches.at_end.append(lambda: self._save_unsaved(exported))
+        return exported
 
     def save(self, save: Callable[..., Any], program: Any, destination: Any, **kwargs: Any) -> None:
         save(program, destination, **kwargs)
@@ -99,7 +89,8 @@ class _Observer:
         options = {name: given[name] for name in EXPORTER if given.get(name) is not None}
         if options.get("dynamo") is False:
             options.pop("optimize", None)
-            options |= {} if given.get("do_constant_folding", True) else {"optimize": False}
+            if not given.get("do_constant_folding", True):
+                options["optimize"] = False
         elif isinstance(model, nn.Module) and model.training:
             notes.append(_IN_TRAINING)
         device = "cuda" if registry.describe(backend).needs_gpu else next((x.type for x in homes(program)), "cpu")
@@ -110,19 +101,16 @@ class _Observer:
     def _judge(self, watch: ProgramWatch, file: Any) -> None:
         with self._journal.guarding(watch.build.label):
             if is_stream := not isinstance(file, str | os.PathLike):
-                (copy := self._journal.new_file("export", ".onnx")).write_bytes(_content(file))
-            path, names = copy if is_stream else Path(file), Binder(watch.program).names
+                (path := self._journal.new_file("export", ".onnx")).write_bytes(_content(file))
+            else:
+                path = Path(file)
             settings = watch.build.settings(self._journal.settings, self._journal.folder)
             backend = open_backend(replace(settings, device=watch.build.device))
             built = open_built(path, backend, {})
-            arguments = dict(zip(names, pytree.tree_leaves(watch.examples()), strict=True))
-            built.check(arguments, built.outputs or 0, "the example")
+            built.check(watch.by_name(*watch.examples()), built.outputs or 0, "the example")
             if run := ahead.build(self._patches, watch, built.load):
                 watch.record.environment |= backend.traits.environment
-                watch.judge_on_examples(
-                    lambda *args, **kwargs: run(dict(zip(names, pytree.tree_leaves((args, kwargs)), strict=True))),
-                    "The ONNX file was judged on its example inputs.",
-                )
+                watch.judge_on_examples(lambda *args, **kwargs: run(watch.by_name(args, kwargs)), _ON_EXAMPLES)
             if is_stream:
                 path.unlink()
 

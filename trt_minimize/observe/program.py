@@ -16,19 +16,11 @@ from trt_minimize.frontend.moving import moved_program
 from trt_minimize.graph.functional import calls_of, writes_anything
 from trt_minimize.graph.layout import copied, identical, storage_of
 from trt_minimize.graph.shapes import show
-from trt_minimize.observe.frames import step_here, this_thread
+from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import Journal, Record, Step
 from trt_minimize.observe.keeping import Call, Inputs, Results
 from trt_minimize.observe.rules import Rules, example_of
-from trt_minimize.observe.values import (
-    as_reference,
-    is_capturing,
-    is_plain,
-    is_tracing,
-    op_imports,
-    reference_inputs,
-    snapshot,
-)
+from trt_minimize.observe.values import as_reference, is_plain, op_imports, reference_inputs, snapshot
 from trt_minimize.observe.watch import Watch
 from trt_minimize.quiet import hushed
 from trt_minimize.torch_private import pytree, with_weights
@@ -40,11 +32,12 @@ class ProgramWatch(Watch):
     """One step in the life of a build: as it was built, refitted, copied or loaded."""
 
     stands_in = False  # the script did not get its own build
+    floor: torch.dtype | None = None  # a precision to which the build lowers floats
 
-    def __init__(self, journal: Journal, record: Record, program: ExportedProgram, floor: torch.dtype | None) -> None:
+    def __init__(self, journal: Journal, record: Record, program: ExportedProgram) -> None:
         """`program` has its weights on the CPU, and nothing changes it."""
         super().__init__(journal, record.build)
-        self.record, self.program, self.floor = record, program, floor
+        self.record, self.program = record, program
         self.mode: Callable[[], Step | None] = lambda: None  # a mode of the runtime that the script has turned on
         self.around: Callable[[Any], Any] = lambda built: built  # it turns a failure that is only logged into an error
         self._numbers = itertools.count(1)
@@ -56,22 +49,21 @@ class ProgramWatch(Watch):
     @hushed()
     def of(cls, journal: Journal, record: Record, program: ExportedProgram) -> "ProgramWatch":
         """Take a copy of `program` before the compiler or the script can change it, and save it."""
-        weights = {**program.state_dict, **program.constants}
-        own = with_weights(program, weights)
+        own = with_weights(program, _weights(program))
         own.example_inputs = program.example_inputs and snapshot(program.example_inputs)
         record.imports, record.nodes = op_imports(own.graph_module), len(calls_of(own.graph))
         with journal.guarding(record.build.label, needed=journal.keeps_all):
             torch.export.save(own, path := journal.new_file("graph", ".pt2"))
             record.model = path.name
-        frozen = with_weights(program, weights | {k: _on_cpu(x) for k, x in weights.items() if is_plain(x)})
+        frozen = _map_weights(program, lambda _, x: _like(x, x, torch.device("cpu")))
         frozen.example_inputs = own.example_inputs
-        return cls(journal, record, frozen, None)
+        return cls(journal, record, frozen)
 
     def followed(self, step: Step | None, program: ExportedProgram | None = None) -> "ProgramWatch":
         """What becomes of this build in `step`, which may bring a `program` with new weights."""
         record = self.record.sibling(step, new_build=program is not None)
         if program is None:
-            watch = ProgramWatch(self.journal, record, self.program, self.floor)
+            watch = ProgramWatch(self.journal, record, self.program)
             if self.is_stateful and "_module" in vars(self):
                 watch._module = copy.deepcopy(self._module)
         else:
@@ -82,7 +74,7 @@ class ProgramWatch(Watch):
 
     @hushed()
     def with_weights(self, changed: Mapping[str, Tensor]) -> ExportedProgram:
-        weights = {**self.placed.state_dict, **self.placed.constants}
+        weights = _weights(self.placed)
         new = {name: _like(weights[name], changed[name]) for name in changed.keys() & weights.keys()}
         program = with_weights(self.placed, weights | new)
         program.example_inputs = self.program.example_inputs
@@ -98,14 +90,11 @@ class ProgramWatch(Watch):
         """The program with weights of its own, on the device of the build. It takes that memory only when needed."""
         homes = {spec.target: spec.arg.name for spec in self.program.graph_signature.input_specs}
         examples = {node.name: example_of(node) for node in self.program.graph.find_nodes(op="placeholder")}
-        weights = {**self.program.state_dict, **self.program.constants}
-        at_home = {k: _like(x, x, examples[homes[k]].device) for k, x in weights.items() if is_plain(x) and k in homes}
-        program = with_weights(self.program, weights | at_home)
-        device = (
-            torch.device("cuda", torch.cuda.current_device()) if self.build.device == "cuda" else torch.device("cpu")
-        )
-        on_device = any(getattr(x, "is_cuda", False) for x in examples.values()) or device.type == "cpu"
-        return program if on_device else moved_program(program, device, share_parameters=True, any_strides=True)
+        program = _map_weights(self.program, lambda k, x: _like(x, x, examples[homes[k]].device) if k in homes else x)
+        if self.build.device != "cuda" or any(getattr(x, "is_cuda", False) for x in examples.values()):
+            return program
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        return moved_program(program, gpu, share_parameters=True, any_strides=True)
 
     @cached_property
     def is_stateful(self) -> bool:
@@ -122,25 +111,14 @@ class ProgramWatch(Watch):
     @hushed()
     def new_module(self) -> fx.GraphModule:
         """The program in PyTorch, with buffers of its own."""
-        weights = {**self.placed.state_dict, **self.placed.constants}
-        own = {
-            k: nn.Parameter(x, False) if isinstance(x, nn.Parameter) else _like(x, x)
-            for k, x in weights.items()
-            if is_plain(x)
-        }
-        return with_weights(self.placed, weights | own).module(check_guards=False)
+        own = _map_weights(self.placed, lambda _, x: nn.Parameter(x, False) if type(x) is nn.Parameter else _like(x, x))
+        return own.module(check_guards=False)
 
-    def judged(self, built: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module | None = None) -> Any:
-        """Make the call `built(*args, **kwargs)`. `module` holds the buffers that the script can reach."""
-        leaves = pytree.tree_leaves((args, kwargs))
-        if this_thread.unobserved or is_tracing(leaves):
+    def judged(self, built: Callable[..., Any], args: Any, kwargs: Any, module: Any) -> Any:
+        """Make the call `built(*args, **kwargs)`. If `module` is one, the script can reach its buffers."""
+        if not self.can_judge(pytree.tree_leaves((args, kwargs))):
             return built(*args, **kwargs)
-        if is_capturing():
-            self.journal.unjudged(
-                f"The script captured {self.build.label} in a CUDA graph. Its replays were not judged."
-            )
-            return built(*args, **kwargs)
-        return self._judged(built, args, kwargs, module)
+        return self._judged(built, args, kwargs, module if isinstance(module, nn.Module) else None)
 
     def _judged(self, built: Callable[..., Any], args: Any, kwargs: Any, module: nn.Module | None) -> Any:
         inputs = None
@@ -171,6 +149,10 @@ class ProgramWatch(Watch):
             args, kwargs = self.examples()
             self.record.notes.append(note)
             self._judged(built, args, kwargs, None)
+
+    def by_name(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        """The leaves of a call, under the names of the program's inputs."""
+        return dict(zip(self._binder.names, pytree.tree_leaves((args, kwargs)), strict=True))
 
     def examples(self) -> Arguments:
         nodes = {node.name: example_of(node) for node in self.placed.graph.find_nodes(op="placeholder")}
@@ -228,8 +210,13 @@ def label_of(program: ExportedProgram) -> str:
     return next((str(next(iter(stack.values()))[1]).rpartition(".")[2] for stack in stacks if stack), "model")
 
 
-def _on_cpu(weight: Tensor) -> Tensor:
-    return _like(weight, weight, torch.device("cpu"))
+def _weights(program: ExportedProgram) -> dict[str, Any]:
+    return {**program.state_dict, **program.constants}
+
+
+def _map_weights(program: ExportedProgram, change: Callable[[str, Tensor], Tensor]) -> ExportedProgram:
+    """A copy with `change` applied to the name and the value of each weight that is a plain tensor."""
+    return with_weights(program, {k: change(k, x) if is_plain(x) else x for k, x in _weights(program).items()})
 
 
 def _like(weight: Tensor, value: Tensor, device: torch.device | None = None) -> Tensor:

@@ -12,22 +12,21 @@ from trt_minimize.backends.tensorrt.coverage import has_engine, left_to_pytorch
 from trt_minimize.backends.tensorrt.engine_file import Engine
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.backends.tensorrt.options import converted, ignored, rounding
-from trt_minimize.frontend.binding import Binder, by_name_or_position
+from trt_minimize.frontend.binding import by_name_or_position
 from trt_minimize.observe import ahead
 from trt_minimize.observe.files import Files
 from trt_minimize.observe.frames import step_here, this_thread
 from trt_minimize.observe.journal import Step
-from trt_minimize.observe.lives import lives_of
+from trt_minimize.observe.lives import Lives
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.program import ProgramWatch
-from trt_minimize.torch_private import pytree
 
 _NOT_OPTIONS = ("exported_program", "inputs", "arg_inputs", "kwarg_inputs", "device")
 _MODES = ("enable_pre_allocated_outputs", "enable_output_allocator", "weight_streaming", "optimization_profile")
 
 
 def patch(patches: Patches, trt: ModuleType) -> None:
-    observer, files, lives = _Observer(patches, trt), patches.shared(Files), lives_of(patches)
+    observer, files, lives = _Observer(patches, trt), patches.shared(Files), patches.shared(Lives)
     patches.wrap(trt.dynamo, "compile", observer.compile)
     patches.wrap(trt.dynamo, "convert_exported_program_to_serialized_trt_engine", observer.convert)
     patches.wrap(trt.dynamo, "refit_module_weights", observer.refit)
@@ -46,7 +45,7 @@ def patch(patches: Patches, trt: ModuleType) -> None:
 
 class _Observer:
     def __init__(self, patches: Patches, trt: Any) -> None:
-        self._patches, self._journal, self._lives, self._trt = patches, patches.journal, lives_of(patches), trt
+        self._patches, self._journal, self._lives, self._trt = patches, patches.journal, patches.shared(Lives), trt
         self._registries = internals.registries()
         self._modes: dict[str, Step] = {}
 
@@ -71,23 +70,13 @@ class _Observer:
         if self._journal.overrides:
             ahead.module_for(self._patches, watch, None)
             return convert(*args, **kwargs)
-        raised: list[Exception] = []
-
-        def make() -> Any:
-            with tensorrt_errors():
-                try:
-                    return self._noted(convert(*args, **kwargs), options)
-                except Exception as error:
-                    raised.append(error)
-                    raise
-
-        if (engine := ahead.build(self._patches, watch, make)) is None:
-            raise raised[0]
+        engine = ahead.build_or_raise(
+            self._patches, watch, lambda: self._noted(convert(*args, **kwargs), options), tensorrt_errors
+        )
 
         def run(*args: Any, **kwargs: Any) -> Any:
             opened = Engine(bytes(engine))
-            named = dict(zip(Binder(watch.program).names, pytree.tree_leaves((args, kwargs)), strict=True))
-            return opened.run(by_name_or_position(opened.inputs, named))
+            return opened.run(by_name_or_position(opened.inputs, watch.by_name(args, kwargs)))
 
         self._lives.expect_call(watch, run)
         return engine
@@ -130,9 +119,8 @@ class _Observer:
 
     def _start(self, program: ExportedProgram, options: Mapping[str, Any]) -> ProgramWatch | None:
         with self._journal.guarding("Torch-TensorRT"):
-            watch = ahead.start(
-                self._patches, program, "tensorrt", {**options, **internals.timing_cache(options)}, "cuda"
-            )
+            options = {**options, **internals.timing_cache(options)}
+            watch = ahead.start(self._patches, program, "tensorrt", options, "cuda")
             watch.mode, watch.around = self._mode, _checked
             return watch
         return None

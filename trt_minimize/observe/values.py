@@ -40,8 +40,10 @@ def plain_options(options: Mapping[str, Any], journal: Journal) -> dict[str, Any
             return str(value)
         if isinstance(value, OpOverload | OpOverloadPacket):
             return f"torch.ops.{value}"
-        if isinstance(value, set | frozenset | list | tuple):
-            return sorted(map(plain, value), key=str) if isinstance(value, set | frozenset) else [*map(plain, value)]
+        if isinstance(value, set | frozenset):
+            return sorted(map(plain, value), key=str)
+        if isinstance(value, list | tuple):
+            return [*map(plain, value)]
         if type(value).__module__.startswith("torch_tensorrt") and type(value).__name__ == "dtype":
             return str(value.to(torch.dtype))
         if type(value) is dict and all(isinstance(key, str) for key in value):
@@ -140,14 +142,9 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else version(tensor)
 
 
-def is_tracing(inputs: Iterable[Any]) -> bool:
-    """Whether a call on these inputs computes nothing now."""
-    is_fake = any(isinstance(x, fx.Proxy) or type(x).__name__ in ("FakeTensor", "FunctionalTensor") for x in inputs)
-    return is_fake or torch.jit.is_tracing()
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+def gpus_in_use() -> list[int]:
+    """Those whose random numbers a graph may draw. It does not start CUDA."""
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
 
 
 def size_of(inputs: Any) -> int:
@@ -167,8 +164,6 @@ def snapshot(inputs: T) -> T:
 
 def _own_file(module: str) -> str | None:
     file = getattr(sys.modules[module], "__file__", None)
-    return (
-        None
-        if not file or module.startswith("torch") or is_installed(Path(file).resolve())
-        else str(Path(file).resolve())
-    )
+    if not file or module.startswith("torch") or is_installed(path := Path(file).resolve()):
+        return None
+    return str(path)

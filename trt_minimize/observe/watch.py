@@ -8,20 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from trt_minimize.compare import Rule, compare, worst
-from trt_minimize.errors import Inconclusive
+from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.reply import OutOfMemory, failure
 from trt_minimize.frontend.case import labelled
 from trt_minimize.graph.layout import identical, storage_of
 from trt_minimize.observe import keeping
-from trt_minimize.observe.frames import step_here, unobserved
+from trt_minimize.observe.frames import step_here, this_thread, unobserved
 from trt_minimize.observe.journal import Build, Journal, Miss, Record, Step
 from trt_minimize.observe.keeping import Call, Inputs, Results
 from trt_minimize.observe.overwrites import Overwrites, Report
 from trt_minimize.observe.rules import Rules
-from trt_minimize.observe.values import is_plain
+from trt_minimize.observe.values import gpus_in_use, is_plain
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.torch_private import pytree
 
@@ -64,12 +64,23 @@ class Watch(ABC):
         """Whether PyTorch too overwrites this result in later calls."""
         return False
 
+    def can_judge(self, inputs: Inputs) -> bool:
+        """Whether a call on these inputs is the script's own, and computes something now."""
+        is_fake = any(isinstance(x, fx.Proxy) or type(x).__name__ in ("FakeTensor", "FunctionalTensor") for x in inputs)
+        if this_thread.unobserved or is_fake or torch.jit.is_tracing():
+            return False
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            said = f"The script captured {self.build.label} in a CUDA graph. Its replays were not judged."
+            self.journal.unjudged(said)
+            return False
+        return True
+
     def call(self, real: Callable[[], Any], inputs: Inputs, number: int) -> tuple[Any, Call | None]:
         """Returns what the script gets, and the call if it matched."""
         call = matched = None
         with unobserved():
             with self._bookkeeping():
-                before, random_state = self.copies(inputs), None if self.draws is False else _random_state()
+                before, random_state = self.copies(inputs), [] if self.draws is False else _random_state()
                 held = self._overwrites.before_call([x for x in inputs if is_plain(x)])
                 keeping.begin(self.journal, begun := Call(number, inputs, before, *self.place(inputs, before, False)))
                 call = begun
@@ -85,12 +96,9 @@ class Watch(ABC):
                 expected = self._expected(before, random_state)
                 got = _results(leaves, inputs, before, expected)
                 matched = call if self._judge(call, expected, got) else None
-                state = {
-                    storage_of(got[each]) for each in got.keys() & expected.keys() if self.is_state(expected[each])
-                }
-                for at, tensor in zip(
-                    own, self._overwrites.handed_over([leaves[at] for at in own], number, state), strict=True
-                ):
+                state = {storage_of(x) for each, x in got.items() if each in expected and self.is_state(expected[each])}
+                handed_over = self._overwrites.handed_over([leaves[at] for at in own], number, state)
+                for at, tensor in zip(own, handed_over, strict=True):
                     leaves[at] = tensor
         return pytree.tree_unflatten(leaves, layout), matched
 
@@ -112,10 +120,12 @@ class Watch(ABC):
             vars(leaves[at]).update(attributes)
         return leaves, layout, own
 
-    def _expected(self, before: Inputs, random_state: list[Tensor] | None) -> Results:
+    def _expected(self, before: Inputs, random_state: list[Tensor]) -> Results:
         """With the random numbers that the real call had, and without using up any of the script's."""
         inputs = self.copies(before)
-        with _rewound(random_state), unobserved(uncompiled=True):
+        with torch.random.fork_rng(gpus_in_use(), enabled=bool(random_state)), unobserved(uncompiled=True):
+            for restore, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), random_state, strict=False):
+                restore(state)
             outputs = self.reference(inputs)
             if random_state and self.draws is None:
                 self.draws = not all(map(torch.equal, random_state, _random_state()))
@@ -194,7 +204,10 @@ class Watch(ABC):
 def build_failed(journal: Journal, record: Record, error: BaseException, call: int, sample: str | None) -> None:
     """Raises `error` again if memory or disk ran out, which is no fault of the build."""
     try:
-        record.misses.append(Miss(call, failure(error), sample, step=record.step))
+        if isinstance(error, InputError | Inconclusive):
+            record.refusal = error
+        else:
+            record.misses.append(Miss(call, failure(error), sample, step=record.step))
     except (OutOfMemory, Inconclusive):
         raise error from None
     finally:
@@ -212,18 +225,4 @@ def _results(outputs: Any, inputs: Inputs, before: Inputs, also: Results) -> Res
 
 
 def _random_state() -> list[Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
-
-
-@contextmanager
-def _rewound(state: list[Tensor] | None) -> Iterator[None]:
-    def restore(values: list[Tensor]) -> None:
-        for set_state, value in zip((torch.set_rng_state, torch.cuda.set_rng_state), values, strict=False):
-            set_state(value)
-
-    now = _random_state() if state else []
-    restore(state or [])
-    try:
-        yield
-    finally:
-        restore(now)
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_in_use())]
