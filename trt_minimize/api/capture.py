@@ -33,8 +33,7 @@ def capture(*, max_calls: int = MAX_CALLS, max_mib: int = MAX_MIB, scan: bool = 
 class Captured:
     def __init__(self, max_calls: int, max_mib: int, scan: bool, given: dict[str, Any]) -> None:
         settings = as_settings(TensorRTMinimizerSetting(**given))
-        device = str(given["device"]) if given.get("device") else None
-        settings = replace(settings, backend=absolute(settings.backend), device=device)
+        settings = replace(settings, backend=absolute(settings.backend))
         self._folder, self._scan = tempfile.TemporaryDirectory(prefix="trt-minimize-"), scan
         self._journal = Journal(Path(self._folder.name), settings, "backend" in given, scan, max_calls, max_mib * 2**20)
 
@@ -54,9 +53,8 @@ class Captured:
         """Hunt each graph that went wrong. The attributes are the keys of a suite's JSON, and `exit_code`."""
         observation = Observation(self._journal)
         if not observation.records:
-            raise Inconclusive(
-                " ".join(self._journal.notes()[0]) or "Nothing was compiled and called inside the block."
-            )
+            unjudged, _ = self._journal.notes()
+            raise Inconclusive(" ".join(unjudged) or "Nothing was compiled and called inside the block.")
         with hushed(), paused(), open_pool(jobs) as pool:
             hunter = Hunter(pool)
             return observation.suite("capture()", lambda plan: plan.run(hunter.hunt), lambda task: task(), self._scan)

@@ -92,6 +92,7 @@ def as_settings(given: TensorRTMinimizerSetting) -> Settings:
     return Settings(
         **{name: getattr(given, name) for name in (*shared, "task", "labels", "holdout", "sweep")},
         experimental_rt=given.use_experimental_rt,
+        device=str(given.device) if given.device else None,
         options=dict(given.options),
         metrics=dict(given.metrics),
         fix=given.fix or bool(given.save_fix),
@@ -227,24 +228,19 @@ class TensorRTMinimizer:
             raise InputError("TensorRT no longer has an implicit batch dimension. Set explicit_batch_dimension=True.")
         if given.traverse_method == "skip" and skip is None:
             raise InputError("the skip traversal needs skip_nodes.")
-        if hooks.lower and (given.fix or given.repro or given.save_fix):
+        writes_code = given.fix or given.repro or given.save_fix
+        if hooks.lower and writes_code:
             raise InputError("fix and repro write code that names the backend. Give it as backend='module:function'.")
-        settings = replace(
-            as_settings(given),
-            device=str(given.device) if given.device else self._home() if hooks.lower else None,
-            start=start,
-            end=end,
-            skip=(skip,) if isinstance(skip, str) else tuple(skip or ()),
-            find_last_node=find_last_node,
-        )
+        skipped = (skip,) if isinstance(skip, str) else tuple(skip or ())
+        settings = replace(as_settings(given), start=start, end=end, skip=skipped, find_last_node=find_last_node)
+        if hooks.lower and not settings.device:
+            settings = replace(settings, device=self._home())
         with hushed(), paused(), open_pool(self._jobs) as pool:
             yield Hunter(pool, hooks=hooks), settings
 
     def _hooks(self) -> Hooks:
-        run_a, run_b = (
-            None if getattr(method, "__func__", None) is original else method
-            for method, original in ((self.run_a, TensorRTMinimizer.run_a), (self.run_b, TensorRTMinimizer.run_b))
-        )
+        run_a = None if getattr(self.run_a, "__func__", None) is TensorRTMinimizer.run_a else self.run_a
+        run_b = None if getattr(self.run_b, "__func__", None) is TensorRTMinimizer.run_b else self.run_b
         lower_fn, extras = self.lower_fn, (self.max_batch_size, self.settings.use_experimental_rt)
 
         def lower(mod: fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:

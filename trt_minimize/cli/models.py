@@ -1,10 +1,8 @@
 """The commands that hunt: one model, or a suite of them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +11,16 @@ import click
 from trt_minimize import __version__
 from trt_minimize.cli import cluster
 from trt_minimize.cli.outputs import Outputs
-from trt_minimize.cli.session import Session, open_session
+from trt_minimize.cli.session import open_session
 from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
 from trt_minimize.config.suite_file import Plan, read_suite
 from trt_minimize.errors import InputError
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.hunt.verdict import settle_unlowered
-from trt_minimize.output import Guard, check_writable
+from trt_minimize.output import Guard
 from trt_minimize.report import baseline
 from trt_minimize.report.files import read_report
-from trt_minimize.report.model import Entry, Report, Suite
+from trt_minimize.report.model import Report, Suite
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
@@ -49,10 +47,6 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     """
     settings = settings_from(flags)
     outputs, earlier = Outputs(flags, files_named(model, inputs, settings)), baseline_of(flags, Report)
-    if earlier:
-        settings = for_baseline(settings)
-    if settings.repro:
-        check_writable(settings.repro, folder=True)
     with open_session(flags, outputs.guard) as session:
         report = session.hunt(model, list(inputs) or None, settings)
     return session.exit_code(finish(report, earlier, outputs))
@@ -69,50 +63,32 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 @click.argument("file", type=PATH)
 @click.option("--shard", metavar="K/N", default="1/1", callback=_shard, help="Run every Nth hunt, from the Kth.")
 @click.option("--ray", metavar="ADDRESS", help="Run each hunt as a task on this Ray cluster, or on `local`.")
-def suite(file: Path, shard: slice, ray: str | None, **flags: Any) -> int:
+def suite(file: Path, shard: slice, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     listed = read_suite(file)
-    plans = listed.plans
-    outputs = Outputs(flags, [file, *(path for plan in plans for path in plan.files)])
-    plans, earlier = [_guarded(plan, outputs.guard) for plan in plans], baseline_of(flags, Suite)
-    with (
-        open_session(flags | {"jobs": 0} if ray else flags, outputs.guard) as session,
-        cluster.connected(ray, file.parent, plans[shard]) if ray else nullcontext(),
-    ):
-        on_ray = partial(cluster.hunt_on_ray, session, folder=file.parent, flags=flags | {"ray": ray}) if ray else None
-        hunts = hunt_all(session, plans[shard], earlier, on_ray)
+    outputs = Outputs(flags, [file, *(path for plan in listed.plans for path in plan.files)])
+    earlier = baseline_of(flags, Suite)
+    plans = [_checked(plan, outputs.guard, has_baseline=bool(earlier)) for plan in listed.plans][shard]
+    with open_session(flags | {"jobs": 0} if flags["ray"] else flags, outputs.guard) as session:
+        if flags["ray"]:
+            with cluster.connected(flags["ray"], file.parent, plans):
+                hunts = cluster.hunt_on_ray(session, plans, file.parent, flags)
+        else:
+            hunts = [plan.run(session.hunt) for plan in plans]
+        settle_unlowered(hunts)
+        for plan, entry in zip(plans, hunts, strict=True):
+            if entry.report and plan.baseline:
+                baseline.compare(plan.baseline, entry.report)
     result = Suite(hunts=hunts, notes=listed.notes, partial=listed.partial)
-    return session.exit_code(finish(result, earlier, outputs, partial=len(hunts) < len(plans)))
+    return session.exit_code(finish(result, earlier, outputs, partial=len(hunts) < len(listed.plans)))
 
 
-def hunt_all(
-    session: Session,
-    plans: Sequence[Plan],
-    earlier: Report | Suite | None,
-    elsewhere: Callable[[Sequence[Plan]], list[Entry]] | None = None,
-) -> list[Entry]:
+def _checked(plan: Plan, guard: Guard, has_baseline: bool) -> Plan:
     """A broken entry is reported, and the rest still run."""
-    plans = [_comparable(plan) if earlier else plan for plan in plans]
-    entries = elsewhere(plans) if elsewhere else [plan.run(session.hunt) for plan in plans]
-    settle_unlowered(entries)
-    for plan, entry in zip(plans, entries, strict=True):
-        if entry.report and plan.baseline:
-            baseline.compare(plan.baseline, entry.report)
-    return entries
-
-
-def _guarded(plan: Plan, guard: Guard) -> Plan:
     try:
         if plan.settings.save_fix:
             guard.claim(f"the save_fix of {plan.name!r}", plan.settings.save_fix)
-    except InputError as error:
-        return replace(plan, error=str(error))
-    return plan
-
-
-def _comparable(plan: Plan) -> Plan:
-    try:
-        return replace(plan, settings=for_baseline(plan.settings))
+        return replace(plan, settings=for_baseline(plan.settings)) if has_baseline else plan
     except InputError as error:
         return replace(plan, error=str(error))
 

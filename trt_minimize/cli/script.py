@@ -15,13 +15,12 @@ import click
 from trt_minimize.cli.models import baseline_of, finish
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
-from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
+from trt_minimize.config.flags import GROUPS, PATH, command, settings_from
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.observed import Observation
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.process import Script
-from trt_minimize.output import check_writable
 from trt_minimize.report.model import Entry, Suite
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
 
@@ -80,10 +79,8 @@ def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:
         raise InputError("--built and --sweep need the model itself.\nPass it as file.py:function, without `run`.")
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
-    if settings.repro:
-        check_writable(settings.repro, folder=True)
     settings = replace(  # the script may change its working folder
-        for_baseline(settings) if flags["baseline"] else settings,
+        settings,
         backend=absolute(settings.backend),
         imports=tuple(map(absolute, settings.imports)),
         metrics={absolute(name): limit for name, limit in settings.metrics.items()},

@@ -12,6 +12,7 @@ import click
 from trt_minimize.errors import InputError
 from trt_minimize.executor.memory import UNLIMITED, Memory
 from trt_minimize.frontend.formats import Built, recognise_built
+from trt_minimize.output import check_writable
 from trt_minimize.registry import DEFAULT, DEFAULT_FOR_ONNX
 from trt_minimize.settings import (
     CUDA_GRAPH_MODES,
@@ -50,9 +51,8 @@ def _profile(_: click.Context, __: click.Parameter, specs: tuple[str, ...]) -> P
         if not re.fullmatch(r"(\d+(x\d+)*,){2}\d+(x\d+)*", shapes):
             raise click.BadParameter(f"{spec!r} is not INPUT=MIN,OPT,MAX, such as x=1x3x32x32,4x3x32x32,8x3x32x32.")
         low, opt, high = (tuple(map(int, shape.split("x"))) for shape in shapes.split(","))
-        if not len(low) == len(opt) == len(high) or not all(
-            0 < a <= b <= c for a, b, c in zip(low, opt, high, strict=True)
-        ):
+        is_ordered = all(0 < a <= b <= c for a, b, c in zip(low, opt, high, strict=False))
+        if not (len(low) == len(opt) == len(high) and is_ordered):
             raise click.BadParameter(f"{spec!r} needs three shapes of one rank, with 0 < MIN <= OPT <= MAX.")
         profile[name] = low, opt, high
     return profile
@@ -73,8 +73,7 @@ def _memory(_: click.Context, __: click.Parameter, text: str | None) -> Memory:
 
 
 def _flag(names: str, text: str, **details: Any) -> click.Option:
-    is_switch = not details.keys() & {"type", "metavar"}
-    return click.Option(names.split(), help=text, **({"is_flag": True} if is_switch else {}), **details)
+    return click.Option(names.split(), help=text, is_flag=details.keys().isdisjoint({"type", "metavar"}), **details)
 
 
 GROUPS = {
@@ -197,7 +196,9 @@ def settings_from(flags: Mapping[str, Any]) -> Settings:
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags})
     if settings.strategy == "skip" and not settings.skip:
         raise InputError("--strategy skip needs at least one --skip NODE.")
-    return settings
+    if settings.repro:
+        check_writable(settings.repro, folder=True)
+    return for_baseline(settings) if flags["baseline"] else settings
 
 
 def for_baseline(settings: Settings) -> Settings:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trt_minimize.config.flags import HUNT_GROUPS, for_baseline, settings_from
+from trt_minimize.config.flags import HUNT_GROUPS, settings_from
 from trt_minimize.config.keys import as_flags, keys_of, listed
 from trt_minimize.errors import InputError, summarize, unknown
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.outcome import Observed
-from trt_minimize.output import Guard, check_writable
+from trt_minimize.output import Guard
 from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Entry, Report
 from trt_minimize.settings import SUITE_VERSION, Settings, is_pickled
@@ -44,12 +44,10 @@ class Plan:
 
     def run(self, hunt: Callable[[str, Any, Settings, Observed | None], Report]) -> Entry:
         """Whatever goes wrong is reported in the entry, so that the other hunts still run."""
+        if self.error:
+            return Entry(self.name, error=self.error)
         try:
-            return Entry(
-                self.name,
-                None if self.error else hunt(self.model, list(self.inputs) or None, self.settings, self.observed),
-                self.error,
-            )
+            return Entry(self.name, hunt(self.model, list(self.inputs) or None, self.settings, self.observed))
         except InputError as error:
             return Entry(self.name, error=str(error))
         except Exception as error:
@@ -101,34 +99,28 @@ def read_suite(path: Path) -> Listing:
         raise unknown(f"table in {path}", key, ("defaults", "hunt"))
     defaults, hunts = data.get("defaults", {}), data.get("hunt", [])
     is_cut_short = data.get("version") == SUITE_VERSION and "end" not in data
-    enough = hunts or data.get("partial") or is_cut_short
-    if not (
-        isinstance(defaults, dict) and isinstance(hunts, list) and enough and all(isinstance(h, dict) for h in hunts)
-    ):
+    is_partial = bool(data.get("partial")) or is_cut_short
+    are_tables = isinstance(hunts, list) and all(isinstance(table, dict) for table in (defaults, *hunts))
+    if not (are_tables and (hunts or is_partial)):
         raise InputError(f"{path} needs one or more [[hunt]] tables, and may have one [defaults] table.")
     defaults = _canonical(defaults)
 
-    plans = []
+    plans: dict[str, Plan] = {}
     for number, table in enumerate(hunts, 1):
-        name = str(table.get("name") or table.get("model") or f"hunt {number}")
+        given = str(table.get("name") or table.get("model") or f"hunt {number}")
+        names = itertools.chain([given], (f"{given} ({copy})" for copy in itertools.count(2)))
+        name = next(name for name in names if name not in plans)  # baselines find a hunt by its name
         try:
-            plans.append(_plan(name, defaults, _canonical(table), path.parent))
+            plan = _plan(name, defaults, _canonical(table), path.parent)
         except (OSError, ValueError) as error:  # `InputError`, or a path that no system takes
-            plans.append(Plan(name, error=str(error)))
-        words = (
-            word for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS for word in listed(value)
-        )
-        named_files = (path.parent / (function_source(word) or word) for word in words if isinstance(word, str))
-        implied = map(Path, filter(None, files_named(plans[-1].model or None, (), plans[-1].settings)))
-        plans[-1] = replace(plans[-1], files=(*named_files, *implied))
-    # Baselines find a hunt by its name, so none may repeat.
-    named: dict[str, Plan] = {}
-    for plan in plans:
-        names = itertools.chain([plan.name], (f"{plan.name} ({copy})" for copy in itertools.count(2)))
-        name = next(name for name in names if name not in named)
-        named[name] = replace(plan, name=name)
+            plan = Plan(name, error=str(error))
+        values = (value for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS)
+        words = (word for value in values for word in listed(value) if isinstance(word, str))
+        named_files = (path.parent / (function_source(word) or word) for word in words)
+        implied = map(Path, filter(None, files_named(plan.model or None, (), plan.settings)))
+        plans[name] = replace(plan, files=(*named_files, *implied))
     notes = [*map(str, listed(data.get("notes", []))), *([_CUT_SHORT] if is_cut_short else [])]
-    return Listing(list(named.values()), notes, bool(data.get("partial")) or is_cut_short)
+    return Listing(list(plans.values()), notes, is_partial)
 
 
 def write_capture(path: Path, hunts: Sequence[Mapping[str, Any]], notes: Sequence[str], partial: bool) -> None:
@@ -156,18 +148,12 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
         raise InputError('this hunt has no model. Add model = "model.pt2".')
     given = {key: value for key, value in table.items() if key in _KEYS and key != "options"}
     flags = as_flags(given, *({"options": each.get("options", {})} for each in (defaults, own)))
-    flags["route"] = table.get("route")
-    if flags["save_fix"]:
-        flags["save_fix"] = folder / flags["save_fix"]
-    if flags["repro"]:
-        flags["repro"] = folder / flags["repro"]
-        check_writable(flags["repro"], folder=True)
+    flags |= {key: table.get(key) for key in ("route", "baseline")}
+    flags |= {key: folder / flags[key] for key in ("save_fix", "repro") if flags[key]}
     earlier = read_report(folder / str(table["baseline"])) if "baseline" in table else None
     if not isinstance(earlier, Report | None):
         raise InputError(f"{table['baseline']} is the report of a suite. Pass it to the command as --baseline.")
     settings = settings_from(flags)
-    if earlier:
-        settings = for_baseline(settings)
     resources = table.get("resources", {})
     if not isinstance(resources, dict) or not all(type(n) in (int, float) and n >= 0 for n in resources.values()):
         raise InputError(f"resources must be a table of amounts, such as {{GPU = 1, CPU = 8}}, not {resources!r}.")

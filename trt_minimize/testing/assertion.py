@@ -8,7 +8,7 @@ from trt_minimize.api.minimizer import TensorRTMinimizerSetting, as_settings
 from trt_minimize.cli.models import baseline_of
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import open_session
-from trt_minimize.config.flags import for_baseline, settings_from
+from trt_minimize.config.flags import settings_from
 from trt_minimize.config.keys import as_flags
 from trt_minimize.observe.patching import paused
 from trt_minimize.quiet import hushed
@@ -27,10 +27,9 @@ def assert_matches(module: Any, inputs: Any = None, **settings: Any) -> None:
     jobs = settings.pop("jobs", 0)
     flags = as_flags(settings) | {"jobs": jobs}
     chosen = _joined(as_settings(TensorRTMinimizerSetting(**own)), settings_from(flags))
-    chosen = replace(chosen, device=str(own["device"]) if own.get("device") else None)
     outputs, earlier = Outputs(flags | {"save_fix": chosen.save_fix}, ()), baseline_of(flags, Report)
     with hushed(), paused(), open_session(flags, outputs.guard) as session:
-        report = session.hunt(module, inputs, for_baseline(chosen) if earlier else chosen)
+        report = session.hunt(module, inputs, chosen)
     if earlier:
         baseline.compare(earlier, report)
     if kept := outputs.write(report):
