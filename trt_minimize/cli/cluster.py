@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from trt_minimize.cli.session import Session
 from trt_minimize.cli.shipping import shipped_copy
@@ -25,7 +25,6 @@ from trt_minimize.report.model import Entry, Report
 from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
 
-T = TypeVar("T")
 _RETRIES = 3
 _BUILT_IN = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}  # resources that Ray takes as options
 _WAKE_SECONDS = 0.5
@@ -85,11 +84,8 @@ def hunt_on_ray(session: Session, plans: Sequence[Plan], folder: Path, flags: Ma
     import ray
 
     root = Path.cwd() if "working_dir" in _job_environment() else folder
-    entries, running, started = (
-        {plan.name: Entry(plan.name, error=plan.error) for plan in plans if plan.error},
-        {},
-        monotonic(),
-    )
+    entries = {plan.name: Entry(plan.name, error=plan.error) for plan in plans if plan.error}
+    running, started = {}, monotonic()
     for plan in (plan for plan in plans if not plan.error):
         wanted = _resources(plan, flags)
         own = {"max_memory": flags["max_memory"], "cache": flags["cache"], "memory": wanted.get("memory")}
@@ -111,9 +107,8 @@ def hunt_on_ray(session: Session, plans: Sequence[Plan], folder: Path, flags: Ma
                         entries[plan.name] = _unfinished(plan, f"The hunt was lost on Ray: {cause}")
                     del running[done]
                 for reference, (plan, wanted) in list(running.items()):  # a cluster may add the node that it lacks
-                    if (flags["ray"] == "local" or monotonic() - started > plan.settings.timeout) and not _nodes_with(
-                        wanted
-                    ):
+                    has_waited = flags["ray"] == "local" or monotonic() - started > plan.settings.timeout
+                    if has_waited and not _nodes_with(wanted):
                         error_text = f"no node of the Ray cluster has {wanted}.\nSet `resources` in the suite."
                         entries[plan.name] = Entry(plan.name, error=error_text)
                         ray.cancel(reference)
@@ -122,18 +117,17 @@ def hunt_on_ray(session: Session, plans: Sequence[Plan], folder: Path, flags: Ma
         for reference, (plan, _) in running.items():
             ray.cancel(reference)
             entries.setdefault(plan.name, _unfinished(plan, f"{reason} There is no verdict yet."))
-        for reference in (
-            ray.wait(list(running), num_returns=len(running), timeout=_GRACE_SECONDS)[1] if running else ()
-        ):
-            ray.cancel(reference, force=True)
+        if running:
+            for reference in ray.wait(list(running), num_returns=len(running), timeout=_GRACE_SECONDS)[1]:
+                ray.cancel(reference, force=True)
     return [entries[plan.name] for plan in plans]
 
 
 def _resources(plan: Plan, flags: Mapping[str, Any]) -> dict[str, float]:
     """A GPU where a hunt on this machine would take one, and a CPU for each worker."""
     device, may_grow = plan.settings.device, flags["ray"] != "local"
-    needs_gpu = device is not None or plan.settings.compiler.needs_gpu
-    gpus = device != "cpu" and bool(_nodes_with({"GPU": 1}) or (needs_gpu and may_grow))
+    may_wait_for_gpu = may_grow and (device is not None or plan.settings.compiler.needs_gpu)
+    gpus = device != "cpu" and bool(_nodes_with({"GPU": 1}) or may_wait_for_gpu)
     wanted = {"GPU": int(gpus), **plan.resources}
     shares = [node.get("CPU", 0) // max(1, node.get("GPU", 0) if gpus else 1) for node in _nodes_with(wanted)]
     cpus = min(max(shares, default=0), MAX_DEFAULT_JOBS if flags["jobs"] is None else flags["jobs"])
@@ -208,14 +202,11 @@ def _hunt(plan: Plan, folder: Path, home: Path, flags: Mapping[str, Any]) -> _Re
         return _Returned(_map_text(entry, as_typed), files, Path(name, "log").read_text(encoding="utf-8"))
 
 
-def _map_text(value: T, change: Callable[[str], str]) -> T:
-    mapped: Any = value
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        mapped = replace(value, **{name: _map_text(each, change) for name, each in vars(value).items()})
-    elif isinstance(value, dict):
-        mapped = {_map_text(key, change): _map_text(each, change) for key, each in value.items()}
-    elif isinstance(value, list):
-        mapped = [_map_text(each, change) for each in value]
-    elif isinstance(value, str):
-        mapped = change(value)
-    return mapped  # type: ignore[no-any-return]
+        return replace(value, **{name: _map_text(each, change) for name, each in vars(value).items()})
+    if isinstance(value, dict):
+        return {_map_text(key, change): _map_text(each, change) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_map_text(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value

@@ -58,14 +58,12 @@ def mismatches(
     present = [name for name in _FRONT_ENDS if name in versions]
     if len(present) > 1:
         yield "torch-tensorrt and torch-tensorrt-rtx overwrite each other. Uninstall both, then install one."
-    for name in present or _FRONT_ENDS[:1]:
-        if not versions.get(name, "").startswith(f"{series}."):
-            state = (
-                f"{name} {versions[name]} was not built for torch {series}"
-                if present
-                else "Torch-TensorRT is not installed"
-            )
-            yield f"{state}. {_install(name, series, python, machine or platform.machine())}"
+    machine = machine or platform.machine()
+    if not present:
+        yield f"Torch-TensorRT is not installed. {_install(_FRONT_ENDS[0], series, python, machine)}"
+    for name in present:
+        if not versions[name].startswith(f"{series}."):
+            yield f"{name} {versions[name]} was not built for torch {series}. {_install(name, series, python, machine)}"
 
 
 def _install(name: str, series: str, python: tuple[int, ...], machine: str) -> str:

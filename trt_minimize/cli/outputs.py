@@ -27,24 +27,19 @@ class Outputs:
 
     def __init__(self, flags: Mapping[str, Any], sources: Iterable[str | Path]) -> None:
         self._paths: dict[str, Path] = {view: flags[view] for view in _VIEWS if flags[view] is not None}
+        self.piped = [view for view, path in self._paths.items() if path == _STDOUT]
         self.guard, baseline, json = Guard(), flags.get("baseline"), self._paths.get("json")
-        self._updates_baseline = bool(baseline and json) and os.path.realpath(str(json)) == os.path.realpath(
-            baseline or ""
-        )
+        self._updates_baseline = bool(baseline and json and os.path.realpath(json) == os.path.realpath(baseline))
         self.guard.protect(sources)
-        self.guard.protect([baseline] if baseline and not self._updates_baseline else [], "the baseline")
+        if baseline and not self._updates_baseline:
+            self.guard.protect([baseline], "the baseline")
         if flags.get("save"):
             self.guard.claim_folder("--save", flags["save"])
-        piped = [f"--{view}" for view, path in self._paths.items() if path == _STDOUT]
-        if len(piped) > 1:
-            raise InputError(f"{piped[1]} - would overwrite the output of {piped[0]}.")
-        for name, path in (self._paths | {name: flags.get(name) for name in ("log", "save_fix")}).items():
-            if path and not (path == _STDOUT and name in _VIEWS):
+        if len(self.piped) > 1:
+            raise InputError(f"--{self.piped[1]} - would overwrite the output of --{self.piped[0]}.")
+        for name in (*_VIEWS, "log", "save_fix"):
+            if (path := flags.get(name)) and name not in self.piped:
                 self.guard.claim(f"--{name.replace('_', '-')}", path)
-
-    @property
-    def takes_stdout(self) -> bool:
-        return _STDOUT in self._paths.values()
 
     def deliver(self, result: Report | Suite, partial: bool = False) -> None:
         """The table is shown even if a file cannot be written."""
@@ -52,7 +47,7 @@ class Outputs:
         try:
             kept = self.write(result, partial)
         finally:
-            piped = [_VIEWS[view](result) for view, path in self._paths.items() if path == _STDOUT]
+            piped = [_VIEWS[view](result) for view in self.piped]
             for stream in (sys.stdout, sys.stderr):
                 if isinstance(stream, io.TextIOWrapper):
                     stream.reconfigure(errors="backslashreplace")

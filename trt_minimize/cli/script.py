@@ -28,6 +28,7 @@ _NOTHING = (
     "The script compiled nothing. It must reach torch.compile, Torch-TensorRT, AOTInductor or torch.onnx.export, and a "
     "function that torch.compile returns must be called."
 )
+_FIX_NEEDS_SAVE = "# Add --save DIR to `trt-minimize run` to get code that applies this fix to the saved graph."
 
 
 @command(*GROUPS, no_args_is_help=True, interspersed=False)
@@ -60,7 +61,7 @@ def run_script(script: tuple[str, ...], **flags: Any) -> int:
         outputs, earlier = Outputs(flags, filter(os.path.isfile, script)), baseline_of(flags, Suite)
         if save and save.is_dir() and any(save.iterdir()):
             raise InputError(f"--save {save} is not empty.\nName a new folder, so that nothing in it is lost.")
-        output = os.dup(2 if outputs.takes_stdout else 1), os.dup(2)
+        output = os.dup(2 if outputs.piped else 1), os.dup(2)
         with open_session(flags, outputs.guard) as session:
             journal.folder.mkdir(parents=True, exist_ok=True)
             result = _observe(script, journal, output, session, flags["scan"], save=bool(save))
@@ -96,9 +97,7 @@ def forget_files(result: Suite) -> None:
     for report in (entry.report for entry in result.hunts if entry.report):
         report.model = result.script or ""
         if report.fix and report.fix.code:
-            report.fix.code = (
-                "# Add --save DIR to `trt-minimize run` to get code that applies this fix to the saved graph."
-            )
+            report.fix.code = _FIX_NEEDS_SAVE
 
 
 def _observe(
@@ -126,7 +125,8 @@ def _observe(
     if code and not ending:
         how = f"died of {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
         ending = f"The script {how}."
-    ending += "" if result.hunts or result.partial else f" {_NOTHING}"
+    if not (result.hunts or result.partial):
+        ending += f" {_NOTHING}"
     if ending:
         result.notes.insert(0, ending.strip())
         result.partial = True

@@ -7,8 +7,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from threading import Thread
@@ -31,38 +31,34 @@ from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
 
 
+@dataclass
 class Session:
-    def __init__(
-        self,
-        start_pool: Callable[[], Pool],
-        progress: Progress,
-        alarm: Alarm,
-        log: TrialLog,
-        cache: NodeCache,
-        guard: Guard,
-    ) -> None:
-        self._start_pool, self.progress, self._alarm, self.log = start_pool, progress, alarm, log
-        self._cache, self.guard = cache, guard
-        self._warming: Thread | None = None
+    start_pool: Callable[[], Pool]
+    progress: Progress
+    alarm: Alarm
+    log: TrialLog
+    cache: NodeCache
+    guard: Guard
+    _warming: Thread | None = None
 
     @cached_property
     def pool(self) -> Pool:
-        return self._start_pool()
+        return self.start_pool()
 
     def hunt(self, model: Any, inputs: Any, settings: Settings, observed: Observed | None = None) -> Report:
         name = str(model) if isinstance(model, str | Path) else type(model).__name__
         try:
-            with self._alarm.armed():
+            with self.alarm.armed():
                 self.progress.step("starting")
                 pool = self.pool  # before torch is imported here, so that both imports overlap
                 (self._warming or _import_in_background()).join()
                 from trt_minimize.hunt.hunter import Hunter
 
-                hunter = Hunter(pool, self.progress, self.log, self._cache, guard=self.guard)
+                hunter = Hunter(pool, self.progress, self.log, self.cache, guard=self.guard)
                 return hunter.hunt(model, inputs, settings, observed)
         except BaseException as error:
-            if self._alarm.reason:  # a library may have turned our interrupt into an error of its own
-                return Report(model=name, message=f"{self._alarm.reason} There is no verdict yet.", finished=False)
+            if self.alarm.reason:  # a library may have turned our interrupt into an error of its own
+                return Report(model=name, message=f"{self.alarm.reason} There is no verdict yet.", finished=False)
             if isinstance(error, SystemExit):
                 raise InputError(f"the code of {name} called sys.exit({error.code!r}).") from error
             raise
@@ -84,18 +80,18 @@ class Session:
     def stoppable(self) -> Iterator[None]:
         """Inside this, a signal or the time limit raises `Stopped`, although a library may catch it first."""
         try:
-            with self._alarm.armed():
+            with self.alarm.armed():
                 yield
         except KeyboardInterrupt as error:
-            raise Stopped(self._alarm.reason) from error
+            raise Stopped(self.alarm.reason) from error
 
     def go_on_after(self, number: int) -> None:
         """Hunt although this signal has come. The exit code still tells of it."""
-        if self._alarm.signal == number:
-            self._alarm.reason = None
+        if self.alarm.signal == number:
+            self.alarm.reason = None
 
     def exit_code(self, code: int) -> int:
-        return 128 + self._alarm.signal if self._alarm.signal else code
+        return 128 + self.alarm.signal if self.alarm.signal else code
 
 
 def _import_in_background(then: Callable[[], None] = lambda: None) -> Thread:
@@ -123,7 +119,7 @@ def open_session(flags: Mapping[str, Any], guard: Guard) -> Iterator[Session]:
         if verbose:
             progress = _Log(terminal)
         elif terminal.isatty() and not os.environ.get("CI"):
-            progress = stack.enter_context(_Bars(terminal))
+            progress = stack.enter_context(closing(_Bars(terminal)))
 
         def start_pool() -> Pool:
             (pool := stack.enter_context(open_pool(jobs, verbose))).cap = flags["max_memory"]
@@ -143,12 +139,12 @@ def _diverted_output(verbose: bool) -> Iterator[IO[str]]:
     sys.stdout.flush()
     saved = {handle: os.dup(handle) for handle in (1, 2)}
     try:
-        with Path(os.devnull).open("w") as nowhere, ExitStack() as stack:
+        with Path(os.devnull).open("w") as nowhere, open(saved[2], "w", closefd=False) as terminal:
             for handle in saved:
                 os.dup2(saved[2] if verbose else nowhere.fileno(), handle)
-            stack.enter_context(redirect_stdout(sys.stderr if verbose else nowhere))
-            stack.enter_context(redirect_stderr(sys.stderr if verbose else nowhere))
-            yield stack.enter_context(open(saved[2], "w", closefd=False))
+            target = sys.stderr if verbose else nowhere
+            with redirect_stdout(target), redirect_stderr(target):
+                yield terminal
     finally:
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).fflush(None)
@@ -186,10 +182,7 @@ class _Bars(Progress):
         )
         self._task, self._doing = self._bars.add_task("", total=None), ""
 
-    def __enter__(self) -> "_Bars":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._bars.stop()
 
     def step(self, doing: str, done: int = 0, total: int | None = None) -> None:
