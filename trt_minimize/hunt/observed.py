@@ -43,17 +43,11 @@ class Observation:
         """By name. Graphs are numbered under their label, so that a name stays the same from run to run."""
         names, labels, cases, found = dict[Any, str](), Counter[str](), Counter[str](), {}
         for record in self.journal.records() if self.taken is None else self.taken:
-            if not (
-                record.judged
-                or record.misses
-                or record.refusal
-                or record.running
-                or not cases[names.get(record.build.id, "")]
-            ):
-                continue
             if record.build.id not in names:
                 labels[record.build.label] += 1
                 names[record.build.id] = f"{record.build.label} graph {labels[record.build.label]}"
+            elif record.is_unused:
+                continue
             cases[name := names[record.build.id]] += 1
             found[name + (f", case {cases[name]}" if cases[name] > 1 else "")] = record
         return found
@@ -155,25 +149,30 @@ class Observation:
         """By the workers, if they can show the fault. A hunt that cannot run leaves the verdict as it was observed."""
         entry = None if record.needs_script else hunt(plan)
         report = entry and entry.report
-        is_settled = report and (report.verdict == "pass" or report.fresh_build == "same" or self._is_stopped(report))
-        has_step = report and report.fresh_build == "right" and self._step(record)
-        if not (is_settled or has_step) and (own := in_script(partial(hunt_in_this_process, plan))) and own.report:
-            if own.report.fresh_build == "same":
-                own.report.notes.append(_NEEDS_SCRIPT)
-            report = own.report if own.report.fresh_build == "same" or report is None else report
+        if not (report and self._is_settled(report, record)):
+            own = in_script(partial(hunt_in_this_process, plan))
+            if own and own.report and own.report.fresh_build == "same":
+                report = own.report
+                report.notes.append(_NEEDS_SCRIPT)
+            elif own and report is None:
+                report = own.report
         if report and report.verdict != "inconclusive":
             return report
         why = report.message if report else entry.error if entry else "It needs the script's process, which has ended."
         return replace(as_observed, notes=[f"It could not be hunted: {why}"], finished=not report or report.finished)
 
-    @staticmethod
-    def _is_stopped(report: Report) -> bool:
-        return not report.finished and "Stopped" in " ".join([report.message, *report.notes])
+    def _is_settled(self, report: Report, record: Record) -> bool:
+        """Whether a hunt in the script's process has nothing to add."""
+        if report.verdict == "pass" or report.fresh_build == "same":
+            return True
+        is_stopped = not report.finished and "Stopped" in " ".join([report.message, *report.notes])
+        return is_stopped or (report.fresh_build == "right" and self._step(record) is not None)
 
     def _blame_steps(self, report: Report, record: Record, misses: list[Miss]) -> None:
         def place(miss: Miss) -> tuple[str, int]:
             sample = Path(miss.sample or f"call-{max(miss.call, 1)}.pt").name
-            report.calls += [] if sample in report.calls else [sample]
+            if sample not in report.calls:
+                report.calls.append(sample)
             return sample, report.calls.index(sample) + 1
 
         report.first_call = place(record.misses[0])[1] if record.misses else report.first_call
@@ -193,7 +192,9 @@ class Observation:
 
 
 def _is_unfinished(record: Record) -> bool:
-    return not (record.failed or record.refusal) and (record.running or not record.judged)
+    if record.failed or record.refusal:
+        return False
+    return record.running or not record.judged
 
 
 def _can_be_hunted(record: Record) -> bool:

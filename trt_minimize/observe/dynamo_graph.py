@@ -51,7 +51,8 @@ class GraphWatch(Watch):
         """Whether the code that it came from can be called once more, and is the reference that is asked for."""
         settings = self.journal.settings
         is_widened = settings.metrics or settings.reference or settings.precision
-        return not (self.signature.written or self.writes or self.draws or is_widened)
+        has_effects = self.signature.written or self.writes or self.draws
+        return not (has_effects or is_widened)
 
     def lowers_to(self, rounding: torch.dtype | None) -> None:
         if rounding and rounding is not self.rules.floor:

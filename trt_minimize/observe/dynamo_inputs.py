@@ -148,14 +148,13 @@ def _written_in(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:
 def _may_write(node: fx.Node) -> bool:
     """Tracing counts the other writes by itself."""
     name = getattr(node.target, "__name__", str(node.target))
-    return node.op.startswith("call_") and (
-        name.startswith(("_foreach", "_fused")) or "data_attr" in name or node.target is setattr
-    )
+    is_uncounted = name.startswith(("_foreach", "_fused")) or "data_attr" in name or node.target is setattr
+    return node.op.startswith("call_") and is_uncounted
 
 
 def _is_float(node: fx.Node, example: Any) -> bool:
-    is_scalar = isinstance(example, Tensor) and example.dtype is torch.float64 and example.is_cpu and not example.dim()
-    return is_scalar and all(user.target == "item" for user in node.users)
+    is_scalar = isinstance(example, Tensor) and example.is_cpu and not example.dim()
+    return is_scalar and example.dtype is torch.float64 and all(user.target == "item" for user in node.users)
 
 
 def _path(source: str) -> str:

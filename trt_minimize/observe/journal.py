@@ -109,6 +109,11 @@ class Record:
         return record
 
     @property
+    def is_unused(self) -> bool:
+        """Whether it has nothing to tell, as that of a copy which the script never calls."""
+        return not any((self.judged, self.misses, self.refusal, self.running))
+
+    @property
     def failed(self) -> bool:
         """A metric that holds on average holds."""
         gaps = (miss.outcome.gap for miss in self.misses)

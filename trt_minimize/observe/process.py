@@ -48,10 +48,11 @@ def observe_this_process(folder: Path) -> None:
 def _check_child(patches: Patches, command: Any, environment: Mapping[str, str] | None) -> None:
     words = [os.fsdecode(word) for word in command[:2]] if isinstance(command, list | tuple) else [""]
     variables = os.environ if environment is None else environment
-    loses_us = VARIABLE not in variables or _STARTUP not in variables.get("PYTHONPATH", "")
     is_python = Path(words[0]).name.startswith("python")
+    loses_us = VARIABLE not in variables or _STARTUP not in variables.get("PYTHONPATH", "")
+    runs_unseen = is_python and (loses_us or words[-1] in ("-E", "-I", "-S"))
     is_torchs_own = any(str(frame.f_globals.get("__name__")).startswith("torch._inductor") for frame in stack())
-    if patches.active and is_python and not is_torchs_own and (loses_us or words[-1] in ("-E", "-I", "-S")):
+    if patches.active and runs_unseen and not is_torchs_own:
         patches.journal.unjudged(
             "The script started Python without its own environment, so whatever that process compiled was not judged."
         )

@@ -176,7 +176,7 @@ class ProgramWatch(Watch):
     def suspect(self, call: Call, expected: Results) -> tuple[Step | None, bool]:
         pairs = zip(self._binder.names, call.inputs, strict=True)
         strided = [(name, x) for name, x in pairs if is_plain(x) and not x.is_contiguous()]
-        if strided and self._again and not self.is_stateful and self._is_right_when_contiguous(expected):
+        if strided and not self.is_stateful and self._is_right_when_contiguous(expected):
             name, x = strided[0]
             layout = f"The input {name} is not contiguous (shape {show(x.shape)}, strides {show(x.stride())})."
             return step_here("input", layout), True
@@ -186,7 +186,8 @@ class ProgramWatch(Watch):
         return self.is_stateful and storage_of(expected) in map(storage_of, self._module.buffers())
 
     def _is_right_when_contiguous(self, expected: Results) -> bool:
-        assert self._again
+        if self._again is None:
+            return False
         try:
             got = labelled(self._again(Tensor.contiguous))
         except Exception:

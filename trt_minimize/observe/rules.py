@@ -47,7 +47,8 @@ class Rules:
         gap = compare(expected, got, rule)
         if label in self._uninitialised and not gap.misshapen:
             return _MATCH
-        if gap.ok and gap.max_abs and label in self._joins and not rule.overridden:
+        is_close = gap.ok and gap.max_abs
+        if is_close and label in self._joins and not rule.overridden:
             dim, sizes = self._joins[label]
             parts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(expected.device)
             numbered = parts.expand_as(expected.movedim(dim, -1)).movedim(-1, dim)

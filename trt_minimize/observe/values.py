@@ -131,7 +131,8 @@ def reference_inputs(inputs: Sequence[Any], settings: Settings) -> Iterator[Sequ
 
 
 def is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and not (value.is_nested or is_wrapper(value))
+    is_strided = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_strided and not (value.is_nested or is_wrapper(value))
 
 
 def is_plain(value: Any) -> bool:

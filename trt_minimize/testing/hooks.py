@@ -121,7 +121,9 @@ class Hooks(ExitStack):
         if not (suite := self._observer.judge(name)):
             return ""
         self._unsent.append(suite)
-        return table.as_text(suite) + (_OPT_OUT if suite.exit_code == 3 else "") if suite.exit_code else ""
+        if suite.exit_code == 0:
+            return ""
+        return table.as_text(suite) + (_OPT_OUT if suite.exit_code == 3 else "")
 
     def _send(self, report: Any) -> None:
         """xdist sends no report of a collection that passed."""

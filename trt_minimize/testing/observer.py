@@ -69,8 +69,9 @@ class Observer(ExitStack):
             before, self._seen[record.id] = self._seen.get(record.id, Record(record.build)), record
             has_missed = (record.missed, record.proven) != (before.missed, before.proven)
             misses = record.misses[len(before.misses) :] or (record.misses if has_missed else [])
-            if misses or record.judged > before.judged or record.refusal or record.running:
-                yield replace(record, misses=misses, judged=record.judged - before.judged)
+            news = replace(record, misses=misses, judged=max(0, record.judged - before.judged))
+            if not news.is_unused:
+                yield news
 
     def _hunt(self, plan: Plan) -> Entry:
         with self._session() as session:
