@@ -1,7 +1,6 @@
 """The commands that hunt: one model, or a suite of them."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,8 @@ from trt_minimize.config.suite_file import Plan, read_suite
 from trt_minimize.errors import InputError
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.hunt.verdict import settle_unlowered
-from trt_minimize.output import Guard
 from trt_minimize.report import baseline
-from trt_minimize.report.files import read_report
-from trt_minimize.report.model import Report, Suite
+from trt_minimize.report.model import Suite
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
@@ -46,10 +43,11 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     INPUTS are files or folders with one sample in each file. A .pt2 may use its own example inputs.
     """
     settings = settings_from(flags)
-    outputs, earlier = Outputs(flags, files_named(model, inputs, settings)), baseline_of(flags, Report)
+    outputs = Outputs(flags, files_named(model, inputs, settings))
     with open_session(flags, outputs.guard) as session:
         report = session.hunt(model, list(inputs) or None, settings)
-    return session.exit_code(finish(report, earlier, outputs))
+    outputs.deliver(report)
+    return session.exit_code(report.exit_code)
 
 
 def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
@@ -66,9 +64,8 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 def suite(file: Path, shard: slice, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     listed = read_suite(file)
-    outputs = Outputs(flags, [file, *(path for plan in listed.plans for path in plan.files)])
-    earlier = baseline_of(flags, Suite)
-    plans = [_checked(plan, outputs.guard, has_baseline=bool(earlier)) for plan in listed.plans][shard]
+    outputs = Outputs(flags, [file, *(path for plan in listed.plans for path in plan.files)], of_suite=True)
+    plans = [_checked(plan, outputs) for plan in listed.plans][shard]
     with open_session(flags | {"jobs": 0} if flags["ray"] else flags, outputs.guard) as session:
         if flags["ray"]:
             with cluster.connected(flags["ray"], file.parent, plans):
@@ -80,31 +77,15 @@ def suite(file: Path, shard: slice, **flags: Any) -> int:
             if entry.report and plan.baseline:
                 baseline.compare(plan.baseline, entry.report)
     result = Suite(hunts=hunts, notes=listed.notes, partial=listed.partial)
-    return session.exit_code(finish(result, earlier, outputs, partial=len(hunts) < len(listed.plans)))
+    outputs.deliver(result, partial=len(hunts) < len(listed.plans))
+    return session.exit_code(result.exit_code)
 
 
-def _checked(plan: Plan, guard: Guard, has_baseline: bool) -> Plan:
+def _checked(plan: Plan, outputs: Outputs) -> Plan:
     """A broken entry is reported, and the rest still run."""
     try:
         if plan.settings.save_fix:
-            guard.claim(f"the save_fix of {plan.name!r}", plan.settings.save_fix)
-        return replace(plan, settings=for_baseline(plan.settings)) if has_baseline else plan
+            outputs.guard.claim(f"the save_fix of {plan.name!r}", plan.settings.save_fix)
+        return replace(plan, settings=for_baseline(plan.settings)) if outputs.baseline else plan
     except InputError as error:
         return replace(plan, error=str(error))
-
-
-def finish(result: Report | Suite, earlier: Report | Suite | None, outputs: Outputs, partial: bool = False) -> int:
-    if earlier:
-        baseline.compare(earlier, result)
-    outputs.deliver(result, partial)
-    return result.exit_code
-
-
-def baseline_of(flags: Mapping[str, Any], kind: type[Report | Suite]) -> Report | Suite | None:
-    if flags["baseline"] is None:
-        return None
-    if not isinstance(earlier := read_report(flags["baseline"]), kind):
-        raise InputError(
-            f"{flags['baseline']} is the report of a {'suite' if kind is Report else 'single hunt'}, unlike this run."
-        )
-    return earlier

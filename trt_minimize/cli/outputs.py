@@ -10,8 +10,8 @@ from typing import Any
 
 from trt_minimize.errors import InputError
 from trt_minimize.output import Guard
-from trt_minimize.report import table
-from trt_minimize.report.files import to_json
+from trt_minimize.report import baseline, table
+from trt_minimize.report.files import read_report, to_json
 from trt_minimize.report.html import to_html
 from trt_minimize.report.junit import to_junit
 from trt_minimize.report.markdown import to_markdown
@@ -23,16 +23,16 @@ _STDOUT = Path("-")
 
 
 class Outputs:
-    """Checks its paths when it is made, so that a bad one is refused before the work."""
+    """Checks its paths and reads the baseline when it is made, so that a bad one is refused before the work."""
 
-    def __init__(self, flags: Mapping[str, Any], sources: Iterable[str | Path]) -> None:
+    def __init__(self, flags: Mapping[str, Any], sources: Iterable[str | Path], of_suite: bool = False) -> None:
         self._paths: dict[str, Path] = {view: flags[view] for view in _VIEWS if flags[view] is not None}
         self.piped = [view for view, path in self._paths.items() if path == _STDOUT]
-        self.guard, baseline, json = Guard(), flags.get("baseline"), self._paths.get("json")
-        self._updates_baseline = bool(baseline and json and os.path.realpath(json) == os.path.realpath(baseline))
+        self.guard, earlier, json = Guard(), flags.get("baseline"), self._paths.get("json")
+        self._updates_baseline = bool(earlier and json and os.path.realpath(json) == os.path.realpath(earlier))
         self.guard.protect(sources)
-        if baseline and not self._updates_baseline:
-            self.guard.protect([baseline], "the baseline")
+        if earlier and not self._updates_baseline:
+            self.guard.protect([earlier], "the baseline")
         if flags.get("save"):
             self.guard.claim_folder("--save", flags["save"])
         if len(self.piped) > 1:
@@ -40,9 +40,18 @@ class Outputs:
         for name in (*_VIEWS, "log", "save_fix"):
             if (path := flags.get(name)) and name not in self.piped:
                 self.guard.claim(f"--{name.replace('_', '-')}", path)
+        self.baseline = read_report(earlier) if earlier else None
+        if self.baseline and isinstance(self.baseline, Suite) != of_suite:
+            raise InputError(f"{earlier} is the report of a {'single hunt' if of_suite else 'suite'}, unlike this run.")
+
+    def compare(self, result: Report | Suite) -> None:
+        """Mark `result` against the baseline, if there is one."""
+        if self.baseline:
+            baseline.compare(self.baseline, result)
 
     def deliver(self, result: Report | Suite, partial: bool = False) -> None:
         """The table is shown even if a file cannot be written."""
+        self.compare(result)
         kept = ""
         try:
             kept = self.write(result, partial)

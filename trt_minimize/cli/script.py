@@ -12,7 +12,6 @@ from typing import Any
 
 import click
 
-from trt_minimize.cli.models import baseline_of, finish
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import Session, open_session
 from trt_minimize.config.flags import GROUPS, PATH, command, settings_from
@@ -58,7 +57,7 @@ def run_script(script: tuple[str, ...], **flags: Any) -> int:
         raise InputError(f"there is no script {script[0]}.\nGive the flags first, then SCRIPT.py or -m MODULE.")
     with tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
         journal = journal_from(flags, Path((save := flags["save"]) or scratch).resolve())
-        outputs, earlier = Outputs(flags, filter(os.path.isfile, script)), baseline_of(flags, Suite)
+        outputs = Outputs(flags, filter(os.path.isfile, script), of_suite=True)
         if save and save.is_dir() and any(save.iterdir()):
             raise InputError(f"--save {save} is not empty.\nName a new folder, so that nothing in it is lost.")
         output = os.dup(2 if outputs.piped else 1), os.dup(2)
@@ -67,7 +66,8 @@ def run_script(script: tuple[str, ...], **flags: Any) -> int:
             result = _observe(script, journal, output, session, flags["scan"], save=bool(save))
     if not save:
         forget_files(result)
-    return session.exit_code(finish(result, earlier, outputs))
+    outputs.deliver(result)
+    return session.exit_code(result.exit_code)
 
 
 def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:

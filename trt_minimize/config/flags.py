@@ -73,7 +73,9 @@ def _memory(_: click.Context, __: click.Parameter, text: str | None) -> Memory:
 
 
 def _flag(names: str, text: str, **details: Any) -> click.Option:
-    return click.Option(names.split(), help=text, is_flag=details.keys().isdisjoint({"type", "metavar"}), **details)
+    if not details.keys() & {"type", "metavar"}:  # to click, `is_flag=False` would make the value optional
+        details["is_flag"] = True
+    return click.Option(names.split(), help=text, **details)
 
 
 GROUPS = {

@@ -5,15 +5,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 from trt_minimize.api.minimizer import TensorRTMinimizerSetting, as_settings
-from trt_minimize.cli.models import baseline_of
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import open_session
 from trt_minimize.config.flags import settings_from
 from trt_minimize.config.keys import as_flags
 from trt_minimize.observe.patching import paused
 from trt_minimize.quiet import hushed
-from trt_minimize.report import baseline, table
-from trt_minimize.report.model import Report
+from trt_minimize.report import table
 from trt_minimize.settings import Settings
 
 
@@ -27,11 +25,10 @@ def assert_matches(module: Any, inputs: Any = None, **settings: Any) -> None:
     jobs = settings.pop("jobs", 0)
     flags = as_flags(settings) | {"jobs": jobs}
     chosen = _joined(as_settings(TensorRTMinimizerSetting(**own)), settings_from(flags))
-    outputs, earlier = Outputs(flags | {"save_fix": chosen.save_fix}, ()), baseline_of(flags, Report)
+    outputs = Outputs(flags | {"save_fix": chosen.save_fix}, ())
     with hushed(), paused(), open_session(flags, outputs.guard) as session:
         report = session.hunt(module, inputs, chosen)
-    if earlier:
-        baseline.compare(earlier, report)
+    outputs.compare(report)
     if kept := outputs.write(report):
         warnings.warn(kept, stacklevel=2)
     if session.exit_code(0):

@@ -100,10 +100,11 @@ class Hooks(ExitStack):
             return
         hunts = [self._hunts[name] for name in sorted(self._hunts)]
         suite = Suite(hunts=hunts, script="pytest", notes=self._unjudged, partial=bool(self._unjudged))
-        known = entries(self._observer.baseline) if self._observer.baseline else []
+        outputs = self._observer.outputs
+        known = entries(outputs.baseline) if outputs.baseline else []
         missing = {each.name.rpartition(": ")[0] for each in known if each.name not in self._hunts} - self._ran
         try:
-            kept = self._observer.outputs.write(suite, partial=bool(missing))
+            kept = outputs.write(suite, partial=bool(missing))
         except InputError as error:
             kept, session.exitstatus = f"error: {error}", pytest.ExitCode.USAGE_ERROR
         self._said = [_summary(suite), *filter(None, [kept])]

@@ -11,7 +11,6 @@ from typing import Any
 from unittest.mock import patch
 
 from trt_minimize.cli.alarm import Alarm
-from trt_minimize.cli.models import baseline_of
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.script import forget_files, journal_from
 from trt_minimize.cli.session import Session
@@ -23,7 +22,6 @@ from trt_minimize.observe.journal import Id, Record
 from trt_minimize.observe.patching import observing, paused
 from trt_minimize.observe.process import child_environment
 from trt_minimize.quiet import hushed
-from trt_minimize.report import baseline
 from trt_minimize.report.model import Entry, Suite
 from trt_minimize.search.problem import Progress
 from trt_minimize.store.cache import NodeCache
@@ -36,7 +34,7 @@ class Observer(ExitStack):
         super().__init__()
         for name in (name for name in ("save", "log", "verbose") if flags[name]):
             raise InputError(f"--{name} does not work in pytest.")
-        self.outputs, self.baseline = Outputs(flags, ()), baseline_of(flags, Suite)
+        self.outputs = Outputs(flags, (), of_suite=True)
         self._flags, self._processes, self._cache = flags, processes, NodeCache(flags["cache"])
         folder = self.enter_context(tempfile.TemporaryDirectory(prefix="trt-minimize-"))
         self._journal = journal_from(flags, Path(folder))
@@ -58,8 +56,7 @@ class Observer(ExitStack):
         self._journal.clear_notes()
         forget_files(suite)
         suite.hunts = [replace(entry, name=f"{name}: {entry.name}") for entry in suite.hunts]
-        if self.baseline:
-            baseline.compare(self.baseline, suite)
+        self.outputs.compare(suite)
         return suite if suite.hunts or suite.partial else None
 
     def _take_records(self) -> Iterator[Record]:
