@@ -11,7 +11,6 @@ from trt_minimize.observe.journal import Build, Record
 from trt_minimize.observe.lives import Lives
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.program import ProgramWatch, label_of
-from trt_minimize.observe.values import plain_options
 from trt_minimize.observe.watch import build_failed
 
 
@@ -19,7 +18,7 @@ def start(
     patches: Patches, program: ExportedProgram, backend: str, options: Mapping[str, Any], device: str
 ) -> ProgramWatch:
     journal = patches.journal
-    backend, options = overrides.chosen(journal, backend, plain_options(options, journal))
+    backend, options = overrides.chosen(journal, backend, options)
     return ProgramWatch.of(journal, Record(Build(label_of(program), "export", backend, options, device)), program)
 
 

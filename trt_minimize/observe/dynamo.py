@@ -22,7 +22,7 @@ from trt_minimize.observe.journal import Build, Miss
 from trt_minimize.observe.keeping import Call
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.uncompiled import Uncompiled
-from trt_minimize.observe.values import pickled, plain_options
+from trt_minimize.observe.values import pickled
 from trt_minimize.observe.watch import build_failed
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.torch_private import Traced
@@ -121,7 +121,7 @@ class _Observer:
         backend, options = describe_compiler(traced.backend, traced.options)
         if not isinstance(backend, str):
             backend = "" if journal.chose_backend else pickled(backend, "backend", journal)
-        backend, options = overrides.chosen(journal, backend, plain_options(options, journal))
+        backend, options = overrides.chosen(journal, backend, options)
         build = Build(entered.label, "compile", backend, options, "cuda" if on_gpu else "cpu")
         watch = GraphWatch(journal, build, module, examples, self._weight_files)
         watch.guards_outputs = bool(options.get("triton.cudagraphs"))

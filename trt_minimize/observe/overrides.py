@@ -26,11 +26,11 @@ from trt_minimize.torch_private import pytree
 
 
 def chosen(journal: Journal, backend: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Choosing another backend drops the script's options."""
+    """The backend, and its options as a suite holds them. Choosing another backend drops the script's options."""
     settings = journal.settings
     if journal.chose_backend and settings.backend != backend:
         backend, options = settings.backend, {}
-    return backend, {**options, **plain_options(settings.options, journal)}
+    return backend, plain_options({**options, **settings.options}, journal)
 
 
 def patch(patches: Patches, _: ModuleType) -> None:

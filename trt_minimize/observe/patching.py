@@ -37,11 +37,15 @@ class Patches(ExitStack):
 
     def __init__(self, journal: Journal) -> None:
         super().__init__()
-        self.journal, self.active = journal, False
+        self.journal = journal
         self.enter_context(_innermost(self))
         self.at_end: list[Callable[[], None]] = []  # what must still be judged when the script has ended
         self._shared: dict[Any, Any] = {}
         self._building: dict[int, Facts] = {}  # by thread
+
+    @property
+    def active(self) -> bool:
+        return _open[-1:] == [self]
 
     def shared(self, kind: Callable[["Patches"], T]) -> T:
         """The one object of that kind in this observation."""
@@ -155,17 +159,11 @@ def paused() -> Iterator[None]:
 
 @contextmanager
 def _innermost(patches: Patches | None) -> Iterator[None]:
-    def activate() -> None:
-        for each in filter(None, (patches, *_open)):
-            each.active = [each] == _open[-1:]
-
     _open.append(patches)
-    activate()
     try:
         yield
     finally:
         _open.remove(patches)
-        activate()
         if any(_open) and "torch._dynamo" in sys.modules:  # a graph that was compiled meanwhile would run unseen
             sys.modules["torch"].compiler.reset()
 
