@@ -1,9 +1,11 @@
 """Turning signals and the time limit into `Stopped`, while a hunt runs and never during clean-up."""
 
 import _thread
+import math
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -50,9 +52,9 @@ class Alarm:
             self._armed = False
 
     def _keep_time(self) -> None:
-        left = self._time_limit or float("inf")
-        while not self._closed.wait(step := min(_REPEAT_SECONDS, left if left > 0 else _REPEAT_SECONDS)):
-            if (left := left - step) <= 0:
+        deadline = time.monotonic() + (self._time_limit or math.inf)
+        while not self._closed.wait(_REPEAT_SECONDS):
+            if time.monotonic() >= deadline:
                 self.reason = self.reason or f"Stopped at the time limit of {self._time_limit:g} s."
             if self.reason and self._armed:
                 self._ringing = True
