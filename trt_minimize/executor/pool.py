@@ -37,7 +37,7 @@ class Pool(ABC):
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.builds = 0
+        self.builds = self.submitted = 0
         self.cap = UNLIMITED  # the user's, for all the processes together
         self.notes: list[str] = []
         self.folder = Path(tempfile.mkdtemp(prefix="trt-minimize-"))
@@ -57,8 +57,8 @@ class Pool(ABC):
     def fit(self, workers: int, budget: Memory = UNLIMITED) -> None:  # noqa: B027
         """Until the next `set_up`, run at most this many workers, and tasks whose needs add up to `budget`."""
 
-    def abandon(self) -> None:  # noqa: B027
-        """Drop every task that has not ended."""
+    def abandon(self, since: int = 0) -> None:  # noqa: B027
+        """Drop every task that has not ended, but for the first `since` that were submitted."""
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -160,6 +160,7 @@ class ProcessPool(Pool):
         self._most = self._limit = size  # slots from `_limit` on stand empty; it grows back to `_most`
         self._calm, self._calm_needed = 0, 1
         self._budget = UNLIMITED
+        self._crashes: set[str] = set()  # the messages of those that have repeated since the last `set_up`
         self._closed = False
         logs = [None if verbose else self.folder / f"worker-{number}.log" for number in range(size)]
         start = partial(Worker, self._launcher, threads=max(1, cores() // size))
@@ -172,6 +173,7 @@ class ProcessPool(Pool):
     ) -> Future[T | Outcome]:
         entry = Task(cloudpickle.dumps(task), timeout, _Interruptible(), need, timed_from)
         with self._changed:
+            entry.number, self.submitted = self.submitted, self.submitted + 1
             if self._closed:
                 entry.future.cancel()
             self._queue.append(entry)
@@ -182,7 +184,7 @@ class ProcessPool(Pool):
         with self._changed:
             self._set_up = SetUp(cloudpickle.dumps(task), timeout, isolation)
             self._most = self._limit = self.size
-            self._calm_needed, self._budget = 1, UNLIMITED
+            self._calm_needed, self._budget, self._crashes = 1, UNLIMITED, set()
             self._changed.notify_all()
 
     def fit(self, workers: int, budget: Memory = UNLIMITED) -> None:
@@ -192,14 +194,14 @@ class ProcessPool(Pool):
             self._most = self._limit = max(1, min(self.size, workers))
             self._changed.notify_all()
 
-    def abandon(self) -> None:
+    def abandon(self, since: int = 0) -> None:
         with self._changed:
             for task in self._running:
-                task.abandoned = True
-            for task in self._queue:
+                task.abandoned |= task.number >= since
+            for task in [each for each in self._queue if each.number >= since]:
+                self._queue.remove(task)
                 if not task.future.cancel():  # it is waiting for its second try
                     task.future.set_result(_ABANDONED)
-            self._queue.clear()
 
     def close(self) -> None:
         with self._changed:
@@ -261,7 +263,9 @@ class ProcessPool(Pool):
                 task.future.set_result(_ABANDONED)
                 return
             self.builds += reply.builds if isinstance(reply, Reply) else 1
-            if task.take(reply):
+            if not isinstance(reply, Reply) or reply.corrupted:
+                slot.set_up = SetUp()  # so its next worker gets ready before it takes a task that others could do
+            if task.take(reply, self._crashes):
                 self._queue.insert(0, task)
             elif task.crash and isinstance(reply, Reply):
                 self.notes.append(f"A crash did not repeat when its trial was tried again: {task.crash}")

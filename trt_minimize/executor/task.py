@@ -19,20 +19,24 @@ class Task:
     future: Future[Any] = field(default_factory=Future)
     need: Memory = NOTHING
     timed_from: Event | None = None
+    number: int = 0  # in the order of submission
     abandoned: bool = False
     alone: bool = False  # this try started when no other worker was allowed
     starved: bool = False  # an earlier try ran out of memory
     crash: str = ""  # how it crashed once, if that may have been its own doing
     _tries: int = 0  # from the first crash on
 
-    def take(self, reply: Reply | Outcome) -> bool:
+    def take(self, reply: Reply | Outcome, known: set[str]) -> bool:
         """Settle the future with `reply`, or return True to be tried again.
 
-        One crash may be an earlier task's doing, or a stranger's. Two are this task's.
+        One crash may be an earlier task's doing, or a stranger's. Two are this task's, and so is one of those
+        that are `known` to have come twice.
         """
         self._tries += bool(self._tries)
         if isinstance(reply, Outcome):
-            if reply.status is Status.CRASH and not self._tries:
+            if reply.message == self.crash and self._tries == 2:
+                known.add(self.crash)
+            if reply.status is Status.CRASH and not self._tries and reply.message not in known:
                 self._tries = 1
                 self.crash = "" if any(sign in reply.message for sign in _FROM_OUTSIDE) else reply.message
                 return True
