@@ -39,6 +39,7 @@ class Judge:
     ) -> None:
         self._program, self._plan, self._settings, self._hooks = program, plan, settings, hooks
         self._traits, self._alone = traits, alone
+        self._precise: tuple[object, Values] = None, {}  # the last run in float64, since calls are repeated
 
     def gaps(self, cut: Cut, each: Call, got: Values, reference: Values | None = None) -> dict[str, Gap]:
         """A gap for each of the cut's outputs that is in `got`. `reference` takes the place of recorded values.
@@ -97,7 +98,9 @@ class Judge:
         if "cancellation" in claimed and missed():
             most, with_fills = noise.most_cancellation(map(read, cut.graph.inputs))
             near = [name for name in missed() if (gaps[name].max_abs or math.inf) < 100 * with_fills]
-            precise = self.in_double(cut, read) if near else {}
+            if near and self._precise[0] != (cut.graph, each.values):
+                self._precise = (cut.graph, each.values), self.in_double(cut, read)
+            precise = self._precise[1]
             for name in near:
                 if level := min(noise.distance(expected[name], precise.get(name)), most):
                     nearest = noise.between(expected[name], precise[name], got[name])

@@ -41,8 +41,10 @@ class Engine:
     """
 
     def __init__(self, lowering: Lowering, cut: Cut, variant: Variant = PLAIN, constants: Reader | None = None) -> None:
-        self.cut = cut
         self._program = program = lowering.program
+        numbers = {name for name in cut.graph.inputs if program.values[cut.source(name)].number}
+        computed = tuple(name for name in cut.graph.outputs if name not in numbers)  # those are written into the graph
+        self.cut = cut = replace(cut, graph=replace(cut.graph, outputs=computed))
         self._variant, self._constants = variant, constants or program.reader(program.calls[0])
         self._backend = Eager() if variant.eager else lowering.backend
         self._cuda_graphs = None if variant.uncaptured or variant.eager else lowering.cuda_graphs

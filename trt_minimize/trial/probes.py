@@ -66,8 +66,15 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
     The results of the held nodes are that graph's inputs. PyTorch computes them from its outputs, and it runs again,
     until each has passed through all the held nodes before it. The outputs of every run are judged.
     """
+    return _verify(context, held, ())
+
+
+def _verify(context: Context, held: Collection[str], unfolded: Collection[str]) -> Outcome:
+    """A held node's constant is folded into the graph as it was recorded, unless it is among `unfolded`."""
     program = context.program
     cut = context.cut([name for name in program.nodes if name not in held and name not in program.helpers])
+    folded = tuple(name for name in cut.graph.constants if name not in unfolded)
+    cut = replace(cut, graph=replace(cut.graph, inputs=(*cut.graph.inputs, *unfolded), constants=folded))
     run = _Cuts(context, context.engine(cut), [context.cut(None)])
     reached = (node.name for node in cuts.downstream(program, cut.graph.outputs) if node.name in held)
     in_pytorch = cuts.nodes_to_run(program, {*reached, *program.helpers.intersection(program.graph.outputs)})
@@ -77,9 +84,12 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
 
     constants = program.reader(program.calls[0])
     constants = cache(constants) if program.nbytes(program.graph.constants) < _MOST_KEPT else constants
+    baked = [name for name in folded if name in results]
+    is_stale = False
     settled: dict[int, Values] = {}  # a repeated call starts where the last one ended, and so needs one run
 
     def hybrid(call: Call, recorded: Reader) -> Iterator[Values]:
+        nonlocal is_stale
         values, own = settled.pop(call.values, {}), cache(recorded)
         recorded = lambda name: (constants if name in program.constants else own)(name)  # noqa: E731
         settled.clear()
@@ -91,6 +101,7 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
                     raise Failed(Outcome(Status.MISMATCH, compare(recorded(name), value, Rule())))
             values = {**got, **context.carry_on(in_pytorch, results, preferring(got, recorded))}
             settled[call.values] = values
+            is_stale |= not all(compare(recorded(name), values[name], context.rule).ok for name in baked)
             judged = (name for name in context.judged if name in values or context.settings.metrics)
             yield {name: preferring(values, recorded)(name) for name in judged}
             if all(identical(values[name], read(name)) for name in fed):
@@ -98,8 +109,11 @@ def verify(context: Context, held: Collection[str]) -> Outcome:
 
     result = run.outcomes(hybrid)
     outcome, values = result if isinstance(result, Outcome) else result[0], map(program.values.get, held)
-    if outcome.status.right and context.is_whole_model and any(v and (v.number or v.data_dependent) for v in values):
-        # One graph is built again for each such value, which hides a fault that takes a second call to show.
+    # One graph is built again for each such value, which hides a fault that takes a second call to show.
+    is_rebuilt = any(value and (value.number or value.data_dependent) for value in values)
+    if outcome.status.right and is_stale:  # a lowered node has changed what a held one gives
+        return _verify(context, held, baked)
+    if outcome.status.right and context.is_whole_model and is_rebuilt:
         return in_place(context, frozenset(program.nodes).difference(held))
     return outcome
 
@@ -113,6 +127,7 @@ class _Cuts:
         self._scores = [Score(program.calls) for _ in parts]
         self._last: tuple[int, Values, list[dict[str, Gap]]] = -1, {}, []
         self._returned: deque[tuple[int, str, Tensor, Tensor]] = deque()  # a model output: as it is, and as it was
+        self._followed: set[int] = set()  # the values of the calls whose wrong results were followed to the outputs
         self._index = 0
 
     def outcomes(self, step: Callable[[Call, Reader], Iterator[Values]] | None = None) -> list[Outcome] | Outcome:
@@ -173,7 +188,9 @@ class _Cuts:
             all_gaps.append(gaps := known[at] if repeated else context.judge.gaps(part, call, shown))
             score.add(self._index, gaps.values())
             wrong = {name for name, gap in gaps.items() if not gap.ok}
-            if wrong and not (repeated or part.whole or (score.is_visible and len(self._parts) > 1)):
+            is_known = score.is_visible and (len(self._parts) > 1 or call.values in self._followed)
+            if wrong and not (repeated or part.whole or is_known):
+                self._followed.add(call.values)
                 wrong |= {copy for copy, original in part.copies.items() if original in wrong}
                 score.follow(_effect(context, call, {name: got[name] for name in wrong}))
         self._last = call.values, got, all_gaps
