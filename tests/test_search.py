@@ -316,6 +316,16 @@ def test_build_without_an_answer_convicts_nobody(silence):
     assert (blamed(found), is_complete(found)) == ([{1}], False)
 
 
+def test_wrong_result_that_makes_its_reader_raise_is_blamed():
+    unlike = Outcome(Status.ERROR, message="indices must be integers")
+
+    def bug(nodes):
+        return BROKEN if 1 in nodes else unlike if {5, 6} <= nodes else WRONG if 5 in nodes else RIGHT
+
+    found, _ = search(9, bug, families="abcdefghi")
+    assert blamed(found) == [{1}, {5}] and is_complete(found)
+
+
 def test_running_out_of_memory_is_no_try():
     oracle = Formula(9, any_of({frozenset([2, 3]): WRONG}))
     probe = oracle.probe
@@ -337,6 +347,25 @@ def test_build_error_keeps_its_signature_while_it_shrinks():
 
     found, _ = search(9, bug)
     assert [(each.nodes, each.outcome) for each in found.culprits] == [({2, 6}, real)]
+
+
+def test_error_whose_message_comes_and_goes_gets_no_extra_node():
+    class TwoMessages(Formula):
+        def probe(self, nodes, attempt=0):
+            message = "wrong size" if (len(nodes) > 2) != (attempt == 2) else "undefined operand"
+            return self.answer((nodes, attempt), Outcome(Status.ERROR, message=message) if {20, 21} <= nodes else RIGHT)
+
+    found, _ = search(40, None, oracle=TwoMessages(40, lambda _: RIGHT))
+    assert blamed(found) == [{20, 21}] and is_complete(found)
+
+
+def test_crash_is_first_sought_beside_the_wrong_nodes():
+    oracle = Formula(
+        900, lambda n: Outcome(Status.CRASH) if {597, 600, 602} <= n else WRONG if n & {90, 600} else RIGHT
+    )
+    found, _ = search(900, None, oracle=oracle)
+    assert {min(each.nodes): each.outcome.status for each in found.culprits} == {90: Status.MISMATCH, 600: Status.CRASH}
+    assert not any(100 < len(build[0]) < 800 for build in oracle.builds if isinstance(build[0], frozenset))
 
 
 def test_build_error_of_the_whole_model_needs_a_culprit_with_its_signature():

@@ -104,6 +104,11 @@ class Outcome:
         return self.status.broke or (self.status is Status.MISMATCH and self.effect.on_outputs)
 
     @property
+    def hides_outputs(self) -> bool:
+        """There are none, or they are NaN, so no other build can be seen to go wrong in the same way."""
+        return self.status.failed and not (self.gap and self.gap.relative_l2)
+
+    @property
     def signature(self) -> str:
         """Equal for two showings of one failure, whatever graph each was in."""
         return signature(self.status.value, self.message)

@@ -26,7 +26,10 @@ from trt_minimize.search.speculation import speculating
 
 
 class Search:
-    """One search, over the nodes in `scope`. Whatever ends it, `findings` says what its evidence shows."""
+    """One search, over the nodes in `scope`. Whatever ends it, `findings` says what its evidence shows.
+
+    `on_hidden` hears of culprits that are being verified, if their failure hides the model's outputs.
+    """
 
     def __init__(
         self,
@@ -35,10 +38,12 @@ class Search:
         scope: Sequence[int],
         progress: Progress,
         on_tried: Callable[[NodeSet, Outcome], None] = lambda *_: None,
+        on_hidden: Callable[[Findings], None] = lambda _: None,
     ) -> None:
         self.evidence = Evidence(topology)
         self._asker = Asker(oracle, self.evidence)
         self._scope, self._progress, self._on_tried = scope, progress, on_tried
+        self._on_hidden = on_hidden
         (self._whole,) = self._asker.start("whole")
 
     def findings(self) -> Findings:
@@ -133,6 +138,8 @@ class Search:
             if not self._asker.oracle.is_users_graph:
                 self._asker.start("reproduce", nodes_of(visible))
             start_necessity(visible, self._asker, nodes_of(visible))
+        if only_wrong and any(each.outcome.gap and each.outcome.gap.metric == "non_finite" for each in visible):
+            self._on_hidden(Findings(culprits=visible, held=nodes_of(visible)))
         for each in visible:
             self._asker.start("probe", each.witness)
         start_in_context(in_doubt(visible, self._asker), self._asker)
@@ -174,6 +181,8 @@ class Search:
         assert whole
         if whole.status is Status.TIMEOUT and findings_of(self.evidence).whole is None and search_on:
             self._add(find_cause(self._scope, NONE, whole, self._asker))
+        if self.evidence.explained and whole.status.failed:  # so the user's build says nothing of these suspects
+            self._asker.ask("verify", NONE)
         if search_on and whole.status.failed:
             self._scan_in_context()
             self._search_ahead(whole)
@@ -206,7 +215,13 @@ class Search:
             try_in_context(in_doubt(found.culprits, asker), asker)
             return False
         asker.start("verify", found.held)
+        if not found.unexplained and found.culprits:
+            start_necessity(found.culprits, asker, found.held)
+            if found.whole and found.whole.hides_outputs:
+                self._on_hidden(found)
         start_in_context(in_doubt(found.culprits, asker), asker)
+        if found.whole and found.whole.rate and not found.held and asker.ask("verify", NONE).status.right:
+            asker.repeat("verify", NONE)  # not every build may have the fault
         if asker.ask("verify", found.held).status is Status.MISMATCH and found.latent:
             asker.ask("verify", found.held | nodes_of(found.latent))  # harmless one by one, they may not be together
         if (now := findings_of(self.evidence)).matched:

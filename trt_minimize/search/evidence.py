@@ -58,6 +58,15 @@ class Evidence:
             return seen
         return replace(seen, status=Status.MISMATCH, gap=seen.gap.unexcused, effect=Effect())
 
+    def signatures(self, failure: Outcome) -> set[str]:
+        """Its own, and those of other builds of a graph that gave it. A compiler's error may differ each time."""
+        found = {failure.signature}
+        for tries in (each for each in self.answers.values() if len(each) > 1):
+            errors = {each.signature for each in tries.values() if each.status is Status.ERROR}
+            if failure.signature in errors:
+                found |= errors
+        return found
+
     def _as_seen(self, kind: Kind, nodes: NodeSet) -> Outcome | None:
         tries = self.answers.get((kind, nodes))
         return merge_tries([tries[attempt] for attempt in sorted(tries)]) if tries else None

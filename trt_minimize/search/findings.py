@@ -194,7 +194,7 @@ def _is_latent(suspect: Suspect, evidence: Evidence, matched: bool) -> bool:
 
 
 def _unexplained(evidence: Evidence, whole: Outcome, culprits: list[Suspect]) -> Outcome | None:
-    signatures = evidence.explained.union(each.outcome.signature for each in culprits)
+    signatures = evidence.explained.union(*(evidence.signatures(each.outcome) for each in culprits))
     if not whole.status.broke or whole.signature in signatures:
         return None
     rebuilt = evidence.outcome("verify", NONE)  # a backend's message may differ between the two forms of a graph
@@ -205,7 +205,9 @@ def _unexplained(evidence: Evidence, whole: Outcome, culprits: list[Suspect]) ->
 def _is_unproven(suspect: Suspect, needed: list[Suspect], evidence: Evidence, whole: Outcome) -> bool:
     """Whether the builds that were to test it in place gave no result, or broke for a reason that is not its own."""
     own = {whole.status, *(each.outcome.status for each in needed)} - {Status.ERROR}
-    said = {whole.signature, *(each.outcome.signature for each in needed)}
+    said = evidence.signatures(whole).union(*(evidence.signatures(each.outcome) for each in needed))
+    if together := evidence.outcome("probe", suspect.nodes | context(suspect, evidence)):
+        said.add(together.signature)  # its wrong result may break the node that reads it
 
     def is_silent(each: Outcome) -> bool:
         is_related = each.status in own or each.signature in said or suspect.outcome.status is each.status

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from trt_minimize.outcome import TRIES, Outcome, Status
 from trt_minimize.search.drift import find_drift, find_drift_by_rank
-from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.findings import standing
-from trt_minimize.search.problem import NONE, NodeSet
+from trt_minimize.search.problem import NONE, NodeSet, Topology
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 
 _MOST_THAT_HANG = 8  # nodes; a larger graph that times out may only be slow
+_SHORT, _MOST_LEADS = 16, 32
 _NAMED_RUNS = (8, 16, 32, 64, 128)
 
 
@@ -23,9 +24,9 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     ):
         return drift
     first = _failing(failure, asker, tries=1)
-    region = narrow(_near_named(nodes, failure, first, asker), first)
     if failure.status is Status.TIMEOUT:
-        return _hang(region, first, asker)
+        return _hang(narrow(nodes, first), first, asker)
+    region = _narrowed(_near_lead(nodes, failure, first, asker), nodes, first)
     if len(region) == len(nodes):  # nothing has shown yet that the failure repeats
         asker.start("probe", frozenset(nodes))
         if asker.ask("verify", held, tries=2).rate:
@@ -36,17 +37,36 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     region = region[: shortest_prefix(region, first)]
     if (witness := _shrunk(region, held, failure, first, asker)) is None:
         return _drift(nodes, held, failure, asker)
-    outcome = asker.repeat("probe", witness)  # one flaky node can look like several that need each other
-    return _flaky(sorted(witness), outcome, asker) if outcome.rate else _blame(witness, outcome, asker)
+    if asker.repeat("probe", witness).rate:  # one flaky node can look like several that need each other
+        return _repeating(drop_each(witness, _failing(failure, asker, TRIES)), asker)
+    witness = drop_each(witness, first)  # the repeats may have shown that the error has other messages too
+    return _blame(witness, asker.ask("probe", witness), asker)
 
 
-def _near_named(nodes: Sequence[int], failure: Outcome, first: First, asker: Asker) -> Sequence[int]:
-    """A run that ends with the nodes which the failure's message names, if one fails. Otherwise all the nodes."""
-    named = asker.topology.named_in(failure.message)
-    end = bisect.bisect_right(nodes, named[-1]) if named else 0
-    runs = [nodes[max(0, end - length) : end] for length in _NAMED_RUNS if end and 4 * length <= len(nodes)]
+def _narrowed(region: Sequence[int], nodes: Sequence[int], first: First) -> Sequence[int]:
+    """A short region is left as it is once it is known to fail, since a search for a length is then as quick."""
+    return narrow(region, first, _SHORT) if len(nodes) > _SHORT else narrow(region, first)
+
+
+def _near_lead(nodes: Sequence[int], failure: Outcome, first: First, asker: Asker) -> Sequence[int]:
+    """A few nodes that fail, where the failure's message or a wrong node suggests. Otherwise all the nodes."""
+    runs = [run for run in _leading_to_named(nodes, failure, asker.topology) if 0 < 4 * len(run) <= len(nodes)]
+    if failure.status is Status.CRASH and len(nodes) > _NAMED_RUNS[-1]:  # it has no message, and is dear to repeat
+        wrong = _wrong_alone(asker.evidence)
+        places = [at for at, node in enumerate(nodes) if node in wrong]
+        runs += (nodes[max(0, at - _SHORT // 2) : at + _SHORT // 2] for at in places[:_MOST_LEADS])
     at = first([frozenset(run) for run in runs])
     return nodes if at is None else runs[at]
+
+
+def _leading_to_named(nodes: Sequence[int], failure: Outcome, topology: Topology) -> list[Sequence[int]]:
+    """What the last node that the message names depends on, and then what runs just before it."""
+    if not (named := topology.named_in(failure.message)):
+        return []
+    before = nodes[: bisect.bisect_right(nodes, named[-1])]
+    scope = set(before)
+    upstream = [node for node in topology.ancestors(named[-1]) if node in scope]
+    return [*(sorted(upstream[:n]) for n in _NAMED_RUNS[:2]), *(before[-n:] for n in _NAMED_RUNS[1:])]
 
 
 def start_finding_cause(nodes: Sequence[int], asker: Asker) -> None:
@@ -58,7 +78,7 @@ def start_finding_cause(nodes: Sequence[int], asker: Asker) -> None:
             asker.start("verify", NONE)  # the slowest of them
         return at
 
-    region = narrow(nodes, first)
+    region = _narrowed(nodes, nodes, first)
     if len(region) < len(nodes):
         witness = _shrunk(region[: shortest_prefix(region, first)], NONE, failure, first, asker)
         if witness:
@@ -84,7 +104,8 @@ def _failing(failure: Outcome, asker: Asker, tries: int) -> First:
     """Finds the first set of nodes that fails with the same signature, in a way that the model's user would see."""
 
     def first(sets: Sequence[NodeSet]) -> int | None:
-        at = asker.first("probe", sets, lambda each: each.visible and each.signature == failure.signature, tries)
+        signatures = asker.evidence.signatures(failure)
+        at = asker.first("probe", sets, lambda each: each.visible and each.signature in signatures, tries)
         if at is not None:
             asker.evidence.region = sets[at]
         return at
@@ -98,6 +119,8 @@ def _blame(witness: NodeSet, outcome: Outcome, asker: Asker) -> Suspect:
     nodes = witness
     if leads := witness & asker.topology.leads:
         nodes = leads
+    elif outcome.status.broke and (wrong := witness & _wrong_alone(evidence)):
+        nodes = frozenset([min(wrong)])  # the others reject its result
     elif outcome.status.broke:  # without such a node, the same fault may give a wrong result instead
         nodes = drop_each(witness, _failing(Outcome(Status.MISMATCH), asker, tries=1))
     elif untried := {n for n in witness if n in evidence.scanned and not evidence.scanned[n].status.right}:
@@ -108,6 +131,10 @@ def _blame(witness: NodeSet, outcome: Outcome, asker: Asker) -> Suspect:
     }
     nodes = nodes - unproven or nodes
     return Suspect(nodes, outcome, "interaction", witness - nodes)
+
+
+def _wrong_alone(evidence: Evidence) -> NodeSet:
+    return nodes_of(each for each in standing(evidence) if each.source == "scan" and not each.outcome.status.broke)
 
 
 def _hang(region: Sequence[int], first: First, asker: Asker) -> Suspect | None:
@@ -128,7 +155,10 @@ def _flaky(nodes: Sequence[int], failure: Outcome, asker: Asker) -> Suspect | No
     region = narrow(nodes, first)
     if first([frozenset(region)]) is None:
         return None
-    witness = _witness(region, first, asker)
+    return _repeating(_witness(region, first, asker), asker)
+
+
+def _repeating(witness: NodeSet, asker: Asker) -> Suspect | None:
     again = asker.ask("probe", witness, 2 * TRIES)
     repeats = again.status.failed and (again.rate is None or again.rate[0] > 1)
     return Suspect(witness, again, "interaction") if repeats else None

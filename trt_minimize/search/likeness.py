@@ -30,7 +30,7 @@ def check_likeness(found: Findings, asker: Asker) -> None:
 def start_reproducing(suspects: Sequence[Suspect], asker: Asker) -> list[tuple[Kind, NodeSet]]:
     """Start the trials that can verify these suspects with no whole build, if there are such, and return them."""
     held = nodes_of(suspects)
-    if not (held and asker.oracle.allows_reproduction) or any(s.drift or s.outcome.status.broke for s in suspects):
+    if not (held and asker.oracle.allows_reproduction) or any(map(_does_not_repeat, suspects)):
         return []
     if any(s.outcome.gap and s.outcome.gap.metric == "non_finite" for s in suspects):  # all NaN looks alike
         asker.start("verify", held)
@@ -42,3 +42,8 @@ def start_reproducing(suspects: Sequence[Suspect], asker: Asker) -> list[tuple[K
     for trial in trials:
         asker.start(*trial)
     return trials
+
+
+def _does_not_repeat(suspect: Suspect) -> bool:
+    """Whether it gives no wrong outputs that another build would give too."""
+    return suspect.drift or suspect.outcome.status.broke or suspect.outcome.rate is not None

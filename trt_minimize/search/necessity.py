@@ -61,13 +61,15 @@ def check_necessity(found: Findings, asker: Asker) -> None:
 
     A build that matches may be luck. It is repeated if a suspect that it lowered does not fail on every build alone.
     """
-    suspects = [*found.culprits, *found.obstacles]
+    suspects = [*found.culprits, *found.obstacles, *found.undecided]
     suspects.sort(key=lambda each: each.outcome.gap.severity if each.outcome.gap else (True, 0.0))
     try_in_context(in_doubt(suspects, asker), asker)
     needless: list[Suspect] = []
     for group in start_necessity(suspects, asker, found.held):
         rest = found.held - nodes_of(group)
-        if asker.ask("verify", rest).status.right:
+        if (outcome := asker.ask("verify", rest)).status.broke:  # small builds show whether that error is theirs
+            try_in_context(group, asker)
+        elif outcome.status.right:
             tries = TRIES if is_flaky(group, asker) else 1
             needless += group if asker.ask("verify", rest, tries).status.right else []
     if needless:

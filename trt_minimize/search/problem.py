@@ -31,6 +31,13 @@ class Topology:
         inside = [at for at, (module, _) in enumerate(self.labels) if module in modules]
         return inside or [at for at, (_, name) in enumerate(self.labels) if name in names]
 
+    def ancestors(self, node: int) -> list[int]:
+        """The node, and then those that its value depends on, the nearest first."""
+        found, ring = {node: None}, {node}
+        while ring := {producer for each in ring for producer in self.producers[each]} - found.keys():
+            found |= dict.fromkeys(sorted(ring, reverse=True))
+        return list(found)
+
     def neighbours(self, nodes: NodeSet) -> NodeSet:
         consumers = (node for node, producers in enumerate(self.producers) if not nodes.isdisjoint(producers))
         return frozenset(consumers).union(*(self.producers[node] for node in nodes)) - nodes

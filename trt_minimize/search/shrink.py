@@ -8,18 +8,18 @@ from trt_minimize.search.problem import NodeSet, Topology
 First = Callable[[Sequence[NodeSet]], int | None]  # the index of the first set that has the property
 
 _WINDOWS = 4  # a window is this fraction of the range, and overlaps the next by half
-_PROBES = 4  # asked at once in a search for a length
+_PROBES = 7  # asked at once in a search for a length
 _STEPS = 6  # in each batch of a search through a ranking
-_NEAR = (0, 1, 2, 4, 8)
-_MANY_NEEDED, _FEW_LEFT = 3, 12
+_NEAR = (0, 1, 2, 4, 8, 16)
+_FEW_LEFT = 16
 
 
-def narrow(nodes: Sequence[int], first: First) -> Sequence[int]:
+def narrow(nodes: Sequence[int], first: First, until: int = _WINDOWS) -> Sequence[int]:
     """Close in on a short run of `nodes` that has the property, or return them all if no quarter has it.
 
     Small graphs build fastest, and nodes that fail together are usually close. 7 trials for each factor of 4.
     """
-    while len(nodes) > _WINDOWS:
+    while len(nodes) > until:
         width = max(math.ceil(len(nodes) / _WINDOWS), _WINDOWS)
         starts = [*range(0, len(nodes) - width, math.ceil(width / 2)), len(nodes) - width]
         if (at := first([frozenset(nodes[start : start + width]) for start in starts])) is None:
@@ -31,7 +31,7 @@ def narrow(nodes: Sequence[int], first: First) -> Sequence[int]:
 def shortest_prefix(nodes: Sequence[int], first: First, given: NodeSet = frozenset(), near: bool = False) -> int:
     """The least n for which `given` and `nodes[:n]` have the property, which `given` and all of `nodes` have.
 
-    With `near`, n is likely small and may be 0; otherwise it is at least 1. 4 trials for each factor of 5.
+    With `near`, n is likely small and may be 0; otherwise it is at least 1. 7 trials for each factor of 8.
     """
     lacks, has = (-1 if near else 0), len(nodes)
     lengths = [n for n in _NEAR if n < has] if near else []
@@ -70,20 +70,29 @@ def shrink(nodes: Sequence[int], first: First, topology: Topology | None = None)
     """Drop nodes until none can go without losing the property. The last of `nodes` is known to be needed.
 
     Each round finds one more needed node, by a search for a length, among the nodes nearest to those it has.
-    Once many are needed and few are left, most of those are needed too, so one batch tries leaving out each.
+    Once few are left, one batch tries leaving out each, which mostly shows all that are needed.
     Invariant: `needed` and `rest` together have the property, and `rest` gets shorter.
     """
     needed, rest = frozenset(nodes[-1:]), list(nodes[:-1])
     while rest:
+        if topology and len(rest) <= (_FEW_LEFT if len(needed) > 1 else _PROBES):
+            needed |= _indispensable(rest, needed, first)
+            if not (rest := [node for node in rest if node not in needed]) or first([needed]) is not None:
+                break
         rest = _nearest_first(rest, needed, topology) if topology else rest[::-1]
         rest = rest[: shortest_prefix(rest, first, needed, near=True)]
         needed |= frozenset(rest[-1:])
         rest = sorted(rest[:-1])
-        if topology and len(needed) >= _MANY_NEEDED and 0 < len(rest) <= _FEW_LEFT:
-            rest = _nearest_first(rest, needed, topology)
-            at = first([needed.union(rest) - {node} for node in rest])
-            needed, rest = needed.union(rest[:at]), [] if at is None else sorted(rest[at + 1 :])
     return drop_each(needed, first)  # a compiler is not monotone: what a larger graph needed, this one may not
+
+
+def _indispensable(nodes: Sequence[int], given: NodeSet, first: First) -> NodeSet:
+    """Those of `nodes` without which `given` and the others lose the property."""
+    everything, spare, start = given.union(nodes), set(), 0
+    while (at := first([everything - {node} for node in nodes[start:]])) is not None:
+        spare.add(nodes[start + at])
+        start += at + 1
+    return frozenset(nodes) - spare
 
 
 def drop_each(nodes: NodeSet, first: First) -> NodeSet:

@@ -18,7 +18,7 @@ class _Overtaken(Exception):
 def speculating(asker: Asker, whole: Future[Outcome]) -> Iterator[Asker]:
     """An asker whose evidence is thrown away, so that timing changes no answer. Its builds are there for the real pass.
 
-    The block ends when the verdict comes, unless that is a mismatch and the pass has already seen some nodes fail.
+    The block ends when the verdict comes, unless that is a steady mismatch and the pass has seen some nodes fail.
     """
     with suppress(_Overtaken):
         yield _Speculator(asker, whole)
@@ -40,5 +40,8 @@ class _Speculator(Asker):
         return answer.result()
 
     def _check(self) -> None:
-        if not (self._whole.running() or (self.evidence.region and self._whole.result().status is Status.MISMATCH)):
+        if self._whole.running():
+            return
+        verdict = self._whole.result() if self.evidence.region else None
+        if not (verdict and verdict.status is Status.MISMATCH and not verdict.rate):
             raise _Overtaken
