@@ -233,3 +233,13 @@ def quantized_kernels(gm, example_inputs, options=None):
             return quantize(x * (1 + 2e-7), amax, *rest)
 
     return Kernels(gm).run
+
+
+def takes_only_tensors(gm, example_inputs, options=None):
+    """For torch.compile. Planted: `compiler`, which also refuses an integer that is no size of a tensor."""
+    if any(isinstance(x, torch.SymInt) for x in example_inputs):
+        raise RuntimeError("planted: an input is no tensor")
+    return compiler(gm, example_inputs, options)
+
+
+torch._dynamo.register_backend(takes_only_tensors, name="planted_tensors_only")

@@ -255,7 +255,8 @@ def test_memory_format_reaches_the_workers_from_any_script():
         "class Model(torch.nn.Module):\n"
         "    def forward(self, x):\n"
         "        return x.t().clone(memory_format=torch.contiguous_format).sin()\n"
-        "print(trt_minimize.TensorRTMinimizer(Model(), torch.randn(4, 8), backend='eager', jobs=1).report().verdict)\n"
+        "hunt = trt_minimize.TensorRTMinimizer(Model(), torch.randn(4, 8), lower_fn=lambda gm, *_: gm, jobs=1)\n"
+        "print(hunt.report().verdict)\n"
     )
     done = run_script("script.py", env=ENVIRONMENT)
     assert done.stdout == "pass\n", done.stderr

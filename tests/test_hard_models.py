@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torch.export import Dim
 
 import trt_minimize
 from planted import BUILD, RUN, reversed_ties
-from support import chain, hunt, planted, run, save
+from support import Net, chain, hunt, planted, run, save
+from trt_minimize.backends.base import Lowered
 from trt_minimize.backends.generic import PlugIn
 
 ORT = "--backend", "onnxruntime"
@@ -39,7 +41,7 @@ def test_rare_fault_is_measured_and_then_searched_with_enough_calls():
 def test_race_that_synchronizing_removes_blames_no_node(monkeypatch):
     def opened(self, settings, _init=PlugIn.__init__):
         _init(self, settings)
-        self.traits = replace(self.traits, synchronized=("synchronized", True))
+        self.traits = replace(self.traits, for_races=[("synchronized", True)])
 
     monkeypatch.setattr(PlugIn, "__init__", opened)
     result = hunt(chain, "--backend", "test_hard_models:racing", "--fix").found([])
@@ -163,6 +165,85 @@ def test_model_in_several_graphs_gets_one_verified_fix():
     result = run("model.py:build", *flags)
     assert result.report["fix"]["verified"] and "keep tanh" in result.out, result.out
     torch.testing.assert_close(trt_minimize.apply_fix(model, None, result.report)(x), model(x))
+
+
+class Repeating(nn.Module):
+    """Each layer has the same graph, which takes an integer that varies, and returns it."""
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.rand(8))
+
+        def forward(self, x, step):
+            x = (x * self.scale + step).tanh()
+            return (x if x.sum() > -1e9 else -x) / step
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(self.Layer() for _ in range(4))
+
+    def forward(self, x):
+        for step, layer in enumerate(self.layers, 2):
+            x = layer(x, step)
+        return x
+
+
+def repeating():
+    torch.manual_seed(0)
+    return Repeating().eval(), torch.randn(4, 8)
+
+
+def test_graphs_that_fail_alike_are_searched_once_and_behind_their_integer():
+    faults = "faults=[{'at': 'tanh', 'how': 'raise'}]"
+    flags = "--backend", "planted_tensors_only", "--import", "planted", "--option", faults, "--fix"
+    report = (result := run("test_hard_models:repeating", *flags)).report
+    assert {name for names in result.names() for name in names} == {"x"} and "integer" in result.field("stage")
+    assert report["complete"] and "matches with the same nodes in PyTorch" in result.out, result.out
+    model, x = repeating()
+    torch.testing.assert_close(trt_minimize.apply_fix(model, None, report)(x), model(x))
+
+
+class TwoNames(nn.Module):
+    """Export takes its counter for a buffer and for a constant, and torch cannot functionalize a write to that."""
+
+    def __init__(self):
+        super().__init__()
+        self.state = SimpleNamespace(seen=torch.zeros(4, 8))
+        self.register_buffer("seen", self.state.seen, persistent=False)
+
+    def forward(self, x):
+        return self.state.seen.copy_(x).sin()
+
+
+def two_names():
+    return TwoNames().eval(), torch.randn(4, 8)
+
+
+def decomposing(backend, case, *_):
+    """It begins a build as a backend that takes an export does."""
+    return Lowered(case.load_program().run_decompositions({}).module())
+
+
+def test_error_of_torchs_functionalization_blames_no_node(monkeypatch):
+    monkeypatch.setattr("trt_minimize.backends.generic.Function.build", decomposing)
+    report = run("test_hard_models:two_names", "--fix").found([], kind="build_error").report
+    assert report["culprits"][0]["stage"] == "functionalization"
+    model, x = two_names()
+    torch.testing.assert_close(trt_minimize.apply_fix(model, x, report)(x), x.sin())
+
+
+def test_node_is_searched_behind_an_error_of_torchs_functionalization(monkeypatch):
+    monkeypatch.setattr("trt_minimize.backends.generic.Function.build", decomposing)
+    flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'sin', 'how': 'raise'}]"
+    result = run("test_hard_models:two_names", *flags, "--fix").found("sin", [], kind="build_error")
+    assert result.report["fix"]["verified"]
+
+
+def test_wrong_constant_is_followed_through_a_held_one():
+    """Held alone, `tanh` would seem to mend the model if `neg` ran on its recorded input."""
+    model = Net(lambda m, x: x * m.weight.sin().tanh().neg().exp(), weight=nn.Parameter(torch.rand(8) + 0.5))
+    hunt(model, *planted({"at": "sin", "with": ["exp"]}, "tanh")).found(["sin", "exp"], "tanh")
 
 
 def test_graph_that_fails_once_is_no_pass(monkeypatch):

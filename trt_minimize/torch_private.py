@@ -141,14 +141,19 @@ def compile_always(module: Any, varying: Collection[str] = (), **arguments: Any)
     The integer arguments named in `varying` are dynamic from the first call on.
     """
     compiled, config = torch.compile(module, **arguments), _find("torch._dynamo", "config")
-    sources = ",".join(f"L[{name!r}]" for name in varying)
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        sources = "" if config.specialize_int else ",".join(f"L[{name!r}]" for name in varying)
         limits = config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
         with limits, torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
             return compiled(*args, **kwargs)
 
     return run
+
+
+def specializing_integers(run: Callable[..., Any]) -> Callable[..., Any]:
+    """In each call of the result, dynamo builds anew for each value of an integer argument."""
+    return _find("torch._dynamo", "config").patch(specialize_int=True)(run)  # type: ignore[no-any-return]
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from trt_minimize.graph.shapes import sizes
 from trt_minimize.report.model import Departure, OnnxNode, Stage
 from trt_minimize.settings import RULES
 
+SYNCHRONIZED = "synchronize streams"  # an option of ours: wait for the GPU before and after each engine
 IsRight = Callable[[Callable[..., Any]], bool]  # it calls a model, and raises what that raises
 
 
@@ -104,7 +105,7 @@ class Traits:
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     fp32_option: str | None = None  # the option that lists patterns of modules which its autocast leaves alone
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
-    synchronized: tuple[str, Any] | None = None  # the option that waits for the GPU before and after each engine
+    for_races: tuple[tuple[str, Any], ...] = ()  # options that may cure a fault which only some calls show
     defaults: tuple[tuple[str, Any], ...] = ()  # of the options that the user has changed
 
 

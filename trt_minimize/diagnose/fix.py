@@ -23,7 +23,7 @@ from trt_minimize.graph.functional import decompositions
 from trt_minimize.graph.ir import GETITEM, op_name
 from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Call, Program
-from trt_minimize.outcome import Status
+from trt_minimize.outcome import TRIES, Status, merge_tries
 from trt_minimize.report.model import Changes, Fix, error_of
 from trt_minimize.report.wording import folded, in_one_line, modules_in_words, plural, short_op
 from trt_minimize.runtime.hybrid import variant_of
@@ -48,6 +48,7 @@ def find_fix(inquiry: Inquiry) -> Fix:
         return Fix(False, no_remedy(fault.entry.nodes[0].name), Changes())
     # What the last resort costs. Excluding an op by name must not cost more.
     most = {*report.coverage.in_pytorch, *(node.aten_name for each in report.culprits for node in each.nodes)}
+    ladders = ladders or [[Changes(original=True)]]  # no node is at fault, and our own copy of the graph is right
     rungs = max(map(len, ladders))
     for rung in range(rungs):
         changes, oracle = _merged([ladder[min(rung, len(ladder) - 1)] for ladder in ladders]), first.oracle
@@ -130,11 +131,16 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
             candidates.append(Changes(decompose=ops))
         if is_narrow:
             candidates.append(Changes(fp32_nodes=program.listed(in_fp32(program, oracle.names(fault.nodes)))))
-        answers = [oracle.probe(first.witness, variant=variant_of(program, each)) for each in candidates]
+        tries = 1
+        if first.outcome.rate:  # any change would cure it in some build
+            candidates, tries = [Changes(options={name: value}) for name, value in inquiry.traits.for_races], 2 * TRIES
+        variants = [variant_of(program, each) for each in candidates]
+        answers = [[oracle.probe(first.witness, at, variant) for at in range(tries)] for variant in variants]
         option = inquiry.traits.exclusion_option
         seen = option and oracle.submit(_ops_after_rewrites, oracle.names(first.nodes), fault.call)
         for changes, answer in zip(candidates, answers, strict=True):
-            if answer.result().status is Status.MATCH and answer.result().left <= first.outcome.left:
+            outcome = merge_tries([each.result() for each in answer])
+            if outcome.status is Status.MATCH and outcome.left <= first.outcome.left:
                 yield changes
         if option and seen and isinstance(excluded := seen.result(), list) and excluded:
             changes = Changes(options={option: excluded})
@@ -183,6 +189,7 @@ def _merged(remedies: Sequence[Changes]) -> Changes:
         merged.pytorch_nodes += remedy.pytorch_nodes
         merged.original_nodes += remedy.original_nodes
         merged.functional |= remedy.functional
+        merged.original |= remedy.original
     return merged
 
 
@@ -194,6 +201,8 @@ def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
         layers = (path.rpartition(".")[0] for path in modules_of(program, changes.unquantized_nodes))
         listed = in_one_line(layers) or ", ".join(changes.unquantized_nodes)
         parts.append(f"leave {listed} unquantized")
+    if changes.original:
+        parts.append("compile a copy of the exported graph that holds each tensor once")
     if changes.functional:
         stages = {culprit.stage for culprit in inquiry.report.culprits}
         parts.append("compile the model in functional form")

@@ -58,6 +58,7 @@ class Case:
     saved: SavedModel = SavedModel()
     output_layout: str = ""  # the pytree of its outputs as JSON, if that can be written
     part: bool = False  # one graph of a larger program, which may well give only zeros
+    specialized: bool = False  # each value of an integer argument gets a build of its own
 
     @property
     def output_modules(self) -> list[str]:

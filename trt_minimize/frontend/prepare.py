@@ -56,6 +56,7 @@ class Prepared:
     quantization: Quantization | None = None
     reference: torch.dtype | None = None  # of the weights with which PyTorch ran it
     user_nodes: tuple[str, ...] = ()
+    functionalization_error: str = ""
     axes: tuple[Axis, ...] = ()
     resized: Mapping[str, Point] = field(default_factory=dict)  # the samples that were made from `settings.sizes`
 
@@ -122,7 +123,8 @@ def prepare(
         notes.append(f"No --metric says how much loss is too much, so {said} was used.")
     settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *_op_modules(own, subject)))))
     on_case(case, settings)
-    model, problem = functionalized()
+    model, refusal = functionalized()
+    problem = refusal and f"torch cannot bring the model to functional form: {refusal}"
 
     def inputs_of(call: Call) -> dict[str, Any]:
         return {name: x for name, x in case.named(case.arguments(call)).items() if name in own.graph.inputs}
@@ -160,6 +162,7 @@ def prepare(
         quantization=quantization,
         reference=torch.float32 if subject.given else subject.dtype,
         user_nodes=tuple(calls_of(subject.graph)),
+        functionalization_error=refusal,
         axes=symbols.axes(),
         resized={k: at for k, at in _named(settings, symbols, case).items() if any(k == c.sample for c in case.calls)},
     )
@@ -220,7 +223,7 @@ def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, s
     except (InputError, Inconclusive):
         raise
     except Exception as error:
-        return None, f"torch cannot bring the model to functional form: {summarize(error, 200)}"
+        return None, summarize(error, 200)
 
 
 def _with_narrow_masks(model: Capture, settings: Settings) -> list[Capture]:

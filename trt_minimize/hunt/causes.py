@@ -1,14 +1,15 @@
-"""Failures of the user's build for which no node is to blame: a compile option, or the way in which engines are run."""
+"""Failures of the user's build for which no node is to blame, such as an option, or how engines are run."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trt_minimize.backends.base import SYNCHRONIZED
 from trt_minimize.graph.program import Call
 from trt_minimize.hunt.loading import Loaded
 from trt_minimize.hunt.steps import culprit_at
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.outcome import Outcome, Status, signature
 from trt_minimize.report.model import Changes, Culprit, Fix, error_of
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial import direct
@@ -19,6 +20,8 @@ MANY_OPS = 3  # if so many kinds of node break the build, the user's options are
 _CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
 _ENOUGH = 7  # failures, beside which a run without any is luck in under one case of a hundred
 _RAN = Status.MATCH, Status.MISMATCH
+_SPECIALIZING = "torch._dynamo.config.specialize_int = True"
+_CALMER = 4  # times, by which a race may be rarer in a trial than it was when it was measured
 _MISSED = 0.01  # the chance that a trial of the search may have of missing the fault
 
 
@@ -48,13 +51,40 @@ def option_at_fault(ready: Loaded, failure: Outcome, ops: Sequence[str]) -> Caus
     return Cause(culprit, _fix(ready, words, dict(resets), failure, build(Variant(resets)).result()))
 
 
+def integer_at_fault(ready: Loaded) -> tuple[Cause, Loaded] | None:
+    """`torch.compile` makes an input of an integer argument that varies, and a backend may take only tensors.
+
+    The hunt goes on with fixed integers, since that error hides every other fault.
+    """
+    if not ready.prepared.case.varying_integers() or (failure := ready.whole.result()).status is not Status.ERROR:
+        return None
+    after = (specialized := _with_case(ready, specialized=True)).whole.result()
+    if after.status is Status.UNKNOWN or after.signature == failure.signature:
+        return None
+    said = f"This error goes away when each value of the integer gets a build of its own. Set {_SPECIALIZING}."
+    fix = _fix(ready, f"set {_SPECIALIZING}", {}, failure, after) if after.status.right else None
+    return Cause(culprit_at("integer", said, failure), fix and replace(fix, recipe=_SPECIALIZING)), specialized
+
+
+def functionalization_at_fault(ready: Loaded) -> Cause | None:
+    """A backend that takes an export begins with torch's functionalization, which has then failed here too."""
+    if not (error := ready.prepared.functionalization_error):
+        return None
+    if (failure := ready.whole.result()).signature != signature(Status.ERROR.value, error):
+        return None
+    said = "ExportedProgram.run_decompositions raises the same error with no backend. It can when the model writes to "
+    return Cause(culprit_at("functionalization", f"{said}a tensor that it holds under two names.", failure), None)
+
+
 class Intermittent:
     """A build that gives wrong and right results for the same inputs. It is called until its rate is known."""
 
     def __init__(self, ready: Loaded, failure: Outcome) -> None:
         self._ready, self._failure, self._call = ready, failure, ready.prepared.case.calls[failure.calls[0]]
         for self._count in _CALLS:
-            self._plain = self._repeated(PLAIN).result()
+            plain = self._repeated(PLAIN)
+            self._answers = {each: self._repeated(Variant((each,))) for each in ready.traits.for_races}
+            self._plain = plain.result()
             self._wrong = len(self._plain.calls) * (self._plain.status is Status.MISMATCH)
             if self._wrong >= _ENOUGH or self._plain.status not in _RAN:
                 break
@@ -69,13 +99,11 @@ class Intermittent:
         """One in the way that engines are run, or else a note on what was measured."""
         if self._plain.status not in _RAN:
             return f"Its rate could not be measured, since a new build gave no result: {self._plain.message}"
-        traits = self._ready.traits
-        remedies = [each for each in (traits.other_runtime, traits.synchronized) if each and self._wrong >= _ENOUGH]
-        answers = {each: self._repeated(Variant((each,))) for each in remedies}
+        answers = self._answers if self._wrong >= _ENOUGH else {}
         said, fix = [f"A new build was wrong in {self._wrong} of {self._count} calls with the same inputs."], None
         is_cured = False
         for (name, value), answer in answers.items():
-            words = "the streams synchronized" if (name, value) == traits.synchronized else f"{name}={value!r}"
+            words = "the streams synchronized" if name == SYNCHRONIZED else f"{name}={value!r}"
             if (outcome := answer.result()).status in _RAN:
                 said.append(f"With {words}, it was wrong in {len(outcome.calls) or 'none'}.")
             if outcome.status is Status.MATCH:  # on that one sample
@@ -91,22 +119,21 @@ class Intermittent:
         """The hunt with so many more calls in every trial that the fault is all but sure to show."""
         if not self._wrong:
             return None
-        share = min(self._wrong / self._count, 0.5)
+        share = min(self._wrong / self._count, 0.5) / _CALMER
         calls = self._more(min(math.ceil(math.log(_MISSED) / math.log(1 - share)), self._count))
-        return _with_calls(self._ready, (*self._ready.prepared.case.calls, *calls))
+        return _with_case(self._ready, calls=(*self._ready.prepared.case.calls, *calls))
 
     def _more(self, count: int) -> tuple[Call, ...]:
         return (replace(self._call, fresh=False),) * count
 
     def _repeated(self, variant: Variant) -> Any:
-        return _with_calls(self._ready, self._more(self._count)).runner.submit(direct.whole, variant)
+        return _with_case(self._ready, calls=self._more(self._count)).runner.submit(direct.whole, variant)
 
 
-def _with_calls(ready: Loaded, calls: tuple[Call, ...]) -> Loaded:
-    context, prepared = ready.runner.context, ready.prepared
-    programs = {each: replace(each, calls=calls) for each in {context.searched, prepared.functional} if each}
+def _with_case(ready: Loaded, **changes: Any) -> Loaded:
+    context, prepared, case = ready.runner.context, ready.prepared, replace(ready.prepared.case, **changes)
+    programs = {each: replace(each, calls=case.calls) for each in {context.searched, prepared.functional} if each}
     same: Any = programs.get
-    case = replace(context.case, calls=calls)
     context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
     prepared = replace(prepared, case=case, functional=same(prepared.functional))
     return replace(ready, prepared=prepared, runner=Runner(context, ready.runner.pool, ready.runner.log))

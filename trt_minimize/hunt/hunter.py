@@ -1,8 +1,8 @@
 """Choosing the kind of a hunt: of one exported model, of a task on data, or of the graphs of `torch.compile`."""
 
-import itertools
 import math
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend.reference import LEAST_CALLS
 from trt_minimize.frontend.subject import Given, NotExportable
+from trt_minimize.hunt.graphs import hunt_side_by_side
 from trt_minimize.hunt.loading import OnData, Resources
 from trt_minimize.hunt.observed import Observation
 from trt_minimize.hunt.single import hunt_one
@@ -23,8 +24,8 @@ from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
 from trt_minimize.outcome import Observed
-from trt_minimize.report.merge import NOTHING_LOWERED, as_one
-from trt_minimize.report.model import Fix, Report, Suite
+from trt_minimize.report.merge import as_one
+from trt_minimize.report.model import Fix, Report, Stats, Suite
 from trt_minimize.settings import MAX_CALLS, Settings, stored
 from trt_minimize.task.evaluation import Unrepeatable
 
@@ -32,6 +33,7 @@ from trt_minimize.task.evaluation import Unrepeatable
 @dataclass(frozen=True)
 class Hunter(Resources):
     def hunt(self, model: Any, inputs: Any, settings: Settings, observed: Observed | None = None) -> Report:
+        started, builds = time.monotonic(), self.pool.builds
         try:
             return hunt_one(model, inputs, settings, self, observed)
         except NotExportable as refusal:
@@ -47,6 +49,7 @@ class Hunter(Resources):
                     return self.hunt(model, inputs, replace(settings, holdout=0))
                 report = Report(settings=stored(settings), message=str(reason))
         report.model = str(model) if isinstance(model, str | Path) else type(model).__name__
+        report.stats = Stats(self.pool.builds - builds, round(time.monotonic() - started, 2), self.pool.size)
         return report
 
     def _unexported(self, refusal: NotExportable, settings: Settings) -> Report:
@@ -63,7 +66,8 @@ class Hunter(Resources):
         report = as_one(graphs := self._by_graph(call, of_graphs, names, scan=False), names)
         if settings.fix and any(each.nodes for each in report.culprits):
             report = as_one(graphs, names, self._fix_across_graphs(refusal, of_graphs, graphs))
-        report.notes += ["--sweep tried no other size, since the model has no declared range."] * settings.sweep
+        if settings.sweep:
+            report.notes.append("--sweep tried no other size, since the model has no declared range.")
         reason = str(refusal).partition("\n")[0]
         report.notes.insert(0, f"It was hunted as torch.compile splits it, graph by graph, because {reason}")
         return replace(report, settings=stored(settings))
@@ -73,12 +77,10 @@ class Hunter(Resources):
         samples = refusal.samples * math.ceil(LEAST_CALLS / len(refusal.samples))
         given = Given(refusal.module, samples, [], refusal.code, None, [])
         try:
-            whole = hunt_task(given, replace(settings, holdout=0), self, lambda *_: found)
+            fix = hunt_task(given, replace(settings, holdout=0), self, found).fix
         except (InputError, Unrepeatable):
             return None
-        if not (whole.fix and whole.fix.verified and len(whole.culprits) >= len(as_one(found).culprits)):
-            return None
-        return replace(whole.fix, samples_searched=len(refusal.samples))
+        return replace(fix, samples_searched=len(refusal.samples)) if fix else None
 
     def _by_graph(
         self, call: Callable[[], Any], settings: Settings, samples: Sequence[str] = (), scan: bool = True
@@ -95,19 +97,10 @@ class Hunter(Resources):
             call()
         findings = Observation(journal)
         plans = [_as_asked(plan, settings) for plan in map(findings.plan, findings.records)]
-        verdict_only = settings.verdict_only or (not scan and len(plans) > 1)
-        going_on = itertools.takewhile(lambda _: not self.progress.stopped, plans)
-        hunts = [
-            replace(plan, settings=replace(plan.settings, verdict_only=verdict_only)).run(self.hunt)
-            for plan in going_on
-        ]
-        for at, entry in enumerate(hunts if verdict_only != settings.verdict_only else ()):
-            is_settled = entry.report and (entry.report.verdict == "pass" or entry.report.message == NOTHING_LOWERED)
-            if not (is_settled or self.progress.stopped):
-                again = plans[at].run(self.hunt)
-                hunts[at] = entry if entry.exit_code == 1 != again.exit_code else again
-                if entry.report and hunts[at] is entry and again.exit_code == 0:
-                    entry.report.notes.append("A second build of it was right, so it could not be searched.")
+        if scan or len(plans) < 2:
+            hunts = [plan.run(self.hunt) for plan in plans if not self.progress.stopped]
+        else:
+            hunts = hunt_side_by_side(plans, self, lambda ready: replace(self, ready=ready).hunt)
         unjudged, notes = journal.notes()
         suite = Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(findings.records))
         settle_unlowered(hunts)

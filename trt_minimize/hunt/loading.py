@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from trt_minimize.frontend.widening import weights_of
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt.scope import between
 from trt_minimize.judge.hooks import Hooks
+from trt_minimize.outcome import Outcome
 from trt_minimize.output import Guard
 from trt_minimize.registry import Form
 from trt_minimize.search.problem import Progress
@@ -51,6 +53,7 @@ class Resources:
     cache: NodeCache = field(default_factory=NodeCache)
     hooks: Hooks = field(default_factory=Hooks)
     guard: Guard = field(default_factory=Guard)
+    ready: "Loaded | None" = None  # the next hunt's model, if that has been loaded and its build begun
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Loaded:
     traits: Traits
     takes_any_graph: bool  # the backend is promised no functional graph
 
+    @property
+    def whole(self) -> Future[Outcome]:
+        return self.runner.submit(direct.whole, PLAIN, True)
+
 
 @contextmanager
 def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build: bool = True) -> Iterator[Loaded]:
@@ -67,15 +74,19 @@ def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build
     settings = replace(settings, device=str(device))
     if settings.cuda_graphs and device.type != "cuda":
         raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
-    canary = Canary(settings, shared.hooks, pool)  # the workers start while the model loads
-    budget.limit_workers(pool, device)
-    form = "module" if settings.route == "compile" and settings.compiler.traces_too else settings.compiler.form
-    form = None if shared.hooks.lower else form
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, folder := Path(tempfile.mkdtemp(dir=pool.folder)), ignore_errors=True)
-        stack.callback(pool.abandon)
+        stack.callback(pool.abandon, pool.submitted)
         if device.type == "cuda":  # as it is in a worker, since trials may run here
             stack.enter_context(torch.cuda.device(device))
+        if ready := shared.ready:
+            asked = replace(ready.prepared.settings, verdict_only=settings.verdict_only)
+            yield replace(ready, prepared=replace(ready.prepared, settings=asked))
+            return
+        canary = Canary(settings, shared.hooks, pool)  # the workers start while the model loads
+        budget.limit_workers(pool, device)
+        form = "module" if settings.route == "compile" and settings.compiler.traces_too else settings.compiler.form
+        form = None if shared.hooks.lower else form
         prepared, ahead = _prepared(model, inputs, settings, form, folder, shared, build)
         agreeing = None if prepared.problem else prepared.functional
         context = Context(prepared.case, prepared.settings, shared.hooks, agreeing, prepared.functional)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -12,14 +12,23 @@ from typing import Any
 from trt_minimize.backends import versions
 from trt_minimize.diagnose import diagnose
 from trt_minimize.diagnose.faults import Inquiry
+from trt_minimize.diagnose.fix import find_fix
 from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive, InputError, Stopped, no_room, summarize
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.frontend.subject import choose_device, input_paths
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.hunt import describe
-from trt_minimize.hunt.causes import MANY_OPS, Cause, Intermittent, option_at_fault
+from trt_minimize.hunt.causes import (
+    MANY_OPS,
+    Cause,
+    Intermittent,
+    functionalization_at_fault,
+    integer_at_fault,
+    option_at_fault,
+)
 from trt_minimize.hunt.loading import Loaded, Resources, load_once, loaded
+from trt_minimize.hunt.original import OriginalGraph
 from trt_minimize.hunt.scope import find_scope
 from trt_minimize.hunt.sizes import Swept, swept, with_sizes
 from trt_minimize.hunt.steps import culprit_of_file
@@ -31,12 +40,12 @@ from trt_minimize.search.classic import traverse
 from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
 from trt_minimize.search.findings import standing, without_search
-from trt_minimize.search.problem import NodeSet
+from trt_minimize.search.problem import NONE, NodeSet
 from trt_minimize.settings import PLAIN, Settings, stored
 from trt_minimize.store.log import digest
 from trt_minimize.trial import direct, probes
 from trt_minimize.trial.likeness import file_resembles
-from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, OriginalOracle, Searched
+from trt_minimize.trial.oracles import FunctionalOracle, GraphOracle, Searched
 from trt_minimize.trial.quantization import QuantizationOracle
 
 _UNLIKE_FILE = (
@@ -117,14 +126,12 @@ class _Hunt:
         self._shared, self._progress, self._script, self._started = shared, shared.progress, observed, started
         self._observed: Outcome | None = None  # unless the first search tells it
         self._searches: list[tuple[GraphOracle, Search]] = []
+        self._original = OriginalGraph(ready)
         self._notes: list[str] = []
         self._fresh_build: Any = None
-        self._cause: Cause | None = None  # one that lies in no node
+        self._cause: Cause | None = None  # one that lies in no node, and explains it all
+        self._first_cause: Cause | None = None  # one that ends the build before it comes to the nodes
         self._stats, self._has_ended, self._is_unlike_file, self._has_rate = Stats(), False, False, False
-
-    @property
-    def _whole(self) -> Future[Any]:
-        return self._ready.runner.submit(direct.whole, PLAIN, True)
 
     @property
     def _may_look_elsewhere(self) -> bool:
@@ -134,27 +141,32 @@ class _Hunt:
         return not (is_narrowed or is_right or settings.level != "aten" or self._prepared.quantization == "loss")
 
     def search(self) -> None:
-        settings, oracle = self._settings, _functional_oracle(self._ready)
+        settings = self._settings
         if (settings.built and not self._judge_file(settings.built)) or (
             self._script and not self._rebuild(self._script)
         ):
             self._has_ended = True
             return
+        if self._may_look_elsewhere and not settings.verdict_only:
+            self._find_first_cause()
+        oracle = _functional_oracle(self._ready)
         if (settings.verdict_only or settings.level != "aten" or oracle is None) and not self._observed:
             self._progress.step("compiling the whole model")
-            self._observed = without_search(self._whole.result())
-        if oracle is None:
+            self._observed = without_search(self._ready.whole.result())
+        if oracle is None and not (self._first_cause or self._cause or settings.verdict_only):
             self._notes.append(f"The search of the functional graph could not run: {self._prepared.problem}.")
         if settings.verdict_only or (settings.level != "aten" and classify(self._observed).verdict == "inconclusive"):
             self._has_ended = True
             return
         if not (self._observed or settings.route):
-            self._whole.add_done_callback(self._announce)
-        if oracle:
+            self._ready.whole.add_done_callback(self._announce)
+        if oracle and not self._cause:
             self._search_functional(oracle if settings.level == "aten" else self._refined(oracle))
-        if why_not := self._search_original() if not self._cause and self._needs_original() else "":
+        before = next(iter(self._found()), None)
+        if why_not := self._search_original(before) if not self._cause and self._original.is_needed(before) else "":
             self._notes.append(f"The search of the original graph could not run: {why_not}")
-        if self._may_look_elsewhere and not (self._cause or any(each.findings.culprits for each in self._found())):
+        is_explained = self._cause or self._first_cause or any(each.findings.culprits for each in self._found())
+        if self._may_look_elsewhere and not is_explained:
             self._blame_option([])
         self._has_ended = not why_not
 
@@ -163,11 +175,12 @@ class _Hunt:
         observed = self._observed or (found[0].findings.whole if found else None)
         by_step = self._script is not None and self._script.has_step and self._fresh_build == "right"
         found = [] if self._cause else found
+        behind = found[0].findings.whole if found and self._first_cause else None
         conclusion = classify(
             observed,
             [each.findings for each in found],
             cut_short=not self._has_ended or self._is_unlike_file,
-            by_step=by_step or self._cause is not None,
+            by_step=by_step or self._cause is not None or bool(behind and behind.status.right),
         )
         report = replace(
             blank,
@@ -185,6 +198,8 @@ class _Hunt:
             report.culprits.append(culprit_of_file(settings, observed))
         if self._cause:
             report.culprits, report.fix = [self._cause.culprit], self._cause.fix
+        if self._first_cause:
+            report.culprits.append(self._first_cause.culprit)
         program = found[0].oracle.program if found and settings.level == "aten" else prepared.functional
         if observed and program and (found or not settings.built):
             report.coverage = describe.coverage(program, observed)
@@ -198,15 +213,33 @@ class _Hunt:
         return report
 
     def diagnose(self, report: Report, model: str | None, inputs: list[str]) -> Iterator[Report]:
+        found = self._found()
+        suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
+        of_nodes, others = replace(report, culprits=report.culprits[: len(suspects)]), report.culprits[len(suspects) :]
+        inquiry = Inquiry(
+            found, suspects, self._ready.traits, of_nodes, model, inputs, self._progress, self._shared.guard
+        )
         if report.verdict == "fail" and any(each.nodes for each in report.culprits):
-            found = self._found()
-            suspects = [(each.oracle, suspect) for each in found for suspect in each.findings.culprits]
-            yield from diagnose(
-                Inquiry(found, suspects, self._ready.traits, report, model, inputs, self._progress, self._shared.guard)
-            )
+            yield from (replace(each, culprits=each.culprits + others) for each in diagnose(inquiry))
+        elif self._first_cause and report.complete and self._settings.fix:
+            self._progress.step("looking for a fix")
+            yield replace(report, fix=find_fix(inquiry))
 
     def _found(self) -> list[Searched]:
         return [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
+
+    def _find_first_cause(self) -> None:
+        if found := integer_at_fault(self._ready):
+            self._observed = self._observed or self._ready.whole.result()
+            self._first_cause = found[0]
+            self._go_on_with(found[1])
+            if self._ready.whole.result().status.right:
+                self._cause, self._first_cause = self._first_cause, None
+        else:
+            self._first_cause = functionalization_at_fault(self._ready)
+
+    def _go_on_with(self, ready: Loaded) -> None:
+        self._ready, self._prepared, self._original, self._searches = ready, ready.prepared, OriginalGraph(ready), []
 
     def _judge_file(self, path: Path) -> bool:
         """A built file gives the verdict. Returns whether a fresh build can add to that."""
@@ -226,7 +259,7 @@ class _Hunt:
                 return False
         if outcome.status.failed:
             self._progress.step("building the graph afresh")
-            if (fresh := self._whole.result().status) is not Status.UNKNOWN:
+            if (fresh := self._ready.whole.result().status) is not Status.UNKNOWN:
                 is_same = fresh.broke == outcome.status.broke
                 self._fresh_build = "right" if fresh.right else "same" if is_same else "different"
         if self._settings.built and self._fresh_build == "same" and outcome.status is Status.MISMATCH:
@@ -239,7 +272,7 @@ class _Hunt:
     def _refined(self, oracle: FunctionalOracle) -> FunctionalOracle:
         self._progress.step(f"decomposing to {self._settings.level}")
         try:
-            return refine(oracle, None, self._settings.level, self._whole.result().status.broke)[0]
+            return refine(oracle, None, self._settings.level, self._ready.whole.result().status.broke)[0]
         except Inconclusive as reason:
             self._notes.append(f"It was hunted at the ATen level: {reason}")
             return oracle
@@ -248,7 +281,9 @@ class _Hunt:
         settings, scope = self._settings, find_scope(oracle.program, self._prepared.user_nodes, self._settings)
         keys = self._cache_keys(oracle)
         known_right = {node for node, key in keys.items() if self._shared.cache.was_right(key)}
-        search = self._start(oracle, scope.nodes, keys)
+        on_tried, on_hidden = partial(self._on_tried, oracle, keys), partial(self._original.start_verifying, oracle)
+        search = Search(oracle.topology(), oracle, scope.nodes, self._progress, on_tried, on_hidden)
+        self._searches.append((oracle, search))
         if isinstance(oracle, QuantizationOracle):
             search.attribute_loss(oracle)
         elif settings.strategy == "auto":
@@ -265,7 +300,7 @@ class _Hunt:
 
     def _looks_elsewhere(self, search: Search) -> bool:
         """After the scan: whether the cause lies in no node, or another search has taken this one's place."""
-        whole, evidence = self._whole.result(), search.evidence
+        whole, evidence = self._ready.whole.result(), search.evidence
         visible = [each for each in standing(evidence) if each.outcome.visible]
         ops = [
             wording.short_op(evidence.topology.families[min(each.nodes)])
@@ -284,12 +319,12 @@ class _Hunt:
         self._notes.append(found)
         if not ((longer := intermittent.for_search()) and (oracle := _functional_oracle(longer))):
             return False
-        self._ready, self._prepared, self._searches = longer, longer.prepared, []
+        self._go_on_with(longer)
         self._search_functional(oracle)
         return True
 
     def _blame_option(self, ops: list[str]) -> None:
-        if (whole := self._whole.result()).status.failed and not (whole.rate or whole.status is Status.TIMEOUT):
+        if (whole := self._ready.whole.result()).status.failed and not (whole.rate or whole.status is Status.TIMEOUT):
             self._observed = self._observed or whole
             self._cause = option_at_fault(self._ready, whole, ops)
 
@@ -304,8 +339,7 @@ class _Hunt:
         program, is_lasting = oracle.program, self._shared.cache.is_lasting
         if not (is_lasting or self._settings.route):
             return {}
-        settings = self._settings.for_trials() | {"backend": None}  # a script's own has a new file for each graph
-        set_up = digest([settings, self._ready.traits.environment, versions(program.device)])
+        set_up = digest([self._settings.for_trials(), self._ready.traits.environment, versions(program.device)])
         ops = digest([node.op for node in program.graph.nodes])
 
         def key(at: int, name: str) -> str:
@@ -315,52 +349,31 @@ class _Hunt:
 
         return {at: key(at, unit[0]) for at, unit in enumerate(program.units)}
 
-    def _needs_original(self) -> bool:
-        """Whether the user's build may fail for a reason that the functional graph does not have."""
-        settings, prepared = self._settings, self._prepared
-        is_plain_hunt = (settings.strategy, settings.level) == ("auto", "aten") and prepared.quantization != "loss"
-        if not (is_plain_hunt and self._ready.takes_any_graph and self._whole.result().status.failed):
-            return False
-        if not self._searches:
-            return True
-        found = self._searches[0][1].findings()
-        if not (found.matched and found.whole and found.whole.status.failed):
-            return False
-        if prepared.has_effects or found.alike is False or not found.culprits:
-            return True
-        # A build error or a NaN hides the outputs, and with them whatever an in-place op got wrong.
-        is_hidden = not (self._searches[0][0].is_users_graph or any(each.drift for each in found.culprits))
-        return not found.alike and (prepared.rewritten or (prepared.swapped and is_hidden))
-
-    def _search_original(self) -> str:
+    def _search_original(self, before: Searched | None) -> str:
         """Search on in the graph as the user has it, with the known culprits in PyTorch. Returns why it cannot."""
         self._progress.step("searching the graph with its writes and layouts")
         try:
-            program = self._prepared.original()
+            if before:
+                oracle = self._original.oracle(before.oracle, before.findings)
+            elif self._first_cause and self._first_cause.culprit.stage == "functionalization":
+                oracle = self._original.rebuilt()
+            else:
+                oracle = self._original.oracle()
         except RuntimeError as error:
             return str(error)
-        oracle = OriginalOracle(self._ready.runner.on(program), self._ready.runner)
         if not (check := oracle.verify(oracle.everything).result()).status.right:
             return f"{check.message or 'the exported graph does not give the results of the model'}."
-        explained: frozenset[str] = frozenset()
-        for each in self._found():
-            origins = each.oracle.program.origins
-            oracle.given = oracle.made_from({origins[name].name for name in each.oracle.names(each.findings.held)})
-            explained = frozenset(culprit.outcome.signature for culprit in each.findings.culprits)
         leads, seen_outside = oracle.differences()
-        scope = find_scope(program, self._prepared.user_nodes, self._settings).nodes
-        search = self._start(oracle, [n for n in scope if n not in oracle.given], {}, leads if self._searches else ())
-        search.evidence.explained = explained
+        topology = replace(oracle.topology(), leads=leads if before else NONE)
+        scope = find_scope(oracle.program, self._prepared.user_nodes, self._settings).nodes
+        on_tried = partial(self._on_tried, oracle, {})
+        search = Search(topology, oracle, [n for n in scope if n not in oracle.given], self._progress, on_tried)
+        self._searches.append((oracle, search))
+        if before:
+            known = (before.evidence.signatures(each.outcome) for each in before.findings.culprits)
+            search.evidence.explained = frozenset[str]().union(*known)
         search.auto(seen_outside)
         return ""
-
-    def _start(
-        self, oracle: GraphOracle, scope: list[int], keys: dict[int, str], leads: Collection[int] = ()
-    ) -> Search:
-        topology = replace(oracle.topology(), leads=frozenset(leads))
-        search = Search(topology, oracle, scope, self._progress, partial(self._on_tried, oracle, keys))
-        self._searches.append((oracle, search))
-        return search
 
     def _on_tried(self, oracle: GraphOracle, keys: dict[int, str], nodes: NodeSet, outcome: Outcome) -> None:
         for node in nodes & keys.keys():

@@ -1,7 +1,6 @@
 """A hunt on a task and its data. The verdict is the task's own result, and a fix must hold on held-out samples."""
 
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,7 +23,7 @@ from trt_minimize.hunt.task_report import Known
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.merge import as_one
-from trt_minimize.report.model import Changes, Culprit, Report, Stats, Suite, faults
+from trt_minimize.report.model import Changes, Culprit, Report, Suite, faults
 from trt_minimize.settings import Settings, stored
 from trt_minimize.task.data import Data, held_out
 from trt_minimize.task.evaluation import Evaluator, Judge, Scores, Unrepeatable, outcome_of
@@ -39,9 +38,12 @@ _WORST = 2  # samples that are recorded for a search of the graphs
 HuntGraphs = Callable[[Callable[[], Any], Settings], Suite]  # of all that `torch.compile` makes while a function runs
 
 
-def hunt_task(given: Given, settings: Settings, shared: Resources, by_graph: HuntGraphs) -> Report:
-    """Raises `InputError` and `Unrepeatable`. Every other end gives a report, with what was found by then."""
-    started, builds, known = time.monotonic(), shared.pool.builds, Known(Report(settings=stored(settings)), settings)
+def hunt_task(given: Given, settings: Settings, shared: Resources, by_graph: HuntGraphs | Suite) -> Report:
+    """Raises `InputError` and `Unrepeatable`. Every other end gives a report, with what was found by then.
+
+    With a `Suite`, the graphs have been hunted, and all their culprits are held.
+    """
+    known = Known(Report(settings=stored(settings)), settings)
     _check(settings, shared)
     with ExitStack() as stack:
         stack.callback(shared.pool.abandon)
@@ -57,8 +59,7 @@ def hunt_task(given: Given, settings: Settings, shared: Resources, by_graph: Hun
         except (Inconclusive, Stopped) as reason:
             shared.progress.stopped |= isinstance(reason, Stopped)
             known.ended = str(reason)
-    stats = Stats(shared.pool.builds - builds, round(time.monotonic() - started, 2), shared.pool.size)
-    return replace(task_report.written(known), stats=stats)
+    return task_report.written(known)
 
 
 def _check(settings: Settings, shared: Resources) -> None:
@@ -129,7 +130,7 @@ class _TaskHunt:
             if known.holds(known.fixed) or (isinstance(known.fixed, Outcome) and self._settings.compiler.compiles):
                 return
 
-    def hold_faulty_nodes(self, by_graph: HuntGraphs) -> None:
+    def hold_faulty_nodes(self, by_graph: HuntGraphs | Suite) -> None:
         """If only the build misses, hunt its graphs. A node is blamed only if the task needs it held."""
         known, evaluator = self._known, self._evaluator
         if known.fixed is None or known.holds(known.fixed) or not self._settings.compiler.compiles:
@@ -137,7 +138,8 @@ class _TaskHunt:
         if (known.planner and not known.plan) or not known.holds(evaluator.in_pytorch(known.changes, self._all)):
             return
         self._step("searching the graphs")
-        graphs = known.graphs = self._hunt_graphs(_worst_first(known.fixed, known.searched)[:_WORST], by_graph)
+        worst = _worst_first(known.fixed, known.searched)[:_WORST]
+        graphs = known.graphs = as_one(by_graph if isinstance(by_graph, Suite) else self._hunt_graphs(worst, by_graph))
         if self._shared.progress.stopped:
             raise Stopped("Stopped while the graphs were searched.")
         groups = [group for group in faults(graphs.culprits + graphs.latent) if group[0].nodes]
@@ -150,7 +152,7 @@ class _TaskHunt:
 
         if not groups or not known.holds((result := holding(groups))[1]):
             return
-        for group in list(groups):
+        for group in () if isinstance(by_graph, Suite) else list(groups):
             if (fewer := [each for each in groups if each is not group]) and known.holds((tried := holding(fewer))[1]):
                 groups, result = fewer, tried
         known.blamed, (known.changes, known.fixed) = [each for group in groups for each in group], result
@@ -174,7 +176,7 @@ class _TaskHunt:
             return Quantized(model, called)
         return Cast(model, called, DTYPES[precision], self._known.searched) if precision else None
 
-    def _hunt_graphs(self, worst: Sequence[int], by_graph: HuntGraphs) -> Report:
+    def _hunt_graphs(self, worst: Sequence[int], by_graph: HuntGraphs) -> Suite:
         changes, settings = self._known.changes, replace(as_given(self._settings), fix=False, save_fix=None)
         model = narrowed(self._evaluator.model, self._settings, changes)
 
@@ -183,7 +185,7 @@ class _TaskHunt:
             for index in worst:
                 self._data.run(model, index)
 
-        return as_one(by_graph(run, settings))
+        return by_graph(run, settings)
 
 
 def _worst_first(scores: Scores, indices: Sequence[int]) -> list[int]:

@@ -30,6 +30,8 @@ Stage = Literal[
     "parser",
     "built_file",
     "option",
+    "integer",
+    "functionalization",
 ]
 
 
@@ -163,6 +165,7 @@ class Changes:
     unquantized_nodes: list[str] = field(default_factory=list)  # quantizers to leave out
     functional: bool = False  # the cure is the functional form itself: writes are made outside, inputs made contiguous
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
+    original: bool = False  # that graph is built, even if none of its nodes is kept in PyTorch
     following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is
     parts: list[str] = field(default_factory=list)  # the modules that a task calls; the rest is only for such a hunt
     fp32_modules: list[str] = field(default_factory=list)

@@ -40,6 +40,8 @@ _STEPS = {
     "runtime": "The build goes wrong under a setting of the runtime",
     "built_file": "The built file is not what the model builds to",
     "option": "A compile option makes the build go wrong",
+    "integer": "The backend cannot take an integer argument that varies",
+    "functionalization": "torch cannot bring the exported model to functional form",
 }
 _STATUSES = {
     "new": " It is new since the baseline.",
@@ -115,7 +117,8 @@ def _step_row(group: list[Culprit], report: Report) -> Row:
     status = _status(first)
     cells = "none", "", places, _stacked(first.stage, status), describe_error(first.error, "\n")
     what = _STEPS.get(first.stage or "", "The build goes wrong")
-    headline = f"{what}, and no node is at fault.{_STATUSES.get(status, '')}"
+    blame = "which is no node's fault" if any(each.nodes for each in report.culprits) else "and no node is at fault"
+    headline = f"{what}, {blame}.{_STATUSES.get(status, '')}"
     code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source and each.code))
     return Row(group, cells, headline, code[:_MOST_LINES], list(_details(group, report)))
 

@@ -52,7 +52,11 @@ def lines(report: Report) -> Iterator[str]:
     if report.coverage.nodes and (report.coverage.lowered or report.verdict != "fail"):
         yield _coverage(report)
     reasons = {signature("build_error", each.reason): each for each in reversed(report.unscanned)}
-    shown = [each for each in report.unscanned if each in reasons.values()][:3] if report.verdict == "fail" else []
+    shown = (
+        [each for each in report.unscanned if any(each is its for its in reasons.values())][:3]
+        if report.verdict == "fail"
+        else []
+    )
     yield from (f"{span(each.nodes)} could not be tested alone: {each.reason}" for each in shown)
     if rest := len(report.unscanned) - len(shown):
         yield f"{plural(rest, 'more node' if shown else 'node')} could not be tested alone. The JSON report says why."
@@ -98,6 +102,8 @@ def _sureness(report: Report) -> str:
         held = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
     else:
         held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
+    if not all(each.nodes for each in report.culprits):
+        return f"The list is verified complete: a graph rebuilt from the model matches when these nodes are {held}."
     these = f"this {noun} is" if count == 1 else f"these {count} {noun}s are"
     return f"The list is verified complete: the model matches when {these} {held}."
 

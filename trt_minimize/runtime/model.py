@@ -38,7 +38,8 @@ class LoweredModel(nn.Module):
         settings = replace(settings, device=str(device))
         subject = load_subject(model, inputs, settings, device)
         settings, self._widens = lowered_precision(subject, settings), subject.given is not None
-        captured = capture(subject.exported, subject.graph, settings, functional=not changes.original_nodes)
+        is_original = changes.original or bool(changes.original_nodes)
+        captured = capture(subject.exported, subject.graph, settings, functional=not is_original)
         self._binder, self._symbols = Binder(subject.exported), Symbols(captured, settings.profile)
         self._on_cpu, self._layout = captured.on_cpu, subject.exported.call_spec.out_spec
         self._admitted: set[object] = set()
@@ -50,7 +51,7 @@ class LoweredModel(nn.Module):
 
         with self._on_device():
             first, calls = samples[0], [Call(subject.samples[0].name, 0, fresh=True)]
-            if changes.original_nodes:
+            if is_original:
                 program = original_program(captured, copied(first), weight, self._symbols, calls, settings, Path())
             else:
                 program = record(captured, lambda _: first, weight, self._symbols, calls, settings, None)

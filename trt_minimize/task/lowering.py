@@ -17,7 +17,7 @@ from trt_minimize.frontend import modelopt, saved_graph, widening
 from trt_minimize.frontend.mixed import mixed_precision
 from trt_minimize.frontend.models import Model
 from trt_minimize.frontend.moving import moved_module
-from trt_minimize.frontend.subject import choose_device
+from trt_minimize.frontend.subject import NotExportable, choose_device
 from trt_minimize.graph.capture import DTYPES
 from trt_minimize.observe.dynamo_inputs import Signature, lifted
 from trt_minimize.report.model import Changes
@@ -130,7 +130,7 @@ class _LoweredGraph:
         module, self._attributes = lifted(graph)
         self._signature = Signature(module, [*inputs, *self._attributes], choose_device(settings).type)
         self._settings, self._held, self._builds = settings, held, builds
-        self._built: dict[Hashable, LoweredModel] = {}
+        self._built: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         signature, inputs = self._signature, (*inputs, *self._attributes)
@@ -139,7 +139,17 @@ class _LoweredGraph:
             described = signature.described(inputs, pytree.tree_map_only(Tensor, Tensor.detach, weights))
             module = saved_graph.with_weights(described, described["weights"], None)
             tally.builds += 1
-            self._built[key] = LoweredModel(module, arguments, self._settings, self._held)
-            self._builds.append(self._built[key])
+            self._built[key] = self._build(module, arguments)
         with torch.autocast(choose_device(self._settings).type, enabled=False):  # the graph has the caller's in it
             return self._built[key](*arguments)
+
+    def _build(self, module: fx.GraphModule, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+        """A graph that cannot be exported has no node that could be held, so the backend gets it as it is."""
+        try:
+            self._builds.append(model := LoweredModel(module, arguments, self._settings, self._held))
+        except NotExportable:
+            if not (build := open_backend(self._settings).just_in_time(module)):
+                raise
+            self._builds.append(build)
+            return torch_private.specializing_integers(build.run)
+        return model

@@ -26,6 +26,7 @@ from trt_minimize.outcome import Agreement, Gap, Outcome, Status
 from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.store.log import digest
+from trt_minimize.torch_private import specializing_integers
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.score import Score, make_calls
 
@@ -98,7 +99,8 @@ def users_build(context: Context, variant: Variant) -> Model:
     tally.builds += 1
     cuda_graphs = None if variant.uncaptured else context.settings.cuda_graphs
     lowered = context.backend.build(context.case, dict(variant.options), cuda_graphs)
-    return Model(lowered.run, lambda: (lowered.compiled, lowered.left))
+    run = specializing_integers(lowered.run) if context.case.specialized else lowered.run
+    return Model(run, lambda: (lowered.compiled, lowered.left))
 
 
 def partly_lowered(context: Context, held: Collection[str], variant: Variant) -> Model:

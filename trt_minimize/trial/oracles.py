@@ -200,6 +200,17 @@ class OriginalOracle(GraphOracle):
         return self.probe(self.everything - held, attempt)
 
 
+class RebuiltOracle(OriginalOracle):
+    """For a model whose own build ends before it comes to any node. Our copy of its graph stands for itself."""
+
+    @property
+    def is_users_graph(self) -> bool:
+        return True
+
+    def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
+        return self.verify(NONE, attempt)
+
+
 @dataclass(frozen=True)
 class Searched:
     """One graph's search. A later one holds an earlier one's culprits in PyTorch, and so has the last word."""

@@ -16,7 +16,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.torch_version import TorchVersion
 
-from trt_minimize.backends.base import Backend, Lowered, Rewrite, Snippet, Source, Traits
+from trt_minimize.backends.base import SYNCHRONIZED, Backend, Lowered, Rewrite, Snippet, Source, Traits
 from trt_minimize.backends.generic import marking
 from trt_minimize.backends.tensorrt import internals
 from trt_minimize.backends.tensorrt import options as trt_options
@@ -35,7 +35,6 @@ _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc":
 _IMPORTS = (*GUARD_IMPORTS, "import torch_tensorrt")
 _ENGINE_CACHE = ("cache_built_engines", "reuse_cached_engines", "engine_cache_dir", "custom_engine_cache")
 _FP32_OPTION = "autocast_excluded_nodes"
-_SYNCHRONIZED = "synchronize streams"  # an option of ours
 _SYNCHRONIZING = """
 for part in compiled.children():
     part.register_forward_pre_hook(lambda *_: torch.cuda.synchronize())
@@ -73,6 +72,9 @@ class TensorRT(Backend):
         if (real := given.get("timing_cache_path")) and Path(real).is_file():  # so that cuts choose the same tactics
             shutil.copyfile(real, self._timing_cache)
         effective = self._defaults | self._options
+        other_runtime = ("use_python_runtime", not in_python) if chooses and has_cpp else None
+        one_stream = None if effective.get("max_aux_streams") == 0 else ("max_aux_streams", 0)
+        synchronized = None if settings.route == "compile" else (SYNCHRONIZED, True)
         self.traits = Traits(
             environment=internals.environment()
             | {
@@ -90,8 +92,8 @@ class TensorRT(Backend):
             for_fp32=("disable_tf32",),
             exclusion_option="torch_executed_ops",
             fp32_option=_FP32_OPTION if effective.get("enable_autocast") and settings.route != "compile" else None,
-            other_runtime=("use_python_runtime", not in_python) if chooses and has_cpp else None,
-            synchronized=None if settings.route == "compile" else (_SYNCHRONIZED, True),
+            other_runtime=other_runtime,
+            for_races=tuple(filter(None, (one_stream, other_runtime, synchronized))),
             defaults=trt_options.defaults_of(given, self._defaults),
         )
 
@@ -153,10 +155,10 @@ class TensorRT(Backend):
     def _compile(
         self, program: ExportedProgram, inputs: Mapping[str, Any], options: Mapping[str, Any], cuda_graphs: str | None
     ) -> Lowered:
-        own = {name: value for name, value in options.items() if name != _SYNCHRONIZED}
+        own = {name: value for name, value in options.items() if name != SYNCHRONIZED}
         with tensorrt_errors(), inheriting_tags(), torch.cuda.device(self._device):
             module = self._trt.dynamo.compile(program, **inputs, **own)
-        if options.get(_SYNCHRONIZED):
+        if options.get(SYNCHRONIZED):
             exec(_SYNCHRONIZING, {"compiled": module, "torch": torch})  # the very code that a fix prints
         run = tensorrt_errors(running=True)(self._replayed(module, cuda_graphs) if cuda_graphs else module.__call__)
         return Lowered(run, has_engine(module), left_to_pytorch(module))
@@ -276,9 +278,9 @@ class TensorRT(Backend):
 
 
 def _as_code(options: Mapping[str, Any]) -> str:
-    arguments = ", ".join(f"{key}={value!r}" for key, value in options.items() if key != _SYNCHRONIZED)
+    arguments = ", ".join(f"{key}={value!r}" for key, value in options.items() if key != SYNCHRONIZED)
     call = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
-    return call + _SYNCHRONIZING * (_SYNCHRONIZED in options)
+    return call + _SYNCHRONIZING * (SYNCHRONIZED in options)
 
 
 def _uncached(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""The graphs of one model: all are judged before any is searched, and a fault that several share is searched once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from trt_minimize.config.suite_file import Plan
+from trt_minimize.diagnose.assess import Assessment, assess
+from trt_minimize.executor.memory import UNLIMITED
+from trt_minimize.hunt.loading import Loaded, Resources, loaded
+from trt_minimize.hunt.verdict import concluded_task
+from trt_minimize.report.merge import NOTHING_LOWERED
+from trt_minimize.report.model import Changes, Entry, Report
+
+HuntWith = Callable[[Loaded | None], Callable[..., Report]]  # gives the hunt that uses a graph which is loaded
+
+
+def hunt_side_by_side(plans: Sequence[Plan], shared: Resources, hunt_with: HuntWith) -> list[Entry]:
+    """No graph gets a fix of its own, since only one for the whole model can be applied."""
+    plans = [replace(plan, settings=replace(plan.settings, fix=False)) for plan in plans]
+    with ExitStack() as stack:
+        begun = [_begin(plan, shared, stack) for plan in plans]
+        hunts = [
+            replace(plan, settings=replace(plan.settings, verdict_only=True)).run(hunt_with(ready))
+            for plan, ready in zip(plans, begun, strict=True)
+        ]
+        left = [at for at, entry in enumerate(hunts) if not (_is_settled(entry) or plans[at].settings.verdict_only)]
+        while left and not shared.progress.stopped:
+            first = left.pop(0)
+            hunts[first] = plans[first].run(hunt_with(begun[first]))
+            kind = _kind(begun[first])
+            alike = {at: ready for at in left if (ready := begun[at]) and kind and _kind(ready) == kind}
+            for at in _mended(alike, hunts[first].report) if not shared.progress.stopped else ():
+                left.remove(at)
+                hunts[at] = _explained(hunts[at], alike[at], hunts[first].name)
+    return hunts
+
+
+def _begin(plan: Plan, shared: Resources, stack: ExitStack) -> Loaded | None:
+    """None if the graph cannot be loaded, which its hunt will then report."""
+    with suppress(Exception):
+        ready = stack.enter_context(loaded(plan.model, list(plan.inputs), plan.settings, shared))
+        if shared.pool.cap != UNLIMITED:  # loading the next one takes memory too
+            ready.whole.result()
+        return ready
+    return None
+
+
+def _is_settled(entry: Entry) -> bool:
+    return bool(entry.report and (entry.report.verdict == "pass" or entry.report.message == NOTHING_LOWERED))
+
+
+def _kind(ready: Loaded | None) -> Hashable:
+    """Equal for graphs with the same nodes and the same error. None if the functional graph may not stand for it."""
+    if ready is None or (program := ready.runner.context.functional) is None:
+        return None
+    differs = ready.prepared.has_effects or ready.prepared.rewritten or ready.prepared.swapped
+    failure = ready.whole.result()
+    return (program.digest, failure.signature) if failure.status.broke and not differs else None
+
+
+def _mended(graphs: dict[int, Loaded], found: Report | None) -> list[int]:
+    """Those that match with the culprits of a like graph in PyTorch."""
+    if not (found and found.complete and (held := [n.aten_name for each in found.culprits for n in each.nodes])):
+        return []
+    answers = {at: ready.runner.submit(assess, Changes(pytorch_nodes=held)) for at, ready in graphs.items()}
+    return [at for at, answer in answers.items() if isinstance(answer.result(), Assessment)]
+
+
+def _explained(entry: Entry, ready: Loaded, by: str) -> Entry:
+    assert entry.report
+    report = concluded_task(entry.report, ready.whole.result(), is_mended=True)
+    note = f"It fails as {by} does, and matches with the same nodes in PyTorch."
+    return replace(entry, report=replace(report, notes=[*report.notes, note]))
