@@ -1,4 +1,4 @@
-"""python -m benchmarks.onnx_speed: the route through ONNX on a GPU, against one export and build, and Polygraphy."""
+"""python -m benchmarks.onnx_speed [FOLDER]: the ONNX route on a GPU, against one export and build, and Polygraphy."""
 
 import sys
 import tempfile
@@ -24,7 +24,7 @@ WRITE = f"import pathlib, sys, benchmarks.nan_node as n; n.write(pathlib.Path(sy
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as threads:
-        folder = Path(name)
+        (folder := Path([*sys.argv[1:], name][0])).mkdir(exist_ok=True)
         list(threads.map(measure, ([*PYTHON, "fixtures", folder, MODEL], [sys.executable, "-c", WRITE, folder])))
         peer = threads.submit(polygraphy, folder)
         floor = measure([sys.executable, "-c", FLOOR, *files(folder, MODEL), folder / "floor.onnx"])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,12 @@ MODELS = [name for name, each in vars(stock).items() if type(each) is type(measu
 SECONDS = 150
 
 
-def against_floor(folder, name):
+def floor_of(name):
+    return measure([*PYTHON, "benchmarks.peers", "stock", name], timeout=SECONDS)
+
+
+def against_floor(folder, name, floor):
     """The hunt's time ends with its list of culprits. The search for a fix is timed apart."""
-    floor = measure([*PYTHON, "benchmarks.peers", "stock", name], timeout=SECONDS)
     path = folder / f"{name}.json"
     flags = "--fix", "--time-limit", SECONDS, "--json", path, "--log", path.with_suffix(".log")
     run = measure([*PYTHON, "trt_minimize", f"{stock.__file__}:{name}", *flags], timeout=2 * SECONDS)
@@ -42,4 +46,6 @@ if __name__ == "__main__":
     measure([sys.executable, "-c", "import timm, torch_tensorrt, transformers, trt_minimize.hunt.single"])  # bytecode
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(arguments.at_once) as threads:
         (folder := arguments.folder or Path(name)).mkdir(exist_ok=True)
-        list(threads.map(partial(against_floor, folder), arguments.names))
+        with ThreadPoolExecutor(os.cpu_count() // 2) as others:  # a floor keeps about one core busy
+            floors = list(others.map(floor_of, arguments.names))
+        list(threads.map(partial(against_floor, folder), arguments.names, floors))
