@@ -105,7 +105,8 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
         yield Changes(unquantized_nodes=[name for name in names if program.nodes[name].quantizes])
         return
     if program.original:
-        yield from [Changes(functional=True)] * (oracle is not inquiry.searches[0].oracle)
+        if oracle is not inquiry.searches[0].oracle:
+            yield Changes(functional=True)
         yield Changes(original_nodes=names)
         return
     plan = Dtypes(program)
@@ -206,9 +207,10 @@ def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
     if changes.functional:
         stages = {culprit.stage for culprit in inquiry.report.culprits}
         parts.append("compile the model in functional form")
-        parts += ["let PyTorch make its writes"] * ("state" in stages) + ["pass contiguous inputs"] * (
-            "input" in stages
-        )
+        if "state" in stages:
+            parts.append("let PyTorch make its writes")
+        if "input" in stages:
+            parts.append("pass contiguous inputs")
     for names, where in ((changes.fp32_nodes, "fp32"), (changes.pytorch_nodes + changes.original_nodes, "PyTorch")):
         if names:
             parts.append(f"keep {_where(program, names)} in {where}")
@@ -228,7 +230,7 @@ def _where(program: Program, names: Sequence[str]) -> str:
     whole = {name: next((each for each in enclosing(paths[name]) if each not in mixed), "") for name in names}
     rest = [name for name, module in whole.items() if not module]
     inside = folded([paths[name] for name in rest]).replace("\n", ", ")
-    others = ", ".join(rest) if len(rest) <= 4 else plural(len(rest), "node") + f" of {inside}" * bool(inside)
+    others = ", ".join(rest) if len(rest) <= 4 else plural(len(rest), "node") + (inside and f" of {inside}")
     return " and ".join(filter(None, [modules_in_words(list(whole.values())), others]))
 
 

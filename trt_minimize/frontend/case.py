@@ -45,6 +45,15 @@ class SavedModel:
     in_fp32: tuple[str, ...] = ()  # these two are for `mixed_precision`, which then takes the place of the cast
     fp32_outputs: tuple[str, ...] = ()
 
+    def load_module(self) -> nn.Module:
+        """As it was saved, with no cast."""
+        assert self.module
+        sys.path += (entry for entry in self.search_path if entry not in sys.path)
+        for spec in self.code:
+            import_module(spec)
+        module: nn.Module = torch.load(self.module, weights_only=False)
+        return module
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -137,10 +146,7 @@ class Case:
         saved = self.saved
         if saved.module is None:
             return self.load_program().module(check_guards=False)
-        sys.path += (entry for entry in saved.search_path if entry not in sys.path)
-        for spec in saved.code:
-            import_module(spec)
-        module: nn.Module = torch.load(saved.module, weights_only=False)
+        module = saved.load_module()
         if saved.cast and saved.in_fp32:
             return mixed_precision(module, saved.cast, saved.in_fp32, saved.fp32_outputs)
         return module.to(saved.cast) if saved.cast and saved.already_cast is None else module

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from trt_minimize.compare import Rule, compare, lowest
-from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
+from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.frontend import modelopt, saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case, SavedModel, outputs_among
@@ -21,10 +21,11 @@ from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.moving import export, moved_module, moved_program
 from trt_minimize.frontend.reference import CannotRun, run_reference
+from trt_minimize.frontend.saving import save_for_workers
 from trt_minimize.frontend.subject import NotExportable, Subject
 from trt_minimize.frontend.widening import HALVES, following_casts
 from trt_minimize.graph.capture import DTYPES, Capture, capture
-from trt_minimize.graph.functional import calls_of, tagged, writes_anything
+from trt_minimize.graph.functional import calls_of, writes_anything
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
@@ -37,7 +38,7 @@ from trt_minimize.registry import Form
 from trt_minimize.report.model import Quantization
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
-from trt_minimize.torch_private import OpOverload, pytree, with_weights
+from trt_minimize.torch_private import OpOverload, pytree
 
 _QUANTIZED_AGREEMENT = 0.99
 
@@ -114,7 +115,7 @@ def prepare(
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
     saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
     narrow = _narrow_export(subject, case, settings)
-    case = replace(case, dynamic=dynamic, saved=_save(subject, saved, form, settings, folder, notes, narrow))
+    case = replace(case, dynamic=dynamic, saved=save_for_workers(subject, saved, form, settings, folder, notes, narrow))
     if settings.precision and not case.saved.cast:
         notes.append("The model's graph was cast node by node. Casting the module itself may give another result.")
     if quantization == "loss" and not settings.metrics:
@@ -274,54 +275,6 @@ def _with_reference(
         else:
             return case, saved, notes
     raise refusals[0]
-
-
-def _save(
-    subject: Subject,
-    saved: SavedModel,
-    form: Form | None,
-    settings: Settings,
-    folder: Path,
-    notes: list[str],
-    narrow: ExportedProgram | None,
-) -> SavedModel:
-    """Write the model for the workers: in the form that the backend takes, or in the other if that cannot be saved."""
-    cast = DTYPES.get(settings.precision or "")
-    given = subject.given if cast is subject.dtype else None
-    if given:
-        examples = Binder(narrow).examples if narrow else []
-        saved = replace(saved, cast=cast, already_cast=tuple(getattr(x, "dtype", None) is cast for x in examples))
-    exported = given if isinstance(given, ExportedProgram) else subject.exported
-
-    def as_module() -> SavedModel:
-        assert subject.module and saved.module
-        saved_graph.save(given if isinstance(given, nn.Module) else subject.module, folder / saved.module)
-        code, path = tuple(subject.code), tuple(sys.path)
-        return replace(saved, module=folder / saved.module, code=code, search_path=path, cast=cast)
-
-    def as_program() -> SavedModel:
-        if subject.path is None:
-            with tagged(exported.graph), (folder / "program.pt2").open("wb") as file:
-                torch.export.save(with_weights(exported, {**exported.state_dict, **exported.constants}), file)
-        return replace(saved, module=None, program=subject.path or folder / "program.pt2")
-
-    if form is None or (cast and settings.route == "compile" and not given):  # dynamo has written dtypes into its graph
-        return SavedModel()
-    # The dynamo of torch 2.11 cannot trace the calls by which its own graphs open an autocast region.
-    opens_region = settings.route == "compile" and "wrap_with_autocast" in subject.exported.graph_module.code
-    ways = [as_module, as_program] if (form == "module" and not opens_region) or cast else [as_program, as_module]
-    errors = []
-    for way in (way for way in ways if saved.module or way is as_program):
-        try:
-            return (
-                SavedModel() if way is as_program and cast and exported is not given else way()
-            )  # an export is cast node by node
-        except Exception as error:
-            if no_room(error):
-                raise
-            errors.append(summarize(error, 160))
-            notes += [f"The module cannot be pickled ({errors[-1]}), so its export was built."] * (way is as_module)
-    raise InputError(f"the model cannot be saved for its trials: {errors[0]}")
 
 
 def labelled_outputs(program: Program) -> dict[str, str]:

@@ -140,7 +140,8 @@ def _as_subject(
         placed = [Sample(each.name, partial(_placed, each, refusal.reading, device)) for each in samples]
         raise NotExportable(str(refusal), moved_module(model, device, share_parameters=True), placed, code) from refusal
     in_training = any(part.training and not isinstance(part, fx.GraphModule) for part in model.modules())
-    notes += ["The model was in training mode. It was hunted in eval mode."] * in_training
+    if in_training:
+        notes.append("The model was in training mode. It was hunted in eval mode.")
     if not code:
         names = {type(part).__module__ for part in model.modules()}
         code = sorted(

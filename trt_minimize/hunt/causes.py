@@ -85,7 +85,7 @@ class Intermittent:
             plain = self._repeated(PLAIN)
             self._answers = {each: self._repeated(Variant((each,))) for each in ready.traits.for_races}
             self._plain = plain.result()
-            self._wrong = len(self._plain.calls) * (self._plain.status is Status.MISMATCH)
+            self._wrong = len(self._plain.calls) if self._plain.status is Status.MISMATCH else 0
             if self._wrong >= _ENOUGH or self._plain.status not in _RAN:
                 break
 

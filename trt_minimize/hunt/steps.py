@@ -25,7 +25,9 @@ _ADVICE = {
 
 
 def culprit_of(step: Step, miss: Miss, sample: str, first_call: int) -> Culprit:
-    advice = _ADVICE[step.stage].removeprefix(f"{_FRESH} " * miss.proven)  # then no fresh build was made
+    advice = _ADVICE[step.stage]
+    if miss.proven:  # then no fresh build was made
+        advice = advice.removeprefix(f"{_FRESH} ")
     culprit = culprit_at(step.stage, f"{step.detail} {advice}".strip(), miss.outcome)
     return replace(culprit, samples=[sample], first_call=first_call, source=step.source or None, code=step.code)
 

@@ -19,7 +19,7 @@ def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, as
     scanned = asker.evidence.scanned
     gaps = {node: gap for node in nodes if node in scanned and (gap := scanned[node].gap)}
     # A node that was wrong beside another in its pack shows a fault, which would explain anything as rounding.
-    errors = {node: (gap.relative_l2 or 0.0) * gap.ok for node, gap in gaps.items()}
+    errors = {node: (gap.relative_l2 or 0.0) if gap.ok else 0.0 for node, gap in gaps.items()}
     observed = failure.gap and failure.gap.relative_l2
     ranking = asker.oracle.rank(errors, failure) if observed else None
     if not (ranking and observed) or ranking.error < _EXPLAINED_SHARE * observed:

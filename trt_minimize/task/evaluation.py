@@ -18,7 +18,7 @@ from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.executor.pool import InlinePool, Pool
 from trt_minimize.executor.reply import failure
 from trt_minimize.frontend import saved_graph
-from trt_minimize.frontend.imports import import_module
+from trt_minimize.frontend.case import SavedModel
 from trt_minimize.frontend.moving import moved_module
 from trt_minimize.frontend.tracing import failing_line
 from trt_minimize.graph.record import exactly
@@ -191,12 +191,12 @@ class Evaluator:
             ) from error
 
     @cached_property
-    def _saved(self) -> "_Saved | None":
+    def _saved(self) -> "SavedModel | None":
         """None if the model must stay in this process."""
         with suppress(Exception):
             if self._pool.size:
                 saved_graph.save(self.model, path := self.judge.data.folder / "module.pt")
-                return _Saved(path, tuple(self._code), tuple(sys.path))
+                return SavedModel(module=path, code=tuple(self._code), search_path=tuple(sys.path))
         return None
 
 
@@ -204,22 +204,8 @@ class _Enough(BaseException):
     """Not an `Exception`, so that the task lets it through."""
 
 
-@dataclass(frozen=True)
-class _Saved:
-    path: Path
-    code: tuple[str, ...]
-    search_path: tuple[str, ...]
-
-    def load(self) -> nn.Module:
-        sys.path += (entry for entry in self.search_path if entry not in sys.path)
-        for spec in self.code:
-            import_module(spec)
-        module: nn.Module = torch.load(self.path, weights_only=False)
-        return module
-
-
-def _build(model: nn.Module | _Saved, judge: Judge, changes: Changes, indices: Sequence[int]) -> Scores:
-    model = model.load() if isinstance(model, _Saved) else model
+def _build(model: nn.Module | SavedModel, judge: Judge, changes: Changes, indices: Sequence[int]) -> Scores:
+    model = model.load_module() if isinstance(model, SavedModel) else model
     reset_dynamo()
     try:
         model, builds = lowered(model, judge.settings, changes)

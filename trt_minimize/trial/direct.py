@@ -178,7 +178,7 @@ class _Calls:
         """Make a call that was already a repeat again and again. Gives the failure, if one comes."""
         calls, deadline = self._case.calls, time.monotonic() + _REPEAT_SECONDS
         repeats = [at for at, call in enumerate(calls) if any(call.values == each.values for each in calls[:at])]
-        for count in range(1, 1 + _REPEATS * bool(repeats)):
+        for count in range(1, 1 + _REPEATS) if repeats else ():
             try:
                 self.make(repeats[0], calls[repeats[0]])
             except Failed as failed:

@@ -280,7 +280,7 @@ class TensorRT(Backend):
 def _as_code(options: Mapping[str, Any]) -> str:
     arguments = ", ".join(f"{key}={value!r}" for key, value in options.items() if key != SYNCHRONIZED)
     call = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
-    return call + _SYNCHRONIZING * (SYNCHRONIZED in options)
+    return call + _SYNCHRONIZING if SYNCHRONIZED in options else call
 
 
 def _uncached(options: Mapping[str, Any]) -> dict[str, Any]:
