@@ -12,10 +12,11 @@ from torch import nn
 from torch.export import Dim
 
 import trt_minimize
-from planted import BUILD, RUN, reversed_ties
+from planted import BUILD, RUN, _raise, reversed_ties
 from support import Net, chain, hunt, planted, run, save
 from trt_minimize.backends.base import Lowered
 from trt_minimize.backends.generic import PlugIn
+from trt_minimize.errors import Stopped
 
 ORT = "--backend", "onnxruntime"
 
@@ -202,6 +203,24 @@ def test_graphs_that_fail_alike_are_searched_once_and_behind_their_integer():
     assert report["complete"] and "matches with the same nodes in PyTorch" in result.out, result.out
     model, x = repeating()
     torch.testing.assert_close(trt_minimize.apply_fix(model, None, report)(x), model(x))
+
+
+def test_integer_is_not_blamed_for_an_error_that_only_mentions_it():
+    def no_tanh(gm, inputs):
+        if "tanh" in gm.code:
+            raise RuntimeError(f"planted: cannot take {' and '.join(type(x).__name__ for x in inputs)}")
+        return gm
+
+    torch._dynamo.register_backend(no_tanh, name="planted_no_tanh")
+    result = run("test_hard_models:repeating", "--backend", "planted_no_tanh")
+    assert result.code == 1 and "integer" not in result.field("stage"), result.out
+
+
+def test_stop_between_two_graphs_keeps_what_was_found(monkeypatch):
+    monkeypatch.setattr("trt_minimize.hunt.graphs._mended", lambda *_: _raise(Stopped("Stopped by SIGINT.")))
+    flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'tanh'}]"
+    report = run("test_hard_models:repeating", *flags).report
+    assert (report["verdict"], report["finished"], report["complete"]) == ("fail", False, False) and report["culprits"]
 
 
 class TwoNames(nn.Module):

@@ -87,7 +87,7 @@ def writes_anything(program: ExportedProgram) -> bool:
     calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
     writes = (node for node in calls if op_name(node.target) not in REGIONS and _has_effects(node))
     outside = any(
-        op_name(n.target) in STATISTICS or any(_base(x).op == "placeholder" for x in _written(n)) for n in writes
+        op_name(n.target) in STATISTICS or any(_base(x).op != "call_function" for x in _written(n)) for n in writes
     )
     return outside or bool(program.graph_signature.buffers_to_mutate or program.graph_signature.user_inputs_to_mutate)
 

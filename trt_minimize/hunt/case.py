@@ -158,7 +158,12 @@ class CaseHunt:
             found, suspects, self._ready.traits, of_nodes, model, inputs, self._progress, self._shared.guard
         )
         if report.verdict == "fail" and any(each.nodes for each in report.culprits):
-            yield from (replace(each, culprits=each.culprits + others) for each in diagnose(inquiry))
+            for each in diagnose(inquiry):
+                if each.fix and each.fix.recipe and self._first_cause and self._first_cause.setting:
+                    each = replace(
+                        each, fix=replace(each.fix, recipe=f"{self._first_cause.setting}\n{each.fix.recipe}")
+                    )
+                yield replace(each, culprits=each.culprits + others)
         elif self._first_cause and report.complete and self._settings.fix:
             self._progress.step("looking for a fix")
             yield replace(report, fix=find_fix(inquiry))
@@ -167,8 +172,9 @@ class CaseHunt:
         return [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
 
     def _find_first_cause(self) -> None:
-        if found := integer_at_fault(self._ready):
+        if self._prepared.case.varying_integers() and self._ready.whole.result().status is Status.ERROR:
             self._observed = self._observed or self._ready.whole.result()
+        if found := integer_at_fault(self._ready):
             self._first_cause = found[0]
             self._go_on_with(found[1])
             if self._ready.whole.result().status.right:

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from trt_minimize.backends.base import SYNCHRONIZED
+from trt_minimize.executor.reply import tally
 from trt_minimize.graph.program import Call
 from trt_minimize.hunt.loading import Loaded
 from trt_minimize.hunt.steps import culprit_at
-from trt_minimize.outcome import Outcome, Status, signature
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Culprit, Fix, error_of
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial import direct
+from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.options import needed_options
 from trt_minimize.trial.runner import Runner
 
@@ -29,6 +33,7 @@ _MISSED = 0.01  # the chance that a trial of the search may have of missing the 
 class Cause:
     culprit: Culprit
     fix: Fix | None  # a build of the user's own has matched with it
+    setting: str = ""  # a line of code that removes it
 
 
 def option_at_fault(ready: Loaded, failure: Outcome, ops: Sequence[str]) -> Cause | None:
@@ -58,19 +63,36 @@ def integer_at_fault(ready: Loaded) -> tuple[Cause, Loaded] | None:
     """
     if not ready.prepared.case.varying_integers() or (failure := ready.whole.result()).status is not Status.ERROR:
         return None
-    after = (specialized := _with_case(ready, specialized=True)).whole.result()
+    specialized, again = _with_case(ready, specialized=True), ready.runner.submit(direct.whole, PLAIN, attempt=1)
+    trivial, after = ready.runner.submit(_add_integer, lowers=()), specialized.whole.result()
     if after.status is Status.UNKNOWN or after.signature == failure.signature:
+        return None
+    # Another error in its place may only be the same one in other words, unless it takes no more than an integer.
+    if (again if after.status.right else trivial).result().signature != failure.signature:
         return None
     said = f"This error goes away when each value of the integer gets a build of its own. Set {_SPECIALIZING}."
     fix = _fix(ready, f"set {_SPECIALIZING}", {}, failure, after) if after.status.right else None
-    return Cause(culprit_at("integer", said, failure), fix and replace(fix, recipe=_SPECIALIZING)), specialized
+    cause = Cause(culprit_at("integer", said, failure), fix and replace(fix, recipe=_SPECIALIZING), _SPECIALIZING)
+    return cause, specialized
+
+
+def _add_integer(context: Context) -> Outcome:
+    try:
+        with context.lowered_side():
+            if build := context.backend.just_in_time(lambda x, count: x + count):
+                tally.builds += 1
+                for count in (3, 5):
+                    build.run(torch.ones(4, device=context.case.device), count)
+    except Failed as failed:
+        return failed.outcome
+    return Outcome(Status.MATCH)
 
 
 def functionalization_at_fault(ready: Loaded) -> Cause | None:
     """A backend that takes an export begins with torch's functionalization, which has then failed here too."""
     if not (error := ready.prepared.functionalization_error):
         return None
-    if (failure := ready.whole.result()).signature != signature(Status.ERROR.value, error):
+    if error.partition("\n")[0].removesuffix("...") not in (failure := ready.whole.result()).message:
         return None
     said = "ExportedProgram.run_decompositions raises the same error with no backend. It can when the model writes to "
     return Cause(culprit_at("functionalization", f"{said}a tensor that it holds under two names.", failure), None)

@@ -5,19 +5,20 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from trt_minimize.config.suite_file import Plan
-from trt_minimize.diagnose.assess import Assessment, assess
+from trt_minimize.errors import Stopped
 from trt_minimize.executor.memory import UNLIMITED
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
 from trt_minimize.hunt.verdict import concluded_task
 from trt_minimize.report.merge import NOTHING_LOWERED
-from trt_minimize.report.model import Changes, Entry, Report
+from trt_minimize.report.model import Entry, Report
+from trt_minimize.runtime.hybrid import with_elements
+from trt_minimize.settings import stored
+from trt_minimize.trial import probes
 
 HuntWith = Callable[[Loaded | None], Callable[..., Report]]  # gives the hunt that uses a graph which is loaded
 
 
 def hunt_side_by_side(plans: Sequence[Plan], shared: Resources, hunt_with: HuntWith) -> list[Entry]:
-    """No graph gets a fix of its own, since only one for the whole model can be applied."""
-    plans = [replace(plan, settings=replace(plan.settings, fix=False)) for plan in plans]
     with ExitStack() as stack:
         begun = [_begin(plan, shared, stack) for plan in plans]
         hunts = [
@@ -25,21 +26,32 @@ def hunt_side_by_side(plans: Sequence[Plan], shared: Resources, hunt_with: HuntW
             for plan, ready in zip(plans, begun, strict=True)
         ]
         left = [at for at, entry in enumerate(hunts) if not (_is_settled(entry) or plans[at].settings.verdict_only)]
-        while left and not shared.progress.stopped:
-            first = left.pop(0)
-            hunts[first] = plans[first].run(hunt_with(begun[first]))
-            kind = _kind(begun[first])
-            alike = {at: ready for at in left if (ready := begun[at]) and kind and _kind(ready) == kind}
-            for at in _mended(alike, hunts[first].report) if not shared.progress.stopped else ():
-                left.remove(at)
-                hunts[at] = _explained(hunts[at], alike[at], hunts[first].name)
+        try:
+            while left and not shared.progress.stopped:
+                first = left.pop(0)
+                searched = plans[first].run(hunt_with(begun[first]))
+                if searched.exit_code == 1 or hunts[first].exit_code != 1:  # a search takes nothing from a verdict
+                    hunts[first] = searched
+                elif shared.progress.stopped:
+                    left.append(first)
+                kind = None if shared.progress.stopped else _kind(begun[first])
+                alike = {at: ready for at in left if (ready := begun[at]) and kind and _kind(ready) == kind}
+                for at in _mended(alike, searched.report):
+                    left.remove(at)
+                    hunts[at] = _explained(hunts[at], alike[at], searched)
+        except Stopped:
+            shared.progress.stopped = True
+    for report in filter(None, (hunts[at].report for at in left)):
+        report.finished, report.settings = False, stored(plans[0].settings)
+        report.notes.append("The hunt was stopped before this graph was searched.")
     return hunts
 
 
 def _begin(plan: Plan, shared: Resources, stack: ExitStack) -> Loaded | None:
     """None if the graph cannot be loaded, which its hunt will then report."""
+    settings = replace(plan.settings, fix=False)  # for nodes, only a fix of the whole model can be applied
     with suppress(Exception):
-        ready = stack.enter_context(loaded(plan.model, list(plan.inputs), plan.settings, shared))
+        ready = stack.enter_context(loaded(plan.model, list(plan.inputs), settings, shared))
         if shared.pool.cap != UNLIMITED:  # loading the next one takes memory too
             ready.whole.result()
         return ready
@@ -63,12 +75,16 @@ def _mended(graphs: dict[int, Loaded], found: Report | None) -> list[int]:
     """Those that match with the culprits of a like graph in PyTorch."""
     if not (found and found.complete and (held := [n.aten_name for each in found.culprits for n in each.nodes])):
         return []
-    answers = {at: ready.runner.submit(assess, Changes(pytorch_nodes=held)) for at, ready in graphs.items()}
-    return [at for at, answer in answers.items() if isinstance(answer.result(), Assessment)]
+    answers = {
+        at: ready.runner.submit(probes.verify, with_elements(ready.runner.context.program, held))
+        for at, ready in graphs.items()
+    }
+    return [at for at, answer in answers.items() if answer.result().status.right]
 
 
-def _explained(entry: Entry, ready: Loaded, by: str) -> Entry:
-    assert entry.report
-    report = concluded_task(entry.report, ready.whole.result(), is_mended=True)
-    note = f"It fails as {by} does, and matches with the same nodes in PyTorch."
-    return replace(entry, report=replace(report, notes=[*report.notes, note]))
+def _explained(entry: Entry, ready: Loaded, by: Entry) -> Entry:
+    assert entry.report and by.report
+    culprits = [replace(each, samples=[], first_call=None) for each in by.report.culprits]
+    note = f"It fails as {by.name} does, and matches with the same nodes in PyTorch."
+    report = replace(entry.report, culprits=culprits, notes=[*entry.report.notes, note], settings=by.report.settings)
+    return replace(entry, report=concluded_task(report, ready.whole.result(), is_mended=True))

@@ -80,7 +80,7 @@ def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build
         if device.type == "cuda":  # as it is in a worker, since trials may run here
             stack.enter_context(torch.cuda.device(device))
         if ready := shared.ready:
-            asked = replace(ready.prepared.settings, verdict_only=settings.verdict_only)
+            asked = replace(ready.prepared.settings, verdict_only=settings.verdict_only, fix=settings.fix)
             yield replace(ready, prepared=replace(ready.prepared, settings=asked))
             return
         canary = Canary(settings, shared.hooks, pool)  # the workers start while the model loads

@@ -78,7 +78,8 @@ def _task(report: Report) -> str:
 def _sureness(report: Report) -> str:
     """Whether the list of culprits is complete, and what shows that."""
     modules = [each.is_of_modules for each in report.culprits]
-    count, noun = len(report.culprits), "culprit"
+    in_any_graph = {(each.stage, *((node.name, node.source) for node in each.nodes)) for each in report.culprits}
+    count, noun = len(in_any_graph if any(each.graph for each in report.culprits) else report.culprits), "culprit"
     if modules and all(modules):
         count, noun = sum(len(each.nodes) for each in report.culprits), "module"
     if not report.complete:
