@@ -298,6 +298,15 @@ def test_pair_that_hangs():
     assert blamed(found) == [{70, 71}] and is_complete(found)
 
 
+def test_hang_that_an_earlier_search_explained_is_no_slow_build():
+    oracle = Formula(9, lambda _: RIGHT)
+    oracle.whole = lambda attempt=0: oracle.answer("whole", SLOW)
+    hunt = Search(Topology([frozenset()] * 9, [1.0] * 9, ["op"] * 9), oracle, range(9), Progress())
+    hunt.evidence.explained = frozenset([SLOW.signature])
+    hunt.auto()
+    assert is_complete(hunt.findings())
+
+
 def test_suspects_stay_suspects_when_the_whole_model_runs_out_of_memory():
     found, _ = search(9, lambda nodes: NO_MEMORY if len(nodes) == 9 else WRONG if 3 in nodes else RIGHT)
     assert (found.culprits, found.latent, [each.nodes for each in found.undecided]) == ([], [], [{3}])

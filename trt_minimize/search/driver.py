@@ -220,7 +220,8 @@ class Search:
             if found.whole and found.whole.hides_outputs:
                 self._on_hidden(found)
         start_in_context(in_doubt(found.culprits, asker), asker)
-        if found.whole and found.whole.rate and not found.held and asker.ask("verify", NONE).status.right:
+        is_unexplained = not (found.held or self.evidence.explained)
+        if found.whole and found.whole.rate and is_unexplained and asker.ask("verify", NONE).status.right:
             asker.repeat("verify", NONE)  # not every build may have the fault
         if asker.ask("verify", found.held).status is Status.MISMATCH and found.latent:
             asker.ask("verify", found.held | nodes_of(found.latent))  # harmless one by one, they may not be together

@@ -40,7 +40,7 @@ class Findings:
 def findings_of(evidence: Evidence) -> Findings:
     suspects, whole = standing(evidence), evidence.outcome("whole")
     untried = [Suspect(frozenset([n]), o) for n, o in sorted(evidence.scanned.items()) if o.status is Status.UNKNOWN]
-    hangs = any(each.outcome.status is Status.TIMEOUT for each in suspects)
+    hangs = Status.TIMEOUT.value in evidence.explained.union(each.outcome.signature for each in suspects)
     if whole and whole.status is Status.TIMEOUT and not hangs:
         whole = Outcome(Status.UNKNOWN, message=f"{_TOO_SLOW} It gave {whole.message}.") if evidence.finished else None
     if whole and whole.status is Status.MATCH and len(evidence.scanned) < len(evidence.topology.costs):
