@@ -30,7 +30,7 @@ from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.evidence import nodes_of
 from trt_minimize.settings import APPLIED
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.oracles import OriginalOracle
+from trt_minimize.trial.oracles import GraphOracle
 
 _PLANS = (0, 0.2, 0.5, 1)  # from the culprit's own nodes to all of them, on a log scale
 _MOST_OF_LIMIT = 0.8  # a plan should leave room for samples that the hunt has not seen
@@ -38,7 +38,7 @@ Curve = list[list[float]]  # the share of the nodes in fp32 and the model's erro
 
 
 def find_fix(inquiry: Inquiry) -> Fix:
-    report, first, last = inquiry.report, inquiry.searches[0], inquiry.searches[-1].oracle
+    report, first = inquiry.report, inquiry.searches[0]
     unfixed = first.oracle.verdict.submit(unfixed_latency) if report.error else None
     curve: Curve = [[0.0, report.error.value]] if report.error and report.error.value is not None else []
     ladders = [
@@ -50,19 +50,17 @@ def find_fix(inquiry: Inquiry) -> Fix:
     most = {*report.coverage.in_pytorch, *(node.aten_name for each in report.culprits for node in each.nodes)}
     ladders = ladders or [[Changes(original=True)]]  # no node is at fault, and our own copy of the graph is right
     rungs = max(map(len, ladders))
-    for rung in range(rungs):
-        changes, oracle = _merged([ladder[min(rung, len(ladder) - 1)] for ladder in ladders]), first.oracle
-        if changes.original_nodes and isinstance(oracle := last, OriginalOracle):
-            changes = Changes(original_nodes=changes.original_nodes + oracle.program.listed(oracle.names(oracle.given)))
-        elif changes.pytorch_nodes:
-            changes.pytorch_nodes += oracle.program.listed(oracle.names(nodes_of(first.findings.obstacles)))
-        answer = oracle.submit(assess, changes)
+    plans = [_plan(inquiry, [ladder[min(rung, len(ladder) - 1)] for ladder in ladders]) for rung in range(rungs)]
+    answers = [oracle.submit(assess, changes) for changes, oracle in plans]
+    for rung, ((changes, oracle), answer) in enumerate(zip(plans, answers, strict=True)):
         if answer.done() and not isinstance(answer.result(), Assessment):
             continue
         recipe, excluded = start_recipe(inquiry, changes), start_exclusions(inquiry, changes)
         result = answer.result()
         changes = replace(changes, following_casts=sorted(oracle.program.follows))
         if isinstance(result, Assessment) and (len(result.in_pytorch) <= len(most) or rung == rungs - 1):
+            for later in answers:
+                later.cancel()
             before = timed if isinstance(timed := unfixed and unfixed.result(), Latency) else None
             return Fix(
                 verified=True,
@@ -84,6 +82,16 @@ def find_fix(inquiry: Inquiry) -> Fix:
             )
     even = "" if inquiry.settings.compiler.exports else ", even with the culprits in PyTorch"
     return Fix(False, f"the model did not match with any change tried{even}.", Changes())
+
+
+def _plan(inquiry: Inquiry, remedies: Sequence[Changes]) -> tuple[Changes, GraphOracle]:
+    """One remedy for each fault, as changes of the graph that can hold them all."""
+    changes, first, last = _merged(remedies), inquiry.searches[0], inquiry.searches[-1].oracle
+    if changes.original_nodes:
+        return Changes(original_nodes=changes.original_nodes + last.program.listed(last.names(last.given))), last
+    if changes.pytorch_nodes:
+        changes.pytorch_nodes += first.oracle.program.listed(first.oracle.names(nodes_of(first.findings.obstacles)))
+    return changes, first.oracle
 
 
 def no_remedy(node: str) -> str:
@@ -136,11 +144,14 @@ def _remedies(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]
         if first.outcome.rate:  # any change would cure it in some build
             candidates, tries = [Changes(options={name: value}) for name, value in inquiry.traits.for_races], 2 * TRIES
         variants = [variant_of(program, each) for each in candidates]
-        answers = [[oracle.probe(first.witness, at, variant) for at in range(tries)] for variant in variants]
+        answers = [oracle.probe(first.witness, 0, variant) for variant in variants]
         option = inquiry.traits.exclusion_option
         seen = option and oracle.submit(_ops_after_rewrites, oracle.names(first.nodes), fault.call)
-        for changes, answer in zip(candidates, answers, strict=True):
-            outcome = merge_tries([each.result() for each in answer])
+        for changes, variant, answer in zip(candidates, variants, answers, strict=True):
+            again = range(tries) if answer.result().status is Status.MATCH else range(1)
+            outcome = merge_tries(
+                [each.result() for each in [oracle.probe(first.witness, at, variant) for at in again]]
+            )
             if outcome.status is Status.MATCH and outcome.left <= first.outcome.left:
                 yield changes
         if option and seen and isinstance(excluded := seen.result(), list) and excluded:
