@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 import psutil
 
-MARKS = {"suspect": b"suspect:", "fix": b"looking for a fix"}  # what a hunt writes to its terminal
+# What a hunt writes to its terminal.
+MARKS = {"suspect": b"suspect:", "fix": b"looking for a fix", "task": b"running the task"}
 
 
 @dataclass

@@ -265,6 +265,31 @@ def test_wrong_constant_is_followed_through_a_held_one():
     hunt(model, *planted({"at": "sin", "with": ["exp"]}, "tanh")).found(["sin", "exp"], "tanh")
 
 
+class WithCounts(Branching):
+    def __init__(self):
+        super().__init__()
+        self.counts = [torch.arange(8.0)]
+
+    def forward(self, x):
+        return super().forward(x * self.counts[0].sqrt())
+
+
+def with_counts():
+    return WithCounts().eval(), torch.randn(4, 8)
+
+
+def test_graphs_that_are_right_alone_do_not_pass_a_model_that_fails():
+    def only_arguments(gm, _):
+        if any("GetItemSource" in repr(node.meta["grapharg"].source) for node in gm.graph.find_nodes(op="placeholder")):
+            raise RuntimeError("planted: a tensor in a list")
+        return gm
+
+    torch._dynamo.register_backend(only_arguments, name="planted_only_arguments")
+    result = run("test_hard_models:with_counts", "--backend", "planted_only_arguments")
+    assert (result.code, result.report["complete"]) == (1, False) and "a tensor in a list" in result.out
+    assert "Each graph is right when it is built by itself" in result.out
+
+
 def test_graph_that_fails_once_is_no_pass(monkeypatch):
     monkeypatch.setattr("planted._builds", Counter())
     flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'cos', 'builds': 1000}]"

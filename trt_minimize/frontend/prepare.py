@@ -176,14 +176,17 @@ def _named(settings: Settings, symbols: Symbols, case: Case) -> dict[str, Point]
 
 
 def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool, folder: Path) -> Prepared:
-    """A graph that dynamo made and torch.export refuses. It has a verdict, and cannot be searched."""
+    """A model or a graph that torch.export refuses. It has a verdict, and cannot be searched."""
     device, module = torch.device(settings.device or "cpu"), refusal.module
     leaves = pytree.tree_leaves(refusal.samples[0].read())
     dtypes = (x.dtype for x in (*leaves, *module.parameters()) if isinstance(x, Tensor))
     case = Case(folder, device, tuple(map(str, range(len(leaves)))), rounding=lowest(torch.float32, *dtypes), part=True)
     case, notes = run_reference(case, partial(moved_module, module, device, True), refusal.samples, False, repeat)
     saved_graph.save(module, path := folder / "module.pt")
-    case = replace(case, saved=SavedModel(module=path, cast=DTYPES.get(settings.precision or "")))
+    cast = DTYPES.get(settings.precision or "")
+    case = replace(
+        case, saved=SavedModel(module=path, code=tuple(refusal.code), search_path=tuple(sys.path), cast=cast)
+    )
 
     def original() -> Program:
         raise RuntimeError("torch.export refuses it.")

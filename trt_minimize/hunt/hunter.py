@@ -4,6 +4,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from trt_minimize.hunt.observed import Observation
 from trt_minimize.hunt.single import hunt_one
 from trt_minimize.hunt.task import hunt_task
 from trt_minimize.hunt.verdict import settle_unlowered
+from trt_minimize.hunt.whole import begin_whole, judged_whole
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
 from trt_minimize.outcome import Observed
@@ -63,7 +65,12 @@ class Hunter(Resources):
                 raise InputError(f"{refusal}\ntorch.compile cannot run it either: {summarize(error, 200)}") from error
 
         names, of_graphs = [sample.name for sample in refusal.samples], replace(settings, sweep=False)
-        report = as_one(graphs := self._by_graph(call, of_graphs, names, scan=False), names)
+        with ExitStack() as stack:
+            whole = begin_whole(refusal, of_graphs, self, stack)
+            report = as_one(graphs := self._by_graph(call, of_graphs, names, scan=False), names)
+            if report.verdict == "pass":
+                self.progress.step("compiling the whole model")
+                report = judged_whole(report, whole)
         if settings.fix and any(each.nodes for each in report.culprits):
             report = as_one(graphs, names, self._fix_across_graphs(refusal, of_graphs, graphs))
         if settings.sweep:

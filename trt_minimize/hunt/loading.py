@@ -115,6 +115,8 @@ def _prepared(
     shared.progress.step("loading the model")
     repeat = not shared.hooks.builds_on_each_run
     try:
+        if isinstance(model, NotExportable):  # an earlier try has shown that
+            raise model
         with shared.guard.protecting_reads():
             subject = _subject(load_once(model, inputs, settings, shared), settings, shared)
     except NotExportable as refusal:
