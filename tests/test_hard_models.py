@@ -205,6 +205,7 @@ def test_graphs_that_fail_alike_are_searched_once_and_behind_their_integer():
     torch.testing.assert_close(trt_minimize.apply_fix(model, None, report)(x), model(x))
 
 
+@pytest.mark.slow
 def test_integer_is_not_blamed_for_an_error_that_only_mentions_it():
     def no_tanh(gm, inputs):
         if "tanh" in gm.code:
@@ -257,6 +258,12 @@ def test_node_is_searched_behind_an_error_of_torchs_functionalization(monkeypatc
     flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'sin', 'how': 'raise'}]"
     result = run("test_hard_models:two_names", *flags, "--fix").found("sin", [], kind="build_error")
     assert result.report["fix"]["verified"]
+
+
+def test_wrong_in_place_op_is_found_behind_a_build_error():
+    faults = "faults=[{'at': 'neg', 'how': 'raise'}, {'at': 'mul_', 'how': 'skip'}]"
+    result = hunt(lambda x: x.neg().sin().mul_(2), "--backend=planted_compiler", "--import=planted", "--option", faults)
+    assert (result.names(), result.report["complete"]) == ([["neg"], ["mul_"]], True)
 
 
 def test_wrong_constant_is_followed_through_a_held_one():

@@ -283,7 +283,8 @@ class CaseHunt:
         program, is_lasting = oracle.program, self._shared.cache.is_lasting
         if not (is_lasting or self._settings.route):
             return {}
-        set_up = digest([self._settings.for_trials(), self._ready.traits.environment, versions(program.device)])
+        settings = self._settings.for_trials() | {"backend": None}  # a script's own has a new file for each state
+        set_up = digest([settings, self._ready.traits.environment, versions(program.device)])
         ops = digest([node.op for node in program.graph.nodes])
 
         def key(at: int, name: str) -> str:
