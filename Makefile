@@ -41,6 +41,7 @@ bench: .venv/dev $(if $(GPU),.venv/$(EXTRA) .venv/peers)
 	$(BIN)/python -m benchmarks.scale
 	$(if $(GPU),$(BIN)/python -m benchmarks.speed,@echo "No GPU: the TensorRT benchmarks were not run.")
 	$(if $(GPU),$(BIN)/python -m benchmarks.onnx_speed)
+	$(if $(GPU),$(BIN)/python -m benchmarks.stock)
 
 schema: .venv/base
 	$(BIN)/python -c 'import json, trt_minimize.report.files as f; print(json.dumps(f.schema(), indent=1))' \
@@ -57,5 +58,5 @@ schema: .venv/base
 	touch $@
 
 .venv/peers: .venv/base
-	$(BIN)/pip install -q torchvision polygraphy onnx onnx-graphsurgeon onnxruntime torch==$(TORCH)
+	$(BIN)/pip install -q torchvision timm transformers polygraphy onnx onnx-graphsurgeon onnxruntime torch==$(TORCH)
 	touch $@
