@@ -11,7 +11,7 @@ def test_plug_in(seed):
     assert objections(seed) == {}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(4))
 def test_registered_backend(seed):
     assert objections_when_registered(seed) == {}
 
