@@ -24,7 +24,8 @@ WRITE = f"import pathlib, sys, benchmarks.nan_node as n; n.write(pathlib.Path(sy
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as threads:
-        (folder := Path([*sys.argv[1:], name][0])).mkdir(exist_ok=True)
+        folder = Path(sys.argv[1] if len(sys.argv) > 1 else name)
+        folder.mkdir(exist_ok=True)
         list(threads.map(measure, ([*PYTHON, "fixtures", folder, MODEL], [sys.executable, "-c", WRITE, folder])))
         peer = threads.submit(polygraphy, folder)
         floor = measure([sys.executable, "-c", FLOOR, *files(folder, MODEL), folder / "floor.onnx"])

@@ -1,6 +1,7 @@
 """python -m benchmarks.stock [NAME...]: hunts of the models in `fixtures/stock.py` on a GPU, against their floors."""
 
 import argparse
+import inspect
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from benchmarks.measure import measure
 from benchmarks.speed import PYTHON, summary
 from fixtures import stock
 
-MODELS = [name for name, each in vars(stock).items() if type(each) is type(measure) and not name.startswith("_")]
+MODELS = [name for name, each in vars(stock).items() if inspect.isfunction(each) and not name.startswith("_")]
 SECONDS = 150
 
 
