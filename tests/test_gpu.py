@@ -14,7 +14,7 @@ from torch import nn
 import custom_ops
 from fixtures import models
 from support import COMMAND, ENVIRONMENT, Net, chain, process, read, run_script, save
-from trt_minimize import assert_matches
+from trt_minimize import apply_fix, assert_matches
 from trt_minimize.backends.cuda_graphs import Replayed
 
 JOBS = ("--jobs", 2)
@@ -280,3 +280,30 @@ def test_sweep_runs_a_dynamic_engine_over_its_range():
     files = save(model, torch.randn(4, 8), dynamic_shapes=[{0: rows}])
     (sizes,) = process(*files, "--sweep", "--jobs", 1).passed().report["sizes"]
     assert {1, 33, 70} <= set(sizes["tried"])
+
+
+class Anchored(nn.Module):
+    """Its list stays on the CPU when it moves to the GPU, and the branch keeps it from being exported."""
+
+    def __init__(self):
+        super().__init__()
+        self.anchors = [torch.arange(8.0)]
+
+    def forward(self, x):
+        x = x.sin() + self.anchors[0].clamp(max=5).to(x.device)
+        return x.cos() if x.sum().item() > -1e9 else x
+
+
+def anchored():
+    return Anchored(), torch.randn(4, 8)
+
+
+@pytest.mark.tensorrt
+def test_tensor_that_stays_on_the_cpu():
+    result = process("test_gpu:anchored", *JOBS, "--fix")
+    if result.report["environment"]["runtime"] == "python":  # it moves the tensor itself
+        assert result.code == 0, result.out
+        return
+    assert result.found([], kind="build_error").field("stage") == ["device"] and "anchors_0" in result.out
+    model, x = anchored()
+    torch.testing.assert_close(apply_fix(model, None, result.report)(x.cuda()).cpu(), model(x), atol=1e-4, rtol=0)

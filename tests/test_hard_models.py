@@ -309,3 +309,76 @@ def test_sweep_takes_a_list_of_samples_as_calls():
         "import torch\ndef build():\n    return torch.nn.Linear(8, 8), [(torch.randn(n, 8),) for n in (2, 9)]"
     )
     assert run("listed.py:build", "--sweep").passed().report["sizes"][0]["tried"] == [2, 3, 4, 5, 7, 8, 9]
+
+
+class Squaring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.layer(x) * 300
+        return (x * x if x.sum() > -1e9 else x).sqrt()
+
+
+def overflowing():
+    torch.manual_seed(0)
+    return Squaring().half().eval(), 3 * torch.randn(4, 8).half()
+
+
+def clipping():
+    import modelopt.torch.quantization as mtq
+
+    model, x = overflowing()
+    return mtq.quantize(model.float(), mtq.INT8_DEFAULT_CFG, lambda model: model(100 * x.float())), x.float()
+
+
+@pytest.mark.parametrize("model", ["overflowing", "clipping"])
+def test_model_in_several_graphs_is_compared_with_its_float_reference(model):
+    if model == "clipping":
+        pytest.importorskip("modelopt.torch.quantization")
+    result = run(f"test_hard_models:{model}", "--reference", "float", "--verdict-only")
+    assert result.code == 1, result.out
+
+
+class Tied(nn.Module):
+    def forward(self, x):
+        order = x.topk(3).indices
+        return order.float() if x.sum() > -1e9 else x
+
+
+def tied():
+    return Tied(), torch.ones(8)
+
+
+def test_rule_that_excuses_a_graph_does_not_pass_the_whole_model():
+    result = run("test_hard_models:tied", "--backend", "planted:reversed_ties")
+    assert result.code == 3 and "a named rule (ties)" in result.out, result.out
+
+
+def slightly_off(gm, example_inputs):
+    """Planted: every graph is 0.4% too high, which is within its limit."""
+    return lambda *inputs: [x * 1.004 if x.is_floating_point() else x for x in gm(*inputs)]
+
+
+class Steps(nn.Module):
+    def forward(self, x):
+        x = x.neg()
+        x = x.neg() if x.sum() > -1e9 else x
+        return x.neg() if x.sum() > -1e9 else x
+
+
+def steps():
+    return Steps(), torch.rand(8)
+
+
+def test_errors_that_add_up_across_the_graphs_of_a_plug_in_fail():
+    result = run("test_hard_models:steps", "--backend", "test_hard_models:slightly_off")
+    assert result.code == 1 and "Each graph is right when it is built by itself" in result.out, result.out
+
+
+def test_integer_alone_gets_a_fix_of_the_whole_model():
+    result = run("test_hard_models:repeating", "--backend", "planted_tensors_only", "--import", "planted", "--fix")
+    assert set(result.field("stage")) == {"integer"} and result.report["fix"]["verified"], result.out
+    model, x = repeating()
+    torch.testing.assert_close(trt_minimize.apply_fix(model, None, result.report)(x), model(x))

@@ -25,6 +25,9 @@ class Description:
     needs: tuple[str, ...] = ()  # modules of the extra `onnx`
     small_graphs: Mapping[str, Any] = field(default_factory=dict)  # options with which it takes a graph of any size
 
+    def form_on(self, route: str | None) -> Form | None:
+        return "module" if route == "compile" and self.traces_too else self.form
+
 
 BACKENDS = {
     "tensorrt": Description(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -151,6 +151,10 @@ class Settings:
         """Whether it asks for something that only a hunt of one exported graph does."""
         is_narrowed = bool(self.start or self.end or self.skip or self.cuda_graphs or self.sweep)
         return is_narrowed or (self.strategy, self.level) != ("auto", "aten")
+
+    def under_compile(self) -> "Settings":
+        """For a model that `torch.compile` splits into graphs, each of which is to be lowered however small it is."""
+        return replace(self, route="compile", profile={}, options={**self.compiler.small_graphs, **self.options})
 
     def for_trials(self) -> dict[str, Any]:
         """The settings that can change the outcome of a trial."""

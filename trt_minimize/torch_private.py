@@ -7,7 +7,7 @@ import re
 import sys
 import traceback
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +42,12 @@ def _find(module: str, name: str) -> Any:
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    parameters = schema(op).arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False)) | dict(kwargs)
+    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
 
 
 def is_composite(op: OpOverload) -> bool:

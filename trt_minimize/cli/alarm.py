@@ -53,8 +53,12 @@ class Alarm:
 
     def _keep_time(self) -> None:
         deadline = time.monotonic() + (self._time_limit or math.inf)
-        while not self._closed.wait(_REPEAT_SECONDS):
-            if time.monotonic() >= deadline:
+
+        def left() -> float:
+            return deadline - time.monotonic()
+
+        while not self._closed.wait(_REPEAT_SECONDS if self.reason else min(_REPEAT_SECONDS, left())):
+            if left() <= 0:
                 self.reason = self.reason or f"Stopped at the time limit of {self._time_limit:g} s."
             if self.reason and self._armed:
                 self._ringing = True

@@ -205,8 +205,12 @@ def _merged(remedies: Sequence[Changes]) -> Changes:
     return merged
 
 
+def options_in_words(options: Mapping[str, Any]) -> list[str]:
+    return [f"compile with {key}={value!r}" for key, value in options.items()]
+
+
 def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
-    parts = [f"compile with {key}={value!r}" for key, value in changes.options.items()]
+    parts = options_in_words(changes.options)
     if changes.decompose:
         parts.append(f"decompose {', '.join(map(short_op, changes.decompose))}")
     if changes.unquantized_nodes:

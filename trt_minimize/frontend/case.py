@@ -67,6 +67,7 @@ class Case:
     saved: SavedModel = SavedModel()
     output_layout: str = ""  # the pytree of its outputs as JSON, if that can be written
     part: bool = False  # one graph of a larger program, which may well give only zeros
+    cpu_inputs: tuple[int, ...] = ()  # the arguments of such a graph that the user's build is given on the CPU
     specialized: bool = False  # each value of an integer argument gets a build of its own
 
     @property

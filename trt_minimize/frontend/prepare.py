@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from trt_minimize.compare import Rule, compare, lowest
@@ -96,6 +96,8 @@ def prepare(
     samples = [Sample(sample.name, partial(place, sample)) for sample in subject.samples]
     dtypes = (leaf.dtype for leaf in pytree.tree_leaves(own.examples) if isinstance(leaf, Tensor))
     case = Case(folder, device, binder.names, rounding=lowest(*dtypes), part=bool(settings.route))
+    if device.type == "cuda" and isinstance(subject.module, fx.GraphModule):
+        case = replace(case, cpu_inputs=tuple(subject.module.meta.get(saved_graph.ON_CPU, ())))
     with suppress(NotImplementedError, TypeError):
         case = replace(case, output_layout=pytree.treespec_dumps(subject.exported.call_spec.out_spec))
     share, stateful = True, False

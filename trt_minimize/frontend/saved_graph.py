@@ -21,6 +21,7 @@ from trt_minimize.torch_private import OperatorBase, OpOverloadPacket, has_plain
 
 FORMAT, VERSION = "trt_minimize_graph", 1  # a key of the saved dict, and its value
 DYNAMIC = "trt_minimize_dynamic"  # in a module's `meta`: the dynamic dimensions of each input, or None for an int
+ON_CPU = "trt_minimize_on_cpu"  # and the places of the inputs that the program held on the CPU, beside a GPU
 _META = ("stack_trace", "nn_module_stack", "custom")
 
 
@@ -78,7 +79,7 @@ def load_graph(saved: Mapping[str, Any], path: Path, device: torch.device, map_l
 
 def with_weights(saved: Mapping[str, Any], weights: Mapping[str, Any], device: torch.device | None) -> fx.GraphModule:
     module = build_graph({**saved, "attributes": saved["attributes"] | weights}, device)
-    module.meta[DYNAMIC] = saved.get("dynamic", [])
+    module.meta |= {DYNAMIC: saved.get("dynamic", []), ON_CPU: saved.get("on_cpu", [])}
     return module
 
 

@@ -31,9 +31,14 @@ from trt_minimize.torch_private import tracing_regions_by_node
 class NotExportable(InputError):
     """The model runs in PyTorch, and torch.export refuses it. Each of `samples` reads as its arguments."""
 
+    precision: str | None = None  # of the model as it was given, if `module` is that model in fp32
+
     def __init__(self, reason: str, module: nn.Module, samples: list[Sample], code: list[str]) -> None:
         super().__init__(reason)
         self.module, self.samples, self.code = module, samples, code
+
+    def implied(self, settings: Settings) -> Settings:
+        return replace(settings, precision=settings.precision or self.precision)
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,11 @@ def subject_of(loaded: Given, settings: Settings, device: torch.device) -> Subje
     given = moved_module(model, device, share_parameters=True)
     given = given.to(dtype) if settings.precision else given  # a cast also takes the buffers that were left in fp32
     widened = widening.widen_literals(in_fp32 := moved_module(model, device, False).float())
-    subject = _as_subject(in_fp32, wide, settings, device, notes, code, path)
+    try:
+        subject = _as_subject(in_fp32, wide, settings, device, notes, code, path)
+    except NotExportable as refusal:
+        refusal.precision = widening.HALVES[dtype]
+        raise
     return replace(subject, given=given, dtype=dtype, widened=widened)
 
 

@@ -17,6 +17,7 @@ from trt_minimize.torch_private import (
     schema,
     tracing_regions_by_node,
     without_effect_tokens,
+    written_arguments,
 )
 
 # In-place ops whose functional op without the underscore gives the same result, if all operands have one dtype.
@@ -150,9 +151,7 @@ def _base(node: fx.Node) -> fx.Node:
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
-    arguments = schema(resolve(op_name(node.target))).arguments
-    given = dict(zip((each.name for each in arguments), node.args, strict=False)) | node.kwargs
-    written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    written = written_arguments(resolve(op_name(node.target)), node.args, node.kwargs)
     return [leaf for leaf in leaves(written) if isinstance(leaf, fx.Node)]
 
 

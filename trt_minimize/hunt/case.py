@@ -16,12 +16,12 @@ from trt_minimize.diagnose.levels import refine
 from trt_minimize.errors import Inconclusive
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.hunt import describe
+from trt_minimize.hunt.arguments import experiments_on_arguments
 from trt_minimize.hunt.causes import (
     MANY_OPS,
     Cause,
     Intermittent,
     functionalization_at_fault,
-    integer_at_fault,
     option_at_fault,
 )
 from trt_minimize.hunt.loading import Loaded, Resources
@@ -31,7 +31,7 @@ from trt_minimize.hunt.steps import culprit_of_file
 from trt_minimize.hunt.verdict import concluded
 from trt_minimize.outcome import Observed, Outcome, Status
 from trt_minimize.report import wording
-from trt_minimize.report.model import Report, Stats
+from trt_minimize.report.model import Fix, Report, Stats
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
@@ -68,7 +68,7 @@ class CaseHunt:
         self._notes: list[str] = []
         self._fresh_build: Any = None
         self._cause: Cause | None = None  # one that lies in no node, and explains it all
-        self._first_cause: Cause | None = None  # one that ends the build before it comes to the nodes
+        self._first_causes: list[Cause] = []  # those that end the build before it comes to the nodes
         self._stats, self._has_ended, self._is_unlike_file, self._has_rate = Stats(), False, False, False
 
     @property
@@ -86,12 +86,12 @@ class CaseHunt:
             self._has_ended = True
             return
         if self._may_look_elsewhere and not settings.verdict_only:
-            self._find_first_cause()
+            self._find_first_causes()
         oracle = functional_oracle(self._ready)
         if (settings.verdict_only or settings.level != "aten" or oracle is None) and not self._observed:
             self._progress.step("compiling the whole model")
             self._observed = without_search(self._ready.whole.result())
-        if oracle is None and not (self._first_cause or self._cause or settings.verdict_only):
+        if oracle is None and not (self._first_causes or self._cause or settings.verdict_only):
             self._notes.append(f"The search of the functional graph could not run: {self._prepared.problem}.")
         if settings.verdict_only or (settings.level != "aten" and classify(self._observed).verdict == "inconclusive"):
             self._has_ended = True
@@ -103,7 +103,7 @@ class CaseHunt:
         before = next(iter(self._found()), None)
         if why_not := self._search_original(before) if not self._cause and self._original.is_needed(before) else "":
             self._notes.append(f"The search of the original graph could not run: {why_not}")
-        is_explained = self._cause or self._first_cause or any(each.findings.culprits for each in self._found())
+        is_explained = self._cause or self._first_causes or any(each.findings.culprits for each in self._found())
         if self._may_look_elsewhere and not is_explained:
             self._blame_option([])
         self._has_ended = not why_not
@@ -113,7 +113,7 @@ class CaseHunt:
         observed = self._observed or (found[0].findings.whole if found else None)
         by_step = self._script is not None and self._script.has_step and self._fresh_build == "right"
         found = [] if self._cause else found
-        behind = found[0].findings.whole if found and self._first_cause else None
+        behind = found[0].findings.whole if found and self._first_causes else None
         conclusion = classify(
             observed,
             [each.findings for each in found],
@@ -135,9 +135,8 @@ class CaseHunt:
         if by_step and observed and settings.built:
             report.culprits.append(culprit_of_file(settings, observed))
         if self._cause:
-            report.culprits, report.fix = [self._cause.culprit], self._cause.fix
-        if self._first_cause:
-            report.culprits.append(self._first_cause.culprit)
+            report.culprits, report.fix = [self._cause.culprit], self._behind_first_causes(self._cause.fix)
+        report.culprits += (each.culprit for each in self._first_causes)
         program = found[0].oracle.program if found and settings.level == "aten" else prepared.functional
         if observed and program and (found or not settings.built):
             report.coverage = describe.coverage(program, observed)
@@ -159,28 +158,29 @@ class CaseHunt:
         )
         if report.verdict == "fail" and any(each.nodes for each in report.culprits):
             for each in diagnose(inquiry):
-                if each.fix and each.fix.recipe and self._first_cause and self._first_cause.setting:
-                    each = replace(
-                        each, fix=replace(each.fix, recipe=f"{self._first_cause.setting}\n{each.fix.recipe}")
-                    )
-                yield replace(each, culprits=each.culprits + others)
-        elif self._first_cause and report.complete and self._settings.fix:
+                yield replace(each, culprits=each.culprits + others, fix=self._behind_first_causes(each.fix))
+        elif self._first_causes and not self._cause and report.complete and self._settings.fix:
             self._progress.step("looking for a fix")
             yield replace(report, fix=find_fix(inquiry))
 
     def _found(self) -> list[Searched]:
         return [Searched(oracle, search.evidence, search.findings()) for oracle, search in self._searches]
 
-    def _find_first_cause(self) -> None:
-        if self._prepared.case.varying_integers() and self._ready.whole.result().status is Status.ERROR:
+    def _find_first_causes(self) -> None:
+        for experiment in experiments_on_arguments(self._ready):
             self._observed = self._observed or self._ready.whole.result()
-        if found := integer_at_fault(self._ready):
-            self._first_cause = found[0]
-            self._go_on_with(found[1])
-            if self._ready.whole.result().status.right:
-                self._cause, self._first_cause = self._first_cause, None
-        else:
-            self._first_cause = functionalization_at_fault(self._ready)
+            if found := experiment(self._ready):
+                self._first_causes.append(found[0])
+                self._go_on_with(found[1])
+        if self._first_causes and self._ready.whole.result().status.right:
+            self._cause = self._first_causes.pop()
+        elif cause := functionalization_at_fault(self._ready):
+            self._first_causes.append(cause)
+
+    def _behind_first_causes(self, fix: Fix | None) -> Fix | None:
+        """The fix was tested without them, so its code must remove them too."""
+        settings = [each.setting for each in self._first_causes if each.setting]
+        return replace(fix, recipe="\n".join([*settings, fix.recipe])) if fix and fix.recipe else fix
 
     def _go_on_with(self, ready: Loaded) -> None:
         self._ready, self._prepared, self._original, self._searches = ready, ready.prepared, OriginalGraph(ready), []
@@ -300,7 +300,7 @@ class CaseHunt:
         try:
             if before:
                 oracle = self._original.oracle(before.oracle, before.findings)
-            elif self._first_cause and self._first_cause.culprit.stage == "functionalization":
+            elif any(each.culprit.stage == "functionalization" for each in self._first_causes):
                 oracle = self._original.rebuilt()
             else:
                 oracle = self._original.oracle()

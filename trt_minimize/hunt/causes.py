@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from trt_minimize.backends.base import SYNCHRONIZED
-from trt_minimize.executor.reply import tally
 from trt_minimize.graph.program import Call
 from trt_minimize.hunt.loading import Loaded
 from trt_minimize.hunt.steps import culprit_at
@@ -16,15 +13,12 @@ from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Culprit, Fix, error_of
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial import direct
-from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.options import needed_options
-from trt_minimize.trial.runner import Runner
 
 MANY_OPS = 3  # if so many kinds of node break the build, the user's options are in doubt
 _CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
 _ENOUGH = 7  # failures, beside which a run without any is luck in under one case of a hundred
 _RAN = Status.MATCH, Status.MISMATCH
-_SPECIALIZING = "torch._dynamo.config.specialize_int = True"
 _CALMER = 4  # times, by which a race may be rarer in a trial than it was when it was measured
 _MISSED = 0.01  # the chance that a trial of the search may have of missing the fault
 
@@ -53,39 +47,7 @@ def option_at_fault(ready: Loaded, failure: Outcome, ops: Sequence[str]) -> Caus
     culprit = replace(culprit_at("option", said, failure), needs_options=[name for name, _ in needed])
     resets = needed if build(Variant(needed)).result().status is Status.MATCH else ready.traits.defaults
     words = "compile with " + " and ".join(f"{name}={value!r}" for name, value in resets)
-    return Cause(culprit, _fix(ready, words, dict(resets), failure, build(Variant(resets)).result()))
-
-
-def integer_at_fault(ready: Loaded) -> tuple[Cause, Loaded] | None:
-    """`torch.compile` makes an input of an integer argument that varies, and a backend may take only tensors.
-
-    The hunt goes on with fixed integers, since that error hides every other fault.
-    """
-    if not ready.prepared.case.varying_integers() or (failure := ready.whole.result()).status is not Status.ERROR:
-        return None
-    specialized, again = _with_case(ready, specialized=True), ready.runner.submit(direct.whole, PLAIN, attempt=1)
-    trivial, after = ready.runner.submit(_add_integer, lowers=()), specialized.whole.result()
-    if after.status is Status.UNKNOWN or after.signature == failure.signature:
-        return None
-    # Another error in its place may only be the same one in other words, unless it takes no more than an integer.
-    if (again if after.status.right else trivial).result().signature != failure.signature:
-        return None
-    said = f"This error goes away when each value of the integer gets a build of its own. Set {_SPECIALIZING}."
-    fix = _fix(ready, f"set {_SPECIALIZING}", {}, failure, after) if after.status.right else None
-    cause = Cause(culprit_at("integer", said, failure), fix and replace(fix, recipe=_SPECIALIZING), _SPECIALIZING)
-    return cause, specialized
-
-
-def _add_integer(context: Context) -> Outcome:
-    try:
-        with context.lowered_side():
-            if build := context.backend.just_in_time(lambda x, count: x + count):
-                tally.builds += 1
-                for count in (3, 5):
-                    build.run(torch.ones(4, device=context.case.device), count)
-    except Failed as failed:
-        return failed.outcome
-    return Outcome(Status.MATCH)
+    return Cause(culprit, fix_by_options(ready, words, dict(resets), failure, build(Variant(resets)).result()))
 
 
 def functionalization_at_fault(ready: Loaded) -> Cause | None:
@@ -131,7 +93,8 @@ class Intermittent:
             if outcome.status is Status.MATCH:  # on that one sample
                 outcome = self._ready.runner.submit(direct.whole, Variant(((name, value),))).result()
             if outcome.status is Status.MATCH and not is_cured:
-                fix, is_cured = _fix(self._ready, f"run with {words}", {name: value}, self._failure, outcome), True
+                fix = fix_by_options(self._ready, f"run with {words}", {name: value}, self._failure, outcome)
+                is_cured = True
         if not is_cured:
             return " ".join(said)
         culprit = culprit_at("runtime", " ".join(said), self._failure)
@@ -143,25 +106,16 @@ class Intermittent:
             return None
         share = min(self._wrong / self._count, 0.5) / _CALMER
         calls = self._more(min(math.ceil(math.log(_MISSED) / math.log(1 - share)), self._count))
-        return _with_case(self._ready, calls=(*self._ready.prepared.case.calls, *calls))
+        return self._ready.with_case(calls=(*self._ready.prepared.case.calls, *calls))
 
     def _more(self, count: int) -> tuple[Call, ...]:
         return (replace(self._call, fresh=False),) * count
 
     def _repeated(self, variant: Variant) -> Any:
-        return _with_case(self._ready, calls=self._more(self._count)).runner.submit(direct.whole, variant)
+        return self._ready.with_case(calls=self._more(self._count)).runner.submit(direct.whole, variant)
 
 
-def _with_case(ready: Loaded, **changes: Any) -> Loaded:
-    context, prepared, case = ready.runner.context, ready.prepared, replace(ready.prepared.case, **changes)
-    programs = {each: replace(each, calls=case.calls) for each in {context.searched, prepared.functional} if each}
-    same: Any = programs.get
-    context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
-    prepared = replace(prepared, case=case, functional=same(prepared.functional))
-    return replace(ready, prepared=prepared, runner=Runner(context, ready.runner.pool, ready.runner.log))
-
-
-def _fix(ready: Loaded, words: str, options: dict[str, Any], before: Outcome, after: Outcome) -> Fix | None:
+def fix_by_options(ready: Loaded, words: str, options: dict[str, Any], before: Outcome, after: Outcome) -> Fix | None:
     traits = ready.traits
     if not ready.prepared.settings.fix:
         return None

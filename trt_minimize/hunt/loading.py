@@ -67,6 +67,15 @@ class Loaded:
     def whole(self) -> Future[Outcome]:
         return self.runner.submit(direct.whole, PLAIN, True)
 
+    def with_case(self, **changes: Any) -> "Loaded":
+        """The same model, called in another way."""
+        context, prepared, case = self.runner.context, self.prepared, replace(self.prepared.case, **changes)
+        programs = {each: replace(each, calls=case.calls) for each in {context.searched, prepared.functional} if each}
+        same: Any = programs.get
+        context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
+        prepared = replace(prepared, case=case, functional=same(prepared.functional))
+        return replace(self, prepared=prepared, runner=Runner(context, self.runner.pool, self.runner.log))
+
 
 @contextmanager
 def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build: bool = True) -> Iterator[Loaded]:
@@ -85,8 +94,7 @@ def loaded(model: Any, inputs: Any, settings: Settings, shared: Resources, build
             return
         canary = Canary(settings, shared.hooks, pool)  # the workers start while the model loads
         budget.limit_workers(pool, device)
-        form = "module" if settings.route == "compile" and settings.compiler.traces_too else settings.compiler.form
-        form = None if shared.hooks.lower else form
+        form = None if shared.hooks.lower else settings.compiler.form_on(settings.route)
         prepared, ahead = _prepared(model, inputs, settings, form, folder, shared, build)
         agreeing = None if prepared.problem else prepared.functional
         context = Context(prepared.case, prepared.settings, shared.hooks, agreeing, prepared.functional)
@@ -122,9 +130,9 @@ def _prepared(
     except NotExportable as refusal:
         if not settings.route:
             raise
-        if form != "module" and not settings.built:
+        if form != "module" and build:
             raise Inconclusive(f"This backend takes only exported graphs, and {refusal}") from refusal
-        return prepare_unexported(refusal, settings, repeat, folder), None
+        return prepare_unexported(refusal, refusal.implied(settings), repeat, folder), None
     need = budget.check_weights(shared.pool, weights_of(subject.exported), settings)
     between(list(calls_of(subject.graph)), settings.start, settings.end, settings.skip)
     shared.progress.step("running the model in PyTorch")

@@ -13,11 +13,8 @@ from trt_minimize.trial.runner import Runner
 class OriginalGraph:
     def __init__(self, ready: Loaded) -> None:
         self._ready, self._prepared, settings = ready, ready.prepared, ready.prepared.settings
-        is_plain_hunt = (settings.strategy, settings.level) == (
-            "auto",
-            "aten",
-        ) and ready.prepared.quantization != "loss"
-        self._may_be_searched = is_plain_hunt and ready.takes_any_graph
+        is_default = settings.strategy == "auto" and settings.level == "aten"
+        self._may_be_searched = is_default and ready.prepared.quantization != "loss" and ready.takes_any_graph
 
     def is_needed(self, functional: Searched | None) -> bool:
         """Whether the user's build may fail for a reason that the functional graph does not have."""

@@ -59,6 +59,7 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
     if not any(each.nodes for each in report.culprits):
         why = "no node is at fault" if report.culprits else "no culprit was found"
         unsaved = {"pass": "there is no fault to fix", "fail": why}.get(report.verdict, "there is no verdict")
+        unsaved = "this fix changes how the model is built, and not its graph" if report.fix else unsaved
         if settings.save_fix:
             notes.append(f"{settings.save_fix} was not written, since {unsaved}.")
         if settings.repro and report.verdict == "fail":

@@ -38,11 +38,8 @@ _WORST = 2  # samples that are recorded for a search of the graphs
 HuntGraphs = Callable[[Callable[[], Any], Settings], Suite]  # of all that `torch.compile` makes while a function runs
 
 
-def hunt_task(given: Given, settings: Settings, shared: Resources, by_graph: HuntGraphs | Suite) -> Report:
-    """Raises `InputError` and `Unrepeatable`. Every other end gives a report, with what was found by then.
-
-    With a `Suite`, the graphs have been hunted, and all their culprits are held.
-    """
+def hunt_task(given: Given, settings: Settings, shared: Resources, by_graph: HuntGraphs) -> Report:
+    """Raises `InputError` and `Unrepeatable`. Every other end gives a report, with what was found by then."""
     known = Known(Report(settings=stored(settings)), settings)
     _check(settings, shared)
     with ExitStack() as stack:
@@ -130,7 +127,7 @@ class _TaskHunt:
             if known.holds(known.fixed) or (isinstance(known.fixed, Outcome) and self._settings.compiler.compiles):
                 return
 
-    def hold_faulty_nodes(self, by_graph: HuntGraphs | Suite) -> None:
+    def hold_faulty_nodes(self, by_graph: HuntGraphs) -> None:
         """If only the build misses, hunt its graphs. A node is blamed only if the task needs it held."""
         known, evaluator = self._known, self._evaluator
         if known.fixed is None or known.holds(known.fixed) or not self._settings.compiler.compiles:
@@ -139,20 +136,20 @@ class _TaskHunt:
             return
         self._step("searching the graphs")
         worst = _worst_first(known.fixed, known.searched)[:_WORST]
-        graphs = known.graphs = as_one(by_graph if isinstance(by_graph, Suite) else self._hunt_graphs(worst, by_graph))
+        graphs = known.graphs = as_one(self._hunt_graphs(worst, by_graph))
         if self._shared.progress.stopped:
             raise Stopped("Stopped while the graphs were searched.")
         groups = [group for group in faults(graphs.culprits + graphs.latent) if group[0].nodes]
 
         def holding(chosen: Sequence[list[Culprit]]) -> tuple[Changes, Scores]:
             self._step("verifying")
-            sites = {(n.module, n.op, n.source or "") for group in chosen for each in group for n in each.nodes}
-            changes = replace(known.changes, pytorch_sites=sorted(map(list, sites)))
+            sites = task_report.sites_of(each for group in chosen for each in group)
+            changes = replace(known.changes, pytorch_sites=sites)
             return changes, evaluator.built(changes, self._all)
 
         if not groups or not known.holds((result := holding(groups))[1]):
             return
-        for group in () if isinstance(by_graph, Suite) else list(groups):
+        for group in list(groups):
             if (fewer := [each for each in groups if each is not group]) and known.holds((tried := holding(fewer))[1]):
                 groups, result = fewer, tried
         known.blamed, (known.changes, known.fixed) = [each for group in groups for each in group], result

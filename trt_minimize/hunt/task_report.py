@@ -1,6 +1,6 @@
 """What a hunt on a task has learned, and that as a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trt_minimize.diagnose.fix import apply_code
@@ -115,10 +115,10 @@ def _fix(known: Known, report: Report, is_mended: bool) -> Fix:
     if planner and not plan and (plan := planner.best() or ()):
         changes = planner.changes(plan)
     words = [planner.narrowing.words(modules_in_words(list(plan)))] if planner and plan else []
-    if sites := [f"{short_op(op)} at {source}" if source else short_op(op) for _, op, source in changes.pytorch_sites]:
+    if sites := changes.pytorch_sites:
         if known.settings.compiler.exports:
-            return Fix(False, f"an ONNX graph cannot leave {sites[0]} to PyTorch. {_ONE_SAMPLE}", Changes())
-        words.append(f"keep {', '.join(dict.fromkeys(sites))} in PyTorch")
+            return Fix(False, f"an ONNX graph cannot leave {_site(*sites[0])} to PyTorch. {_ONE_SAMPLE}", Changes())
+        words.append(sites_in_words(sites))
     if not words:
         return Fix(False, "the search did not get that far." if known.ended else "no change met the limit.", Changes())
 
@@ -134,7 +134,7 @@ def _fix(known: Known, report: Report, is_mended: bool) -> Fix:
         description=", and ".join(words),
         changes=changes,
         code=apply_code(report.settings, changes, "", "model", "None") if is_mended else "",
-        recipe=recipe and recipe + _how_to_compile(known),
+        recipe=recipe and recipe + how_to_compile(known.settings, known.changes),
         error_before=report.error,
         error_after=error_on(known.searched),
         error_held_out=error_on(known.held_out),
@@ -147,14 +147,26 @@ def _fix(known: Known, report: Report, is_mended: bool) -> Fix:
     )
 
 
-def _how_to_compile(known: Known) -> str:
-    settings = known.settings
+def sites_of(culprits: Iterable[Culprit]) -> list[list[str]]:
+    """Their nodes, as `Changes.pytorch_sites` has them."""
+    return sorted(map(list, {(node.module, node.op, node.source or "") for each in culprits for node in each.nodes}))
+
+
+def sites_in_words(sites: Iterable[Sequence[str]]) -> str:
+    return f"keep {', '.join(dict.fromkeys(_site(*each) for each in sites))} in PyTorch"
+
+
+def _site(_module: str, op: str, source: str) -> str:
+    return f"{short_op(op)} at {source}" if source else short_op(op)
+
+
+def how_to_compile(settings: Settings, changes: Changes) -> str:
     if settings.compiler.exports or not (settings.compiler.compiles and settings.compiler.form):
         return ""
-    options = {**settings.compiler.small_graphs, **settings.options}
+    options = {**settings.under_compile().options, **changes.options}
     arguments = f"backend={settings.backend!r}" + (f", options={options!r}" if options else "")
     return (
         (f"\nimport {settings.compiler.library}" if settings.compiler.library else "")
-        + f"\nfor part in map(model.get_submodule, {known.changes.parts!r}):"
+        + f"\nfor part in map(model.get_submodule, {changes.parts!r}):"
         + f"\n    part.forward = torch.compile(part.forward, {arguments})"
     )

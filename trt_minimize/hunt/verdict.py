@@ -49,5 +49,5 @@ def settle_unlowered(entries: Sequence[Entry]) -> None:
     graphs = [(entry, entry.report) for entry in entries if entry.report and "route" in entry.report.settings]
     if any(report.verdict != "inconclusive" for _, report in graphs):
         for entry, report in (pair for pair in graphs if pair[1].message == NOTHING_LOWERED):
-            noted = replace(report, notes=[*report.notes, "The backend leaves this whole graph to PyTorch."])
-            entry.report = concluded(noted, Outcome(Status.MATCH))
+            notes = [*report.notes, "The backend leaves this whole graph to PyTorch."]
+            entry.report = concluded(replace(report, finished=True, notes=notes), Outcome(Status.MATCH))

@@ -56,9 +56,10 @@ class Signature:
         graph, nodes = fx.Graph(), self._nodes
         given = [*self._data, *self._numbers, *(at for at in self.weights if at not in weights)]
         made: dict[fx.Node, Any] = {nodes[at]: graph.placeholder(nodes[at].name) for at in given}
+        on_cpu = [at for at in given if isinstance(inputs[at], Tensor) and inputs[at].device.type != self._device]
         for at, (node, value) in enumerate(zip(nodes, inputs, strict=True)):
             if at in given:
-                if isinstance(value, Tensor) and value.device.type != self._device:  # samples are loaded onto the GPU
+                if at in on_cpu:  # samples are loaded onto the GPU
                     made[node] = graph.call_method("cpu", (made[node],))
             elif at in self._floats:
                 made |= dict.fromkeys([node, *node.users], value.item())
@@ -77,7 +78,8 @@ class Signature:
             node.meta["nn_module_stack"] = {key: (_path(path), _class_name(kind)) for key, (path, kind) in stack}
         named = {nodes[at].name: weight for at, weight in weights.items()}
         dynamic = [None if at in self._numbers else self._dynamic(at) for at in given]
-        return saved_graph.describe_graph(graph, self._module, leaving=named) | {"weights": named, "dynamic": dynamic}
+        inputs_are = {"dynamic": dynamic, "on_cpu": [*map(given.index, on_cpu)]}
+        return saved_graph.describe_graph(graph, self._module, leaving=named) | {"weights": named, **inputs_are}
 
     def _dynamic(self, at: int) -> list[int]:
         return [dim for dim, size in enumerate(self._shapes[at]) if not isinstance(size, int)]
@@ -125,9 +127,7 @@ def _written_in(module: fx.GraphModule, examples: Sequence[Any]) -> set[int]:
 
     class Skipping(torch_private.TorchDispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            parameters = torch_private.schema(op).arguments
-            given = dict(zip((each.name for each in parameters), args, strict=False)) | (kwargs or {})
-            targets = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+            targets = torch_private.written_arguments(op, args, kwargs or {})
             storages = {storage_of(x) for x in pytree.tree_leaves(targets) if is_dense(x)}
             if not (written := {places[each] for each in storages & places.keys()}):
                 return op(*args, **(kwargs or {}))

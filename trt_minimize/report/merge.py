@@ -14,7 +14,7 @@ _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
 def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) -> Report:
     """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers.
 
-    `fix` is a verified fix of them all, which takes the place of the verified fix of each.
+    `fix` is one of them all. If it is verified, it takes the place of the verified fix of each.
     """
     named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
     reports = [report for _, report in named]
@@ -48,7 +48,7 @@ def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) ->
     for graph, each in named:
         unjudged = each.message if each.verdict == "inconclusive" and each is not leading else ""
         mended = ""
-        if each.fix and not (fix and each.fix.verified):
+        if each.fix and not (fix and fix.verified and each.fix.verified):
             mended = f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
         for note in filter(None, (unjudged, *each.notes, each.regression, mended)):
             said.setdefault(note, []).append(graph)
@@ -70,6 +70,7 @@ def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) ->
         suspects=listed("suspects"),
         fixed=None if leading.fixed is None else listed("fixed"),
         unscanned=[entry for each in reports for entry in each.unscanned],
+        tolerance_rules=sorted({rule for each in reports for rule in each.tolerance_rules}),
         regression="",
         calls_compared=sum(each.calls_compared or 0 for each in reports) or None,
         compared_with=next((each for each in ("graph", "program", "function") if each in references), None),  # type: ignore[arg-type]

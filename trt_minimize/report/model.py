@@ -31,6 +31,7 @@ Stage = Literal[
     "built_file",
     "option",
     "integer",
+    "device",
     "functionalization",
 ]
 

@@ -41,6 +41,7 @@ _STEPS = {
     "built_file": "The built file is not what the model builds to",
     "option": "A compile option makes the build go wrong",
     "integer": "The backend cannot take an integer argument that varies",
+    "device": "The backend cannot take a tensor that the model keeps on the CPU",
     "functionalization": "torch cannot bring the exported model to functional form",
 }
 _STATUSES = {

@@ -138,7 +138,7 @@ class Search:
             if not self._asker.oracle.is_users_graph:
                 self._asker.start("reproduce", nodes_of(visible))
             start_necessity(visible, self._asker, nodes_of(visible))
-        if only_wrong and any(each.outcome.gap and each.outcome.gap.metric == "non_finite" for each in visible):
+        if only_wrong and any(each.is_non_finite for each in visible):
             self._on_hidden(Findings(culprits=visible, held=nodes_of(visible)))
         for each in visible:
             self._asker.start("probe", each.witness)

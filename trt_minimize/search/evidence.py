@@ -28,6 +28,10 @@ class Suspect:
         return self.nodes | self.support
 
     @property
+    def is_non_finite(self) -> bool:
+        return self.outcome.gap is not None and self.outcome.gap.metric == "non_finite"
+
+    @property
     def drift(self) -> bool:
         """No node is wrong, so the failure shows only at the model's outputs."""
         return self.source in ("drift", "quantization")

@@ -32,7 +32,7 @@ def start_reproducing(suspects: Sequence[Suspect], asker: Asker) -> list[tuple[K
     held = nodes_of(suspects)
     if not (held and asker.oracle.allows_reproduction) or any(map(_does_not_repeat, suspects)):
         return []
-    if any(s.outcome.gap and s.outcome.gap.metric == "non_finite" for s in suspects):  # all NaN looks alike
+    if any(each.is_non_finite for each in suspects):  # all NaN looks alike
         asker.start("verify", held)
         asker.start("verify", NONE)
         return []

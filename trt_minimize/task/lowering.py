@@ -78,7 +78,7 @@ def lowered(model: nn.Module, settings: Settings, changes: Changes) -> tuple[nn.
     model, own = narrowed(model, settings, changes), as_given(settings)
     if not settings.compiler.compiles:
         return model, [Lowered(model)]
-    own = replace(own, route="compile", profile={}, options={**settings.compiler.small_graphs, **settings.options})
+    own = replace(own, options={**own.options, **changes.options}).under_compile()
     backend, builds, held = open_backend(own), list[Build](), Changes(pytorch_sites=changes.pytorch_sites)
 
     def by_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -86,7 +86,7 @@ def lowered(model: nn.Module, settings: Settings, changes: Changes) -> tuple[nn.
 
     def lower(forward: Callable[..., Any]) -> Callable[..., Any]:
         in_graphs = torch_private.compile_always(forward, backend=by_graph)
-        if held.pytorch_sites or not (build := backend.just_in_time(forward)):
+        if held.pytorch_sites or changes.functional or not (build := backend.just_in_time(forward)):
             return in_graphs
         tally.builds += 1
         builds.append(build)

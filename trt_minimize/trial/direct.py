@@ -100,7 +100,12 @@ def users_build(context: Context, variant: Variant) -> Model:
     cuda_graphs = None if variant.uncaptured else context.settings.cuda_graphs
     lowered = context.backend.build(context.case, dict(variant.options), cuda_graphs)
     run = specializing_integers(lowered.run) if context.case.specialized else lowered.run
+    run = partial(_with_some_on_cpu, run, context.case.cpu_inputs) if context.case.cpu_inputs else run
     return Model(run, lambda: (lowered.compiled, lowered.left))
+
+
+def _with_some_on_cpu(run: Callable[..., Any], places: Collection[int], *args: Any) -> Any:
+    return run(*(x.cpu() if at in places else x for at, x in enumerate(args)))
 
 
 def partly_lowered(context: Context, held: Collection[str], variant: Variant) -> Model:

@@ -162,11 +162,15 @@ class FunctionalOracle(GraphOracle):
         return Ranking(order, found.error, [] if found.near_tie else left, found.near_tie, found.exact_tie)
 
 
-class DecomposedOracle(FunctionalOracle):
-    """A finer graph of the model or of a part of it. Nobody has built it before, so it stands for itself."""
+class _StandingForItself(GraphOracle):
+    """No build of the user's has come as far as this graph."""
 
     def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
         return self.verify(NONE, attempt)
+
+
+class DecomposedOracle(_StandingForItself, FunctionalOracle):
+    """A finer graph of the model or of a part of it."""
 
     def left(self, whole: Outcome) -> NodeSet:
         return NONE
@@ -200,15 +204,12 @@ class OriginalOracle(GraphOracle):
         return self.probe(self.everything - held, attempt)
 
 
-class RebuiltOracle(OriginalOracle):
-    """For a model whose own build ends before it comes to any node. Our copy of its graph stands for itself."""
+class RebuiltOracle(_StandingForItself, OriginalOracle):
+    """Our copy of the graph of a model whose own build ends before it comes to any node."""
 
     @property
     def is_users_graph(self) -> bool:
         return True
-
-    def whole(self, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
-        return self.verify(NONE, attempt)
 
 
 @dataclass(frozen=True)

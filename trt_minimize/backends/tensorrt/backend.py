@@ -86,7 +86,7 @@ class TensorRT(Backend):
             ),
             notes=tuple(trt_options.ignored(given, version)),
             on_build_error=_FALLS_BACK if settings.route == "compile" else "",
-            call=_as_code,
+            call=_as_torch_compile if settings.route == "compile" else _as_code,
             remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
             rounding_remedies=("disable_tf32", "use_fp32_acc"),
             for_fp32=("disable_tf32",),
@@ -281,6 +281,10 @@ def _as_code(options: Mapping[str, Any]) -> str:
     arguments = ", ".join(f"{key}={value!r}" for key, value in options.items() if key != SYNCHRONIZED)
     call = f"compiled = torch_tensorrt.dynamo.compile(exported, inputs, {arguments})"
     return call + _SYNCHRONIZING if SYNCHRONIZED in options else call
+
+
+def _as_torch_compile(options: Mapping[str, Any]) -> str:
+    return f'compiled = torch.compile(model, backend="tensorrt", options={dict(options)!r})'
 
 
 def _uncached(options: Mapping[str, Any]) -> dict[str, Any]:
