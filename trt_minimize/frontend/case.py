@@ -120,8 +120,8 @@ class Case:
         return {label: self.expected(call)[label] for label in self.labels[call.values]}
 
     def kept(self, build: str, index: int) -> TensorStore:
-        """What the build of that name gave in the call at `index`."""
-        return TensorStore(self.folder / f"kept-{build}-{index}", self.device)
+        """What the build of that name gave in the call at `index`. One without `cpu_inputs` may run beside it."""
+        return TensorStore(self.folder / f"kept-{build}-{len(self.cpu_inputs)}-{index}", self.device)
 
     def keep_onnx_nodes(self, made: Mapping[str, list[OnnxNode]]) -> None:
         """Those of the first export, which is the user's own. They outlast a build that then fails."""

@@ -5,11 +5,13 @@ Such an error hides every other fault. So each experiment gives its cause, and t
 
 import re
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from trt_minimize.diagnose.fix import options_in_words
 from trt_minimize.executor.reply import tally
 from trt_minimize.graph import cuts
 from trt_minimize.hunt.causes import Cause, fix_by_options
@@ -26,7 +28,14 @@ Found = tuple[Cause, Loaded] | None
 _SPECIALIZING = "torch._dynamo.config.specialize_int = True"
 
 
+def start_experiments(ready: Loaded) -> None:
+    """An input on the CPU is refused only in the first call, after a whole build. So its trials run beside that."""
+    if ready.prepared.case.cpu_inputs:
+        _ = ready.with_case(cpu_inputs=()).whole, _in_other_runtime(ready)
+
+
 def experiments_on_arguments(ready: Loaded) -> list[Callable[[Loaded], Found]]:
+    start_experiments(ready)
     case = ready.prepared.case
     kinds = (_integer_at_fault, case.varying_integers()), (_device_at_fault, case.cpu_inputs)
     return [experiment for experiment, given in kinds if given and ready.whole.result().status is Status.ERROR]
@@ -45,16 +54,18 @@ def _integer_at_fault(ready: Loaded) -> Found:
 
 def _device_at_fault(ready: Loaded) -> Found:
     """A tensor that is neither a parameter nor a buffer stays on the CPU when its model moves, and becomes an input."""
-    case, other = ready.prepared.case, ready.prepared.settings.fix and ready.traits.other_runtime
-    cure = other and ready.runner.submit(direct.whole, Variant((other,)))
+    cure, other = _in_other_runtime(ready), ready.traits.other_runtime
     if not _loses_error(ready, moved := ready.with_case(cpu_inputs=()), _add_cpu_tensor):
         return None
-    failure, names, fix = ready.whole.result(), [case.names[at] for at in case.cpu_inputs], None
+    failure, case, fix = ready.whole.result(), ready.prepared.case, None
+    names = [case.names[at] for at in case.cpu_inputs]
     shown = re.sub(r"(?i)^[lg]_(self_)?|modules_|_+$", "", names[0])
     shown += f" and {plural(len(names) - 1, 'other tensor')}" if names[1:] else ""
+    said = f"This error goes away when the graph is given {shown} on the GPU."
     if other and cure and (after := cure.result()).status is Status.MATCH:
-        fix = fix_by_options(ready, "compile with {}={!r}".format(*other), dict([other]), failure, after)
-    culprit = culprit_at("device", f"This error goes away when the graph is given {shown} on the GPU.", failure)
+        (words,) = options_in_words(options := dict([other]))
+        said, fix = f"{said} It also does if you {words}.", fix_by_options(ready, words, options, failure, after)
+    culprit = culprit_at("device", said, failure)
     if program := ready.prepared.functional:
         readers = (program.origins[node.name] for node in cuts.downstream(program, names))
         if first := next((each for each in readers if each.source), None):
@@ -62,14 +73,24 @@ def _device_at_fault(ready: Loaded) -> Found:
     return Cause(culprit, fix, f"# First have the model keep {shown} on the GPU."), moved
 
 
+def _in_other_runtime(ready: Loaded) -> Future[Outcome] | None:
+    other = ready.traits.other_runtime
+    return ready.runner.submit(direct.whole, Variant((other,))) if other else None
+
+
 def _loses_error(ready: Loaded, changed: Loaded, trivial: Callable[[Context], Outcome]) -> bool:
-    """Another error in its place may only be the same one in other words, unless a `trivial` graph has the first."""
+    """The error must also come again: from a `trivial` graph with such an argument, or else from a second build.
+
+    Only the first shows that another error in its place is not the same one in other words.
+    """
     if (failure := ready.whole.result()).status is not Status.ERROR:
         return False
-    again, small = ready.runner.submit(direct.whole, PLAIN, attempt=1), ready.runner.submit(trivial, lowers=())
-    if (after := changed.whole.result()).status is Status.UNKNOWN or after.signature == failure.signature:
+    answer = changed.whole
+    is_trivial = ready.runner.submit(trivial, lowers=()).result().signature == failure.signature
+    again = None if is_trivial else ready.runner.submit(direct.whole, PLAIN, attempt=1)
+    if (after := answer.result()).status is Status.UNKNOWN or after.signature == failure.signature:
         return False
-    return bool((again if after.status.right else small).result().signature == failure.signature)
+    return again is None or (after.status.right and again.result().signature == failure.signature)
 
 
 def _add_integer(context: Context) -> Outcome:

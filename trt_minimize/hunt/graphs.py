@@ -7,6 +7,7 @@ from dataclasses import replace
 from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import Stopped
 from trt_minimize.executor.memory import UNLIMITED
+from trt_minimize.hunt.arguments import start_experiments
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
 from trt_minimize.hunt.verdict import concluded_task
 from trt_minimize.report.merge import NOTHING_LOWERED
@@ -20,7 +21,7 @@ HuntWith = Callable[[Loaded | None], Callable[..., Report]]  # gives the hunt th
 
 def hunt_side_by_side(plans: Sequence[Plan], shared: Resources, hunt_with: HuntWith) -> list[Entry]:
     with ExitStack() as stack:
-        begun = [_begin(plan, shared, stack) for plan in plans]
+        begun = [_begin(plan, shared, stack, is_only=len(plans) == 1) for plan in plans]
         hunts = [
             replace(plan, settings=replace(plan.settings, verdict_only=True)).run(hunt_with(ready))
             for plan, ready in zip(plans, begun, strict=True)
@@ -47,13 +48,15 @@ def hunt_side_by_side(plans: Sequence[Plan], shared: Resources, hunt_with: HuntW
     return hunts
 
 
-def _begin(plan: Plan, shared: Resources, stack: ExitStack) -> Loaded | None:
+def _begin(plan: Plan, shared: Resources, stack: ExitStack, is_only: bool) -> Loaded | None:
     """None if the graph cannot be loaded, which its hunt will then report."""
-    settings = replace(plan.settings, fix=False)  # for nodes, only a fix of the whole model can be applied
+    settings = replace(plan.settings, fix=plan.settings.fix and is_only)  # remedies for nodes are tried in one graph
     with suppress(Exception):
         ready = stack.enter_context(loaded(plan.model, list(plan.inputs), settings, shared))
         if shared.pool.cap != UNLIMITED:  # loading the next one takes memory too
             ready.whole.result()
+        if not settings.verdict_only:
+            start_experiments(ready)
         return ready
     return None
 

@@ -129,7 +129,7 @@ class Hunter(Resources):
             call()
         findings = Observation(journal)
         plans = [_as_asked(plan, settings) for plan in map(findings.plan, findings.records)]
-        if scan or len(plans) < 2:
+        if scan:
             hunts = [plan.run(self.hunt) for plan in plans if not self.progress.stopped]
         else:
             hunts = hunt_side_by_side(plans, self, lambda ready: replace(self, ready=ready).hunt)

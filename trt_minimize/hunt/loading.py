@@ -69,12 +69,10 @@ class Loaded:
 
     def with_case(self, **changes: Any) -> "Loaded":
         """The same model, called in another way."""
-        context, prepared, case = self.runner.context, self.prepared, replace(self.prepared.case, **changes)
-        programs = {each: replace(each, calls=case.calls) for each in {context.searched, prepared.functional} if each}
-        same: Any = programs.get
-        context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
-        prepared = replace(prepared, case=case, functional=same(prepared.functional))
-        return replace(self, prepared=prepared, runner=Runner(context, self.runner.pool, self.runner.log))
+        runner, functional = self.runner.with_case(**changes), self.prepared.functional
+        case = runner.context.case
+        prepared = replace(self.prepared, case=case, functional=functional and replace(functional, calls=case.calls))
+        return replace(self, prepared=prepared, runner=runner)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ A trial is a function of a `Context` and of frozen data, which is all that a wor
 import inspect
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -24,12 +24,23 @@ class Runner:
     def __init__(self, context: Context, pool: Pool, log: TrialLog) -> None:
         self.context, self.pool, self.log = context, pool, log
         self._futures: dict[str, Future[Any]] = {}
+        self._changed: dict[Hashable, Runner] = {}
         self._lock = threading.Lock()  # the steps of diagnosis run side by side
 
     def on(self, program: Program) -> "Runner":
         """One whose trials cut `program`."""
         same = program is self.context.searched
         return self if same else Runner(replace(self.context, searched=program), self.pool, self.log)
+
+    def with_case(self, **changes: Any) -> "Runner":
+        """One whose case has these changes. The same changes give the same runner, and so the same builds."""
+        if (key := tuple(changes.items())) not in self._changed:
+            context, case = self.context, replace(self.context.case, **changes)
+            programs = filter(None, {context.searched, context.functional})
+            same: Any = {each: replace(each, calls=case.calls) for each in programs}.get
+            context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
+            self._changed[key] = Runner(context, self.pool, self.log)
+        return self._changed[key]
 
     def submit(
         self,
