@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import psutil
 
 # What a hunt writes to its terminal.
-MARKS = {"suspect": b"suspect:", "fix": b"looking for a fix", "task": b"running the task"}
+MARKS = {"suspect": b"suspect:", "fix": b"looking for a fix"}
 
 
 @dataclass

@@ -29,7 +29,7 @@ def against_floor(folder, name, floor):
     run = measure([*PYTHON, "trt_minimize", f"{stock.__file__}:{name}", *flags], timeout=2 * SECONDS)
     path.with_suffix(".txt").write_text(run.out)
     report = json.loads(path.read_text())
-    seconds = run.first_seen.get("fix") or run.first_seen.get("task", run.seconds)  # a fix across graphs is a task
+    seconds = run.first_seen.get("fix", run.seconds)
     fix = f"; fix verified: {report['fix']['verified']}, after {run.seconds:.1f} s" if report["fix"] else ""
     print(
         f"{name}: floor {floor.seconds:.1f} s ({floor.out.strip() or f'exit {floor.code}'}); "

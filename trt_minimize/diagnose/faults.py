@@ -26,6 +26,10 @@ class Fault:
     nodes: NodeSet  # of all the repeats
 
     @property
+    def names(self) -> list[str]:
+        return self.oracle.program.listed(self.oracle.names(self.nodes))
+
+    @property
     def call(self) -> Call:
         """One that exposes the first."""
         return self.oracle.program.calls[min(self.first.outcome.calls, default=0)]

@@ -165,8 +165,10 @@ def how_to_compile(settings: Settings, changes: Changes) -> str:
         return ""
     options = {**settings.under_compile().options, **changes.options}
     arguments = f"backend={settings.backend!r}" + (f", options={options!r}" if options else "")
-    return (
-        (f"\nimport {settings.compiler.library}" if settings.compiler.library else "")
-        + f"\nfor part in map(model.get_submodule, {changes.parts!r}):"
-        + f"\n    part.forward = torch.compile(part.forward, {arguments})"
-    )
+    lines = [f"import {settings.compiler.library}"] if settings.compiler.library else []
+    if changes.parts == [""]:
+        lines.append(f"model.forward = torch.compile(model.forward, {arguments})")
+    else:
+        lines.append(f"for part in map(model.get_submodule, {changes.parts!r}):")
+        lines.append(f"    part.forward = torch.compile(part.forward, {arguments})")
+    return "".join(f"\n{line}" for line in lines)
