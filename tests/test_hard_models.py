@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -333,7 +333,7 @@ def clipping():
     return mtq.quantize(model.float(), mtq.INT8_DEFAULT_CFG, lambda model: model(100 * x.float())), x.float()
 
 
-@pytest.mark.parametrize("model", ["overflowing", "clipping"])
+@pytest.mark.parametrize("model", ["overflowing", pytest.param("clipping", marks=pytest.mark.slow)])
 def test_model_in_several_graphs_is_compared_with_its_float_reference(model):
     if model == "clipping":
         pytest.importorskip("modelopt.torch.quantization")
@@ -372,9 +372,63 @@ def steps():
     return Steps(), torch.rand(8)
 
 
-def test_errors_that_add_up_across_the_graphs_of_a_plug_in_fail():
-    result = run("test_hard_models:steps", "--backend", "test_hard_models:slightly_off")
+@dataclass
+class Boxed:
+    scores: object
+
+
+class BoxedSteps(Steps):
+    def forward(self, x):
+        return x.abs(), Boxed(super().forward(x).numpy())
+
+
+def boxed_steps():
+    return BoxedSteps(), torch.rand(8)
+
+
+@pytest.mark.parametrize("model", ["steps", "boxed_steps"])
+def test_errors_that_add_up_across_the_graphs_fail(model):
+    result = run(f"test_hard_models:{model}", "--backend", "test_hard_models:slightly_off")
     assert result.code == 1 and "Each graph is right when it is built by itself" in result.out, result.out
+
+
+def off_and_wrong(gm, example_inputs):
+    """Planted: `slightly_off`, and `abs` is grossly wrong."""
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.abs.default):
+        node.target = torch.ops.aten.cos.default
+    gm.recompile()
+    return slightly_off(gm, example_inputs)
+
+
+def test_list_that_the_whole_model_refutes_is_not_complete():
+    result = run("test_hard_models:boxed_steps", "--backend", "test_hard_models:off_and_wrong", "--fix")
+    assert (len(result.names()), result.report["complete"], result.report["fix"]["verified"]) == (1, False, False)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.ones(8))
+
+    def forward(self, x):
+        self.total.add_(x.tanh())
+        return x.cos() if x.sum() > -1e9 else x
+
+
+def counting():
+    return Counting(), torch.rand(8)
+
+
+def test_wrong_buffer_that_no_output_shows_is_no_pass():
+    assert run("test_hard_models:counting", *planted("tanh")).code == 1
+
+
+def test_metric_judges_the_outputs_of_the_model_and_not_of_its_graphs():
+    Path("gate.py").write_text(
+        "import torch\nfrom support import Net\n"
+        "def build(): return Net(lambda x: x.sin() if x.sum() > -1e9 else x), torch.randn(4, 8)"
+    )
+    run("gate.py:build", "--metric", "cosine=0.99").passed()
 
 
 def test_integer_alone_gets_a_fix_of_the_whole_model():

@@ -55,6 +55,7 @@ def test_exporter_fault_gets_its_line_nodes_stage_fix_file_and_reproducer(backen
 
 
 @both
+@pytest.mark.slow
 def test_reproducer_writes_a_small_onnx_file_and_a_polygraphy_command(backend):
     """A real fault, of the old exporter, which no longer changes: it leaves out the threshold."""
     result = hunt(lambda x: functional.softplus(x.sin(), 2, 1).cos(), *backend, *OLD, "--repro", "out", "--explain")

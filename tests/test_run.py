@@ -420,6 +420,7 @@ def test_fault_that_needs_the_scripts_process_is_hunted_there():
     assert replay.code == 3 and "fresh build of the saved graph does not show" in replay.out
 
 
+@pytest.mark.slow
 def test_graphs_share_the_file_of_their_backend_until_the_script_changes_it():
     code = """
         import torch

@@ -5,11 +5,13 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -168,8 +170,23 @@ def observe(model: Callable[..., Any], arguments: Arguments, names: Sequence[str
     """Call a model. Gives its outputs, and the inputs that it wrote to, labelled as "output 0" and "input x"."""
     inputs = {n: x for n, x in zip(names, pytree.tree_leaves(arguments), strict=True) if isinstance(x, Tensor)}
     before = {name: tensor.clone() for name, tensor in inputs.items()}
-    outputs = labelled(model(*arguments[0], **arguments[1]))
+    outputs = labelled(_opened(model(*arguments[0], **arguments[1]), {}))
     return outputs | {f"input {name}": x for name, x in inputs.items() if not identical(x, before[name])}
+
+
+def _opened(result: Any, seen: dict[int, Any]) -> list[Any]:
+    """With arrays as tensors, and with the attributes of each object that torch takes for a leaf, such as a cache."""
+
+    def opened(leaf: Any) -> Any:
+        if isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype.kind in "biufc":
+            return torch.from_numpy(numpy.array(leaf))
+        if isinstance(leaf, Tensor | ModuleType) or callable(leaf) or id(leaf) in seen:
+            return leaf
+        seen[id(leaf)] = leaf
+        names = [each.name for each in fields(leaf)] if is_dataclass(leaf) else sorted(getattr(leaf, "__dict__", ()))
+        return _opened([getattr(leaf, name, None) for name in names], seen) if names else leaf
+
+    return list(map(opened, pytree.tree_leaves(result)))
 
 
 def labelled(result: Any) -> dict[str, Tensor]:

@@ -98,7 +98,8 @@ class _Reference:
             return False
         stored = self._case.expected(first)
         same = tuple(results) == self.labels[first.values] and all(identical(stored[k], results[k]) for k in results)
-        self._keep(sample.name, arguments, results, first.values if same and not self._stateful else None)
+        self._stateful |= not same  # a model that cannot be exported shows its state in no other way
+        self._keep(sample.name, arguments, results, None if self._stateful else first.values)
         return True
 
     def call_varied(self, sample: Sample) -> None:

@@ -1,47 +1,98 @@
 """The graphs of one model: all are judged before any is searched, and a fault that several share is searched once."""
 
-from collections.abc import Callable, Hashable, Sequence
+import tempfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
+import torch
+
+from trt_minimize import torch_private
 from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import Stopped
 from trt_minimize.executor.memory import UNLIMITED
 from trt_minimize.hunt.arguments import start_experiments
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
-from trt_minimize.hunt.verdict import concluded_task
+from trt_minimize.hunt.observed import Observation
+from trt_minimize.hunt.verdict import concluded_task, settle_unlowered
+from trt_minimize.observe.journal import Journal, Record
+from trt_minimize.observe.patching import observing
 from trt_minimize.report.merge import NOTHING_LOWERED
-from trt_minimize.report.model import Entry, Report
+from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.runtime.hybrid import with_elements
-from trt_minimize.settings import stored
+from trt_minimize.settings import MAX_CALLS, Settings, stored
 from trt_minimize.trial import probes
 
 HuntWith = Callable[[Loaded | None], Callable[..., Report]]  # gives the hunt that uses a graph which is loaded
 
 
-def hunt_side_by_side(plans: Sequence[Plan], shared: Resources, hunt_with: HuntWith) -> list[Entry]:
-    with ExitStack() as stack:
-        begun = [_begin(plan, shared, stack, is_only=len(plans) == 1) for plan in plans]
-        hunts = [
-            replace(plan, settings=replace(plan.settings, verdict_only=True)).run(hunt_with(ready))
-            for plan, ready in zip(plans, begun, strict=True)
-        ]
-        left = [at for at, entry in enumerate(hunts) if not (_is_settled(entry) or plans[at].settings.verdict_only)]
-        try:
-            while left and not shared.progress.stopped:
-                first = left.pop(0)
-                searched = plans[first].run(hunt_with(begun[first]))
-                if searched.exit_code == 1 or hunts[first].exit_code != 1:  # a search takes nothing from a verdict
-                    hunts[first] = searched
-                elif shared.progress.stopped:
-                    left.append(first)
-                kind = None if shared.progress.stopped else _kind(begun[first])
-                alike = {at: ready for at in left if (ready := begun[at]) and kind and _kind(ready) == kind}
-                for at in _mended(alike, searched.report):
-                    left.remove(at)
-                    hunts[at] = _explained(hunts[at], alike[at], searched)
-        except Stopped:
-            shared.progress.stopped = True
+@dataclass(frozen=True)
+class Captured:
+    """The graphs that `torch.compile` made while a function ran."""
+
+    plans: list[Plan]
+    records: list[Record]
+    journal: Journal
+
+    def suite(self, hunts: list[Entry]) -> Suite:
+        unjudged, notes = self.journal.notes()
+        settle_unlowered(hunts)
+        return Suite(hunts=hunts, notes=unjudged + notes, partial=bool(unjudged) or len(hunts) < len(self.plans))
+
+
+def capture(call: Callable[[], Any], settings: Settings, shared: Resources, calls: int = 0) -> Captured:
+    shared.progress.step("capturing the model with torch.compile")
+    folder = Path(tempfile.mkdtemp(dir=shared.pool.folder))
+    journal = Journal(folder, Settings(), keeps_all=True, max_calls=max(calls, MAX_CALLS))
+    torch_private.reset_dynamo()
+    with observing(journal), torch.no_grad():
+        call()
+    records = (observation := Observation(journal)).records
+
+    def as_asked(plan: Plan) -> Plan:
+        imports = (*settings.imports, *plan.settings.imports)
+        return replace(plan, settings=replace(settings.under_compile(), imports=imports, trust_inputs=True))
+
+    plans = [as_asked(observation.plan(name)) for name in records]
+    return Captured(plans, list(records.values()), journal)
+
+
+def hunt_each(call: Callable[[], Any], settings: Settings, shared: Resources, hunt: Callable[..., Report]) -> Suite:
+    """Those that match are scanned too, since a task may show what one call does not."""
+    captured = capture(call, settings, shared)
+    return captured.suite([plan.run(hunt) for plan in captured.plans if not shared.progress.stopped])
+
+
+def begin(plans: Sequence[Plan], shared: Resources, stack: ExitStack) -> Iterator[Loaded | None]:
+    """Load each graph and start its build."""
+    return (_begin(plan, shared, stack, is_only=len(plans) == 1) for plan in plans)
+
+
+def hunt_side_by_side(
+    plans: Sequence[Plan], begun: Sequence[Loaded | None], shared: Resources, hunt_with: HuntWith
+) -> list[Entry]:
+    hunts = [
+        replace(plan, settings=replace(plan.settings, verdict_only=True)).run(hunt_with(ready))
+        for plan, ready in zip(plans, begun, strict=True)
+    ]
+    left = [at for at, entry in enumerate(hunts) if not (_is_settled(entry) or plans[at].settings.verdict_only)]
+    try:
+        while left and not shared.progress.stopped:
+            first = left.pop(0)
+            searched = plans[first].run(hunt_with(begun[first]))
+            if searched.exit_code == 1 or hunts[first].exit_code != 1:  # a search takes nothing from a verdict
+                hunts[first] = searched
+            elif shared.progress.stopped:
+                left.append(first)
+            kind = None if shared.progress.stopped else _kind(begun[first])
+            alike = {at: ready for at in left if (ready := begun[at]) and kind and _kind(ready) == kind}
+            for at in _mended(alike, searched.report):
+                left.remove(at)
+                hunts[at] = _explained(hunts[at], alike[at], searched)
+    except Stopped:
+        shared.progress.stopped = True
     for report in filter(None, (hunts[at].report for at in left)):
         report.finished, report.settings = False, stored(plans[0].settings)
         report.notes.append("The hunt was stopped before this graph was searched.")

@@ -44,6 +44,19 @@ def concluded_task(report: Report, observed: Outcome, is_mended: bool) -> Report
     return concluded(report, observed, classify(observed, [found]))
 
 
+def concluded_by_graphs(graphs: Report, observed: Outcome) -> Report:
+    """`graphs` is the report of all a model's graphs. Their culprits must be of the kind of its own failure."""
+    explains = graphs.verdict == "fail" and (graphs.failure != "wrong_value" or not observed.status.broke)
+    found = Findings(observed, verified_by=graphs.verified_by if explains else None)
+    return concluded(graphs, observed, classify(observed, [found]))
+
+
+def without_proof(report: Report) -> Report:
+    """For a list that each graph bore out, and a test of the whole model then did not."""
+    note = "Each graph matches without its culprits, but no build has shown that the whole model does."
+    return concluded(replace(report, notes=[*report.notes, note]), None, Conclusion("fail"))
+
+
 def settle_unlowered(entries: Sequence[Entry]) -> None:
     """A graph that the backend leaves to PyTorch is right, as long as some other graph of the program was lowered."""
     graphs = [(entry, entry.report) for entry in entries if entry.report and "route" in entry.report.settings]

@@ -1,120 +1,120 @@
 """The user's own `torch.compile` of a model that cannot be exported. Its graphs, built alone, only imitate that."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
-from trt_minimize.diagnose.fix import apply_code, options_in_words
+from trt_minimize.backends import versions
 from trt_minimize.errors import summarize
 from trt_minimize.frontend.subject import NotExportable
+from trt_minimize.hunt import describe
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
-from trt_minimize.hunt.task_report import how_to_compile, sites_in_words, sites_of
-from trt_minimize.hunt.verdict import concluded
+from trt_minimize.hunt.verdict import concluded, concluded_by_graphs
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.report.merge import as_one
-from trt_minimize.report.model import Changes, Fix, Report, Suite, error_of
-from trt_minimize.report.wording import describe_error
+from trt_minimize.report.merge import NOTHING_LOWERED
+from trt_minimize.report.model import Changes, Coverage, Report, error_of
+from trt_minimize.report.wording import describe_error, in_one_line
 from trt_minimize.search.findings import without_search
-from trt_minimize.settings import Settings, stored
+from trt_minimize.settings import Settings
 from trt_minimize.task.lowering import lowered
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import Model, run_model
 
+ALL_PARTS = [""]
 _ONLY_WHOLE = "Each graph is right when it is built by itself, but the whole model fails under torch.compile."
-_ONLY_GRAPHS = "Each graph is right when it is built by itself."
-_NO_WHOLE = "A lower_fn takes one graph at a time, so the graphs were not run together."
+_ONLY_GRAPHS = "The graphs alone gave the verdict."
 _EXCUSED = (
-    "its outputs differ ({}). That may be a fault, or only what a named rule ({}) allowed in a graph. "
-    "Say how much error you can bear with --rtol or --metric."
+    "its outputs differ ({}), though each graph matches. That may be a fault, or only what a named rule ({}) allowed "
+    "in a graph. Say how much error you can bear with --rtol or --metric."
 )
-_NOT_COPIED = "a copy of the model in another process does not give the model's results, even in PyTorch."
-_BY_GRAPH = "build each graph from an export of it, which has fixed integers and takes its inputs on one device"
+_UNSTEADY = "a second copy of the model gives other results than the first, even in PyTorch. It may be random."
 _EXCUSING_NOTHING = {"parts", "predicate"}  # named rules that let no value of a graph differ
-_ALL = [""]  # the parts that are compiled
 
 
 class WholeModel:
-    """Its build begins at once, so that it runs beside those of the graphs."""
+    """Its build begins at once. It is `ready` unless there is no such build, or that could not begin."""
 
     def __init__(self, refusal: NotExportable, settings: Settings, shared: Resources, stack: ExitStack) -> None:
-        self._settings, self._has_lower_fn = settings, shared.hooks.lower is not None
-        self._ready: Loaded | None = None
-        self._build: Callable[[], Outcome]
+        self.settings, self.why_not = settings, ""
+        self.ready: Loaded | None = None
+        self._build: Future[Outcome] | None = None
+        if shared.hooks.lower or shared.hooks.reference:
+            self.why_not = "A lower_fn or a reference_fn takes one graph at a time."
+            return
         try:
-            if not self._has_lower_fn:
-                ready = stack.enter_context(loaded(refusal, None, settings.under_compile(), shared, build=False))
-                is_users = settings.compiler.form_on("compile") == "module"  # other backends take only our graphs
-                answer = ready.whole if is_users else ready.runner.submit(_changed, Changes(parts=_ALL))
-                self._ready, self._build = ready, answer.result
+            self.ready = ready = stack.enter_context(loaded(refusal, None, settings.under_compile(), shared, False))
         except Exception as error:
-            lost = Outcome(Status.UNKNOWN, message=summarize(error, 300))
-            self._build = lambda: lost
+            if str(error) == NOTHING_LOWERED:
+                self.why_not = "The model returns no tensor."
+            else:
+                self._build, self.why_not = Future(), summarize(error, 300)
+                self._build.set_result(Outcome(Status.UNKNOWN, message=self.why_not))
+        else:
+            is_users = settings.compiler.form_on("compile") == "module"  # other backends take only our graphs
+            self._build = ready.whole if is_users else ready.runner.submit(changed, Changes(parts=ALL_PARTS))
+
+    def passes(self) -> bool:
+        """Whether it matches, on a reference with no weakness. Then the graphs have nothing to add."""
+        is_telling = self.ready and not self.ready.prepared.notes
+        return bool(is_telling and self._build and self._build.result().status is Status.MATCH)
+
+    def has_passed(self) -> bool:
+        return bool(self._build and self._build.done()) and self.passes()
+
+    def passed(self, nodes: Sequence[int]) -> Report:
+        """`nodes` has the size of each graph."""
+        assert self._build
+        report, left = self._report(outcome := self._build.result()), sorted(outcome.left)
+        if left and len(nodes) > 1:  # graphs share names, so these cannot be counted
+            return replace(report, notes=[*report.notes, f"PyTorch still ran these nodes: {in_one_line(left)}."])
+        return replace(report, coverage=Coverage(sum(nodes), max(0, sum(nodes) - len(left)), left))
+
+    def failure_so_far(self) -> Report | None:
+        outcome = self._build and self._build.done() and without_search(self._build.result())
+        return self._report(outcome) if outcome and outcome.status.failed else None
 
     def judged(self, graphs: Report) -> Report:
-        """The report of graphs that all passed, with the verdict of the whole model."""
-        if self._has_lower_fn:
-            return replace(graphs, notes=[*graphs.notes, _NO_WHOLE])
-        if (outcome := without_search(self._build())).status.right:
-            return graphs
-        rules = sorted(set(graphs.tolerance_rules) - _EXCUSING_NOTHING)
-        if self._ready and outcome.status.failed and not self._ready.runner.submit(_uncompiled).result().status.right:
-            outcome = Outcome(Status.UNKNOWN, message=_NOT_COPIED)
-        elif outcome.status is Status.MISMATCH and rules:  # they need a graph to be applied
-            said = _EXCUSED.format(describe_error(error_of(outcome.gap)), ", ".join(rules))
-            outcome = Outcome(Status.UNKNOWN, message=said)
-        notes = [*graphs.notes, _ONLY_WHOLE if outcome.status.failed else _ONLY_GRAPHS]
-        calls = [call.sample for call in self._ready.prepared.case.calls] if self._ready else graphs.calls
-        return replace(concluded(replace(graphs, notes=notes), outcome), calls=calls)
+        """The report of all the graphs, with the verdict of the whole model where that tells more."""
+        if self._build is None:
+            return replace(graphs, notes=[*graphs.notes, f"{self.why_not} {_ONLY_GRAPHS}"])
+        outcome, notes = without_search(self._build.result()), [*graphs.notes]
+        if outcome.status.failed and graphs.verdict != "fail":
+            outcome = self._trusted(outcome, graphs)
+        if outcome.status.right and graphs.verdict == "fail":
+            notes.append(f"The model's outputs match, but they do not show all that its graphs do. {_ONLY_GRAPHS}")
+        elif outcome.status is Status.UNKNOWN and graphs.verdict == "fail":
+            notes.append(f"The whole model's build gave no result: {outcome.message} {_ONLY_GRAPHS}")
+        elif outcome.status.failed or (outcome.status is Status.UNKNOWN and graphs.verdict == "pass"):
+            said = {"pass": _ONLY_WHOLE if outcome.status.failed else "", "inconclusive": graphs.message}
+            notes += filter(None, [said.get(graphs.verdict)])
+            calls = describe.calls(self.ready.prepared.case.calls) if self.ready else graphs.calls
+            return concluded_by_graphs(replace(graphs, notes=notes, calls=calls), outcome)
+        return replace(graphs, notes=notes)
 
-    def fix(self, graphs: Suite) -> Fix | None:
-        """The first of the changes that the graphs suggest with which the whole model matches."""
-        if (ready := self._ready) is None:
-            return None
-        ladder, found = _ladder(graphs), as_one(graphs)
-        answers: list[Future[Outcome]] = [ready.runner.submit(_changed, changes) for changes in ladder]
-        for changes, answer in zip(ladder, answers, strict=True):
-            if (outcome := answer.result()).status.right:
-                is_plain = not (changes.pytorch_sites or changes.functional)
-                return Fix(
-                    verified=True,
-                    description=_describe(changes),
-                    changes=changes,
-                    code=apply_code(stored(self._settings), changes, "", "model", "None"),
-                    recipe=how_to_compile(self._settings, changes).strip() if is_plain else "",
-                    error_before=found.error,
-                    error_after=error_of(outcome.gap),
-                    samples_searched=len({call.sample for call in ready.prepared.case.calls}),
-                )
-        why = outcome.message or describe_error(error_of(outcome.gap))
-        return Fix(False, f"the whole model did not match with any change tried. With the last: {why}", Changes())
+    def _trusted(self, failure: Outcome, graphs: Report) -> Outcome:
+        """A failure that no graph has, unless it may be no fault of the backend."""
+        assert self.ready
+        if not self.ready.runner.submit(_uncompiled).result().status.right:
+            return Outcome(Status.UNKNOWN, message=_UNSTEADY)
+        if failure.status is Status.MISMATCH and (rules := sorted(set(graphs.tolerance_rules) - _EXCUSING_NOTHING)):
+            said = _EXCUSED.format(describe_error(error_of(failure.gap)), ", ".join(rules))
+            return failure if self.settings.metrics else Outcome(Status.UNKNOWN, message=said)
+        return failure
 
-
-def _ladder(graphs: Suite) -> list[Changes]:
-    """Compile options, if they mend each graph that fails. Then our own build of each, with its culprits in PyTorch."""
-    failing = [each.report for each in graphs.hunts if each.report and each.report.verdict == "fail"]
-    mended = [each for each in failing if each.fix and each.fix.verified and _is_of_options(each.fix.changes)]
-
-    def options_of(reports: list[Report]) -> dict[str, Any]:
-        return {name: value for each in reports if each.fix for name, value in each.fix.changes.options.items()}
-
-    sites = sites_of(culprit for each in failing for culprit in each.culprits + each.latent)
-    needed = options_of([each for each in mended if any(c.stage in ("option", "runtime") for c in each.culprits)])
-    last = Changes(needed, functional=not sites, parts=_ALL, pytorch_sites=sites)
-    return [Changes(options_of(mended), parts=_ALL), last] if mended == failing else [last]
+    def _report(self, outcome: Outcome) -> Report:
+        assert self.ready
+        case, traits = self.ready.prepared.case, self.ready.traits
+        report = Report(
+            environment=versions(case.device) | traits.environment,
+            samples=list(dict.fromkeys(call.sample for call in case.calls)),
+            calls=describe.calls(case.calls),
+            notes=list(traits.notes),
+        )
+        return concluded(report, outcome)
 
 
-def _is_of_options(changes: Changes) -> bool:
-    return bool(changes.options) and changes == Changes(changes.options, following_casts=changes.following_casts)
-
-
-def _describe(changes: Changes) -> str:
-    by_graph = sites_in_words(changes.pytorch_sites) if changes.pytorch_sites else changes.functional and _BY_GRAPH
-    return ", and ".join(filter(None, [*options_in_words(changes.options), by_graph or ""]))
-
-
-def _changed(context: Context, changes: Changes) -> Outcome:
+def changed(context: Context, changes: Changes) -> Outcome:
     """The model as `apply_fix` returns it."""
 
     def build() -> Model:
@@ -125,6 +125,5 @@ def _changed(context: Context, changes: Changes) -> Outcome:
 
 
 def _uncompiled(context: Context) -> Outcome:
-    """If this fails, the worker's copy of the model is at fault, and not the backend."""
     module = context.case.saved.load_module
     return run_model(context, lambda: Model(module(), lambda: (True, frozenset()), casts=False))[0]

@@ -106,7 +106,8 @@ def _sureness(report: Report) -> str:
     if not all(each.nodes for each in report.culprits):
         return f"The list is verified complete: a graph rebuilt from the model matches when these nodes are {held}."
     these = f"this {noun} is" if count == 1 else f"these {count} {noun}s are"
-    return f"The list is verified complete: the model matches when {these} {held}."
+    is_of_model = report.parts or (report.fix and report.fix.changes.parts) or not any(c.graph for c in report.culprits)
+    return f"The list is verified complete: {'the model' if is_of_model else 'each graph'} matches when {these} {held}."
 
 
 def _leads(report: Report) -> Iterator[str]:
