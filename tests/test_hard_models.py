@@ -436,3 +436,20 @@ def test_integer_alone_gets_a_fix_of_the_whole_model():
     assert set(result.field("stage")) == {"integer"} and result.report["fix"]["verified"], result.out
     model, x = repeating()
     torch.testing.assert_close(trt_minimize.apply_fix(model, None, result.report)(x), model(x))
+
+
+class Normed(Branching):
+    def __init__(self):
+        super().__init__()
+        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+
+    def forward(self, x):
+        return super().forward(self.normed(x))
+
+
+def normed():
+    return Normed().eval(), torch.randn(4, 8)
+
+
+def test_parametrized_module_reaches_a_worker():
+    run("test_hard_models:normed", "--backend", "aot_eager", "--jobs", 1).passed()

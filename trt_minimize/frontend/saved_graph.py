@@ -14,6 +14,7 @@ from typing import Any, cast
 import cloudpickle
 import torch
 from torch import fx, nn
+from torch.nn.utils import parametrize
 
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.graph.ir import op_name, resolve
@@ -98,6 +99,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pkgutil.resolve_name, (str(value).replace(".", ":"),)
         if isinstance(value, fx.GraphModule) and has_plain_signature(value.graph):
             return build_graph, (describe_graph(value.graph, value),)
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # its class, made at run time, refuses
+            return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
 
 
