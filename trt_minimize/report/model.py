@@ -350,6 +350,12 @@ def faults(culprits: list[Culprit]) -> list[list[Culprit]]:
     return sorted(groups.values(), key=lambda group: group[0].status == "known" and not group[0].worse)
 
 
+def count_of(culprits: list[Culprit]) -> int:
+    """Nodes that several graphs of a model share count once."""
+    in_any_graph = {(each.stage, *((node.name, node.source) for node in each.nodes)) for each in culprits}
+    return len(in_any_graph if any(each.graph for each in culprits) else culprits)
+
+
 def worst_of(repeats: list[Culprit]) -> Culprit:
     """The one whose error stands for the fault."""
     return max(repeats, key=lambda culprit: (culprit.error and culprit.error.value) or 0)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from trt_minimize.report.model import Culprit, Node, Report, Repro, faults, worst_of
+from trt_minimize.report.model import Culprit, Node, Report, Repro, count_of, faults, worst_of
 from trt_minimize.report.wording import (
     EXACT_TIE,
     describe_call,
@@ -138,8 +138,8 @@ def _headline(group: list[Culprit], nodes: list[Node], report: Report) -> str:
     if first.is_of_modules:
         subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name
         return f"{subject} {_does(first, len(nodes))}.{status}"
-    if len({each.fault_in_any_graph for each in group}) > 1:
-        return f"{span(first.nodes)} and {plural(len(group) - 1, 'other culprit')} {_does(first, 2)} alike.{status}"
+    if len({each.fault_in_any_graph for each in group}) > 1 and (others := count_of(group) - 1):
+        return f"{span(first.nodes)} and {plural(others, 'other culprit')} {_does(first, 2)} alike.{status}"
     modules = list(filter(None, map(_module, nodes)))
     listed = folded(modules).split("\n")
     where = f" in {', '.join(listed)}" if modules else ""

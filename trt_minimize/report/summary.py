@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trt_minimize import registry
 from trt_minimize.outcome import signature
-from trt_minimize.report.model import Entry, Report, Sizes
+from trt_minimize.report.model import Entry, Report, Sizes, count_of
 from trt_minimize.report.wording import backend_name, describe_call, describe_error, plural, span
 
 _REFERENCES = {
@@ -78,8 +78,7 @@ def _task(report: Report) -> str:
 def _sureness(report: Report) -> str:
     """Whether the list of culprits is complete, and what shows that."""
     modules = [each.is_of_modules for each in report.culprits]
-    in_any_graph = {(each.stage, *((node.name, node.source) for node in each.nodes)) for each in report.culprits}
-    count, noun = len(in_any_graph if any(each.graph for each in report.culprits) else report.culprits), "culprit"
+    count, noun = count_of(report.culprits), "culprit"
     if modules and all(modules):
         count, noun = sum(len(each.nodes) for each in report.culprits), "module"
     if not report.complete:
