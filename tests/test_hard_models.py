@@ -1,8 +1,9 @@
 """Causes that lie in no node, the dynamic range, and long reports. Every fault is planted."""
 
 import itertools
+import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -375,6 +376,7 @@ def steps():
 @dataclass
 class Boxed:
     scores: object
+    made: float = field(default_factory=time.perf_counter)
 
 
 class BoxedSteps(Steps):
@@ -405,22 +407,19 @@ def test_list_that_the_whole_model_refutes_is_not_complete():
     assert (len(result.names()), result.report["complete"], result.report["fix"]["verified"]) == (1, False, False)
 
 
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.ones(8))
-
+class Keeping(nn.Module):
     def forward(self, x):
-        self.total.add_(x.tanh())
+        self.last = x.tanh()
         return x.cos() if x.sum() > -1e9 else x
 
 
-def counting():
-    return Counting(), torch.rand(8)
+def keeping():
+    return Keeping(), torch.rand(8)
 
 
-def test_wrong_buffer_that_no_output_shows_is_no_pass():
-    assert run("test_hard_models:counting", *planted("tanh")).code == 1
+def test_wrong_result_that_the_model_only_keeps_is_no_pass():
+    assert "may keep or use" in run("test_hard_models:keeping", *planted("tanh")).found("tanh").out
+    run("test_hard_models:keeping", *planted("tanh"), "--metric", "cosine=0.99").passed()
 
 
 def test_metric_judges_the_outputs_of_the_model_and_not_of_its_graphs():

@@ -21,6 +21,7 @@ from trt_minimize.errors import Inconclusive, InputError, Stopped, summarize
 from trt_minimize.executor.memory import Memory
 from trt_minimize.executor.pool import MAX_DEFAULT_JOBS, open_pool
 from trt_minimize.report.files import new_folder
+from trt_minimize.report.merge import NO_VERDICT
 from trt_minimize.report.model import Entry, Report
 from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
@@ -116,7 +117,7 @@ def hunt_on_ray(session: Session, plans: Sequence[Plan], folder: Path, flags: Ma
     except Stopped as reason:
         for reference, (plan, _) in running.items():
             ray.cancel(reference)
-            entries.setdefault(plan.name, _unfinished(plan, f"{reason} There is no verdict yet."))
+            entries.setdefault(plan.name, _unfinished(plan, f"{reason} {NO_VERDICT}"))
         if running:
             for reference in ray.wait(list(running), num_returns=len(running), timeout=_GRACE_SECONDS)[1]:
                 ray.cancel(reference, force=True)

@@ -23,6 +23,7 @@ from trt_minimize.errors import Inconclusive, InputError, Stopped
 from trt_minimize.executor.pool import Pool, open_pool
 from trt_minimize.outcome import Observed
 from trt_minimize.output import Guard, check_writable
+from trt_minimize.report.merge import NO_VERDICT
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
@@ -58,7 +59,7 @@ class Session:
                 return hunter.hunt(model, inputs, settings, observed)
         except BaseException as error:
             if self.alarm.reason:  # a library may have turned our interrupt into an error of its own
-                return Report(model=name, message=f"{self.alarm.reason} There is no verdict yet.", finished=False)
+                return Report(model=name, message=f"{self.alarm.reason} {NO_VERDICT}", finished=False)
             if isinstance(error, SystemExit):
                 raise InputError(f"the code of {name} called sys.exit({error.code!r}).") from error
             raise

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -175,16 +175,18 @@ def observe(model: Callable[..., Any], arguments: Arguments, names: Sequence[str
 
 
 def _opened(result: Any, seen: dict[int, Any]) -> list[Any]:
-    """With arrays as tensors, and with the attributes of each object that torch takes for a leaf, such as a cache."""
+    """Its leaves. In place of an array, or of an object such as a cache, come the tensors that it holds."""
 
     def opened(leaf: Any) -> Any:
         if isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype.kind in "biufc":
             return torch.from_numpy(numpy.array(leaf))
-        if isinstance(leaf, Tensor | ModuleType) or callable(leaf) or id(leaf) in seen:
+        if isinstance(leaf, Tensor | int | float | nn.Module | ModuleType | type | FunctionType) or id(leaf) in seen:
             return leaf
         seen[id(leaf)] = leaf
         names = [each.name for each in fields(leaf)] if is_dataclass(leaf) else sorted(getattr(leaf, "__dict__", ()))
-        return _opened([getattr(leaf, name, None) for name in names], seen) if names else leaf
+        items = leaf.values() if isinstance(leaf, dict) else leaf if isinstance(leaf, list | tuple) else ()
+        inside = _opened([*items, *(getattr(leaf, name, None) for name in names)], seen)
+        return [each for each in pytree.tree_leaves(inside) if isinstance(each, Tensor)]
 
     return list(map(opened, pytree.tree_leaves(result)))
 

@@ -96,6 +96,7 @@ def _home(module: nn.Module) -> torch.device | None:
 
 def _export(module: nn.Module, call: Arguments, sample: str, dynamic: Any = None) -> ExportedProgram:
     with _evaluating(module), tagged(module.graph) if isinstance(module, fx.GraphModule) else nullcontext():
+        attributes = [(vars(part), dict(vars(part))) for part in module.modules()]
         try:
             with modelopt.exporting():
                 program = torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
@@ -103,6 +104,9 @@ def _export(module: nn.Module, call: Arguments, sample: str, dynamic: Any = None
                 raise RuntimeError(f"export keeps {name}, a value that exists only while it traces, as a constant")
             return program
         except Exception as error:
+            for now, before in attributes:  # a failed export leaves its fake tensors where the model has put them
+                now.clear()
+                now.update(before)
             raise _explain(module, call, sample, error) from error
 
 

@@ -140,6 +140,8 @@ class CaseHunt:
         program = found[0].oracle.program if found and settings.level == "aten" else prepared.functional
         if observed and program and (found or not settings.built):
             report.coverage = describe.coverage(program, observed)
+        if program and settings.route and not found:  # a baseline compares all the graphs of a model
+            report.graph = describe.graph(program, {})
         if report.failure == "build_error" and traits.on_build_error:
             report.notes.append(traits.on_build_error)
         if not conclusion.blames and settings.level != "aten":

@@ -1,13 +1,13 @@
 """A search's findings, which are node ids and outcomes -> a report's entries, in the user's own terms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report import model
-from trt_minimize.search.evidence import Evidence, Suspect
+from trt_minimize.search.evidence import Suspect
 from trt_minimize.search.findings import Findings
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
@@ -28,6 +28,8 @@ def with_findings(report: model.Report, searches: Sequence[Searched], asked: Set
     in_layers = report.quantization == "loss"
     names = ([each[-1].module or each[-1].name] if in_layers else [node.name for node in each] for each in ranked)
     gaps = (outcome.gap for outcome in first.evidence.scanned.values() if outcome.gap)
+    scanned = first.evidence.scanned.items()
+    alone = {unit: first.evidence.outcome("probe", frozenset([unit])) or seen for unit, seen in scanned}
     return replace(
         report,
         culprits=listed(lambda found: found.culprits),
@@ -41,7 +43,7 @@ def with_findings(report: model.Report, searches: Sequence[Searched], asked: Set
         region=[] if last.evidence.finished else nodes(last.oracle.program, last.evidence.region),
         ranking=list(dict.fromkeys(name for each in names for name in each)),
         notes=[*report.notes, *dict.fromkeys(note for each in searches for note in each.findings.notes)],
-        graph=_graph(first.oracle.program, first.evidence),
+        graph=graph(first.oracle.program, alone),
         tolerance_rules=sorted({rule for gap in gaps for rule in gap.rules}),
     )
 
@@ -124,8 +126,7 @@ def nodes(program: Program, units: NodeSet) -> list[model.Node]:
     return found
 
 
-def _graph(program: Program, evidence: Evidence) -> list[model.GraphNode]:
-    alone = {unit: evidence.outcome("probe", frozenset([unit])) or seen for unit, seen in evidence.scanned.items()}
+def graph(program: Program, alone: Mapping[int, Outcome]) -> list[model.GraphNode]:
     gaps = {name: outcome.gap for unit, outcome in alone.items() for name in program.units[unit]}
     listed = dict.fromkeys(program.listed(program.nodes))
 

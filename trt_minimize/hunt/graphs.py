@@ -1,7 +1,7 @@
 """The graphs of one model: all are judged before any is searched, and a fault that several share is searched once."""
 
 import tempfile
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from trt_minimize.hunt.arguments import start_experiments
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
 from trt_minimize.hunt.observed import Observation
 from trt_minimize.hunt.verdict import concluded_task, settle_unlowered
-from trt_minimize.observe.journal import Journal, Record
+from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing
 from trt_minimize.report.merge import NOTHING_LOWERED
 from trt_minimize.report.model import Entry, Report, Suite
@@ -33,7 +33,6 @@ class Captured:
     """The graphs that `torch.compile` made while a function ran."""
 
     plans: list[Plan]
-    records: list[Record]
     journal: Journal
 
     def suite(self, hunts: list[Entry]) -> Suite:
@@ -49,14 +48,13 @@ def capture(call: Callable[[], Any], settings: Settings, shared: Resources, call
     torch_private.reset_dynamo()
     with observing(journal), torch.no_grad():
         call()
-    records = (observation := Observation(journal)).records
+    observation = Observation(journal)
 
     def as_asked(plan: Plan) -> Plan:
         imports = (*settings.imports, *plan.settings.imports)
         return replace(plan, settings=replace(settings.under_compile(), imports=imports, trust_inputs=True))
 
-    plans = [as_asked(observation.plan(name)) for name in records]
-    return Captured(plans, list(records.values()), journal)
+    return Captured([as_asked(observation.plan(name)) for name in observation.records], journal)
 
 
 def hunt_each(call: Callable[[], Any], settings: Settings, shared: Resources, hunt: Callable[..., Report]) -> Suite:
@@ -65,20 +63,18 @@ def hunt_each(call: Callable[[], Any], settings: Settings, shared: Resources, hu
     return captured.suite([plan.run(hunt) for plan in captured.plans if not shared.progress.stopped])
 
 
-def begin(plans: Sequence[Plan], shared: Resources, stack: ExitStack) -> Iterator[Loaded | None]:
-    """Load each graph and start its build."""
-    return (_begin(plan, shared, stack, is_only=len(plans) == 1) for plan in plans)
-
-
 def hunt_side_by_side(
-    plans: Sequence[Plan], begun: Sequence[Loaded | None], shared: Resources, hunt_with: HuntWith
+    plans: Sequence[Plan], shared: Resources, hunt_with: HuntWith, stack: ExitStack, may_search: Callable[[], bool]
 ) -> list[Entry]:
+    """`may_search` is asked once all are judged. For a baseline, those that match are scanned too."""
+    begun = [_begin(plan, shared, stack, is_only=len(plans) == 1) for plan in plans]
     hunts = [
         replace(plan, settings=replace(plan.settings, verdict_only=True)).run(hunt_with(ready))
         for plan, ready in zip(plans, begun, strict=True)
     ]
-    left = [at for at, entry in enumerate(hunts) if not (_is_settled(entry) or plans[at].settings.verdict_only)]
+    left = [at for at, entry in enumerate(hunts) if _needs_search(entry, plans[at].settings)]
     try:
+        left = left if left and may_search() else []
         while left and not shared.progress.stopped:
             first = left.pop(0)
             searched = plans[first].run(hunt_with(begun[first]))
@@ -112,8 +108,10 @@ def _begin(plan: Plan, shared: Resources, stack: ExitStack, is_only: bool) -> Lo
     return None
 
 
-def _is_settled(entry: Entry) -> bool:
-    return bool(entry.report and (entry.report.verdict == "pass" or entry.report.message == NOTHING_LOWERED))
+def _needs_search(entry: Entry, settings: Settings) -> bool:
+    if settings.verdict_only or (entry.report and entry.report.message == NOTHING_LOWERED):
+        return False
+    return settings.thorough or not (entry.report and entry.report.verdict == "pass")
 
 
 def _kind(ready: Loaded | None) -> Hashable:

@@ -14,6 +14,7 @@ from trt_minimize.hunt.loading import Resources, load_once, loaded
 from trt_minimize.hunt.scope import find_scope
 from trt_minimize.hunt.sizes import Swept, swept, with_sizes
 from trt_minimize.outcome import Observed, Outcome
+from trt_minimize.report.merge import NO_VERDICT
 from trt_minimize.report.model import Report
 from trt_minimize.settings import PLAIN, Settings, stored
 from trt_minimize.trial import probes
@@ -48,7 +49,7 @@ def hunt_one(model: Any, inputs: Any, settings: Settings, shared: Resources, obs
     except (Inconclusive, Stopped) as reason:
         shared.progress.stopped |= isinstance(reason, Stopped)
         is_undecided = isinstance(reason, Stopped) and report.verdict == "inconclusive"
-        ended = f"{reason} There is no verdict yet." if is_undecided else str(reason)
+        ended = f"{reason} {NO_VERDICT}" if is_undecided else str(reason)
     except InputError:
         raise
     except Exception as error:  # an instrument that fails takes nothing from the verdict

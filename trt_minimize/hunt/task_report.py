@@ -7,6 +7,7 @@ from trt_minimize.diagnose.fix import apply_code
 from trt_minimize.hunt.steps import culprit_of_file
 from trt_minimize.hunt.verdict import concluded_task
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.merge import NO_VERDICT
 from trt_minimize.report.model import Changes, Culprit, Error, Fix, Report, error_of
 from trt_minimize.report.wording import modules_in_words, plural, short_op
 from trt_minimize.search.findings import without_search
@@ -55,7 +56,7 @@ class Known:
 def written(known: Known) -> Report:
     report = replace(known.report, finished=not known.ended, calls=list(known.report.samples))
     if known.unfixed is None:
-        return replace(report, message=f"{known.ended} There is no verdict yet.")
+        return replace(report, message=f"{known.ended} {NO_VERDICT}")
     observed = without_search(outcome_of(known.unfixed, range(len(report.samples))))
     is_mended = observed.status.failed and (known.is_stale or known.holds(known.fixed))
     report = concluded_task(report, observed, is_mended)

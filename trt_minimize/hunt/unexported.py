@@ -1,6 +1,5 @@
-"""The hunt of a model that cannot be exported. Its own build gives the verdict, and its graphs explain a failure."""
+"""The hunt of a model that cannot be exported. It is built whole, and so is each of its graphs."""
 
-import itertools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,14 +11,14 @@ from trt_minimize.errors import InputError, Stopped, summarize
 from trt_minimize.frontend import modelopt
 from trt_minimize.frontend.reference import LEAST_CALLS
 from trt_minimize.frontend.subject import Given, NotExportable
-from trt_minimize.hunt.graphs import HuntWith, begin, capture, hunt_each, hunt_side_by_side
+from trt_minimize.hunt.graphs import HuntWith, capture, hunt_each, hunt_side_by_side
 from trt_minimize.hunt.loading import Resources
 from trt_minimize.hunt.task import HuntGraphs, hunt_task
 from trt_minimize.hunt.verdict import without_proof
 from trt_minimize.hunt.whole import WholeModel
 from trt_minimize.hunt.whole_fix import fix_whole
 from trt_minimize.report import wording
-from trt_minimize.report.merge import as_one
+from trt_minimize.report.merge import NO_VERDICT, as_one
 from trt_minimize.report.model import Changes, Fix, Report, Suite
 from trt_minimize.settings import Settings, stored
 from trt_minimize.task.evaluation import Unrepeatable
@@ -47,32 +46,32 @@ class UnexportedHunt:
         return report
 
     def _hunt(self, stack: ExitStack) -> Report:
-        """The graphs are built beside the whole model, in case it fails."""
         settings, shared = self.settings, self.shared
-        whole = WholeModel(self.refusal, settings, shared, stack)
-        names, report = [sample.name for sample in self.refusal.samples], None
+        names, whole, report = [sample.name for sample in self.refusal.samples], None, None
+
+        def may_search() -> bool:
+            assert whole
+            if (failed := whole.failure_so_far()) and failed.failure != "wrong_value":  # a named rule may excuse that
+                shared.progress.verdict(wording.verdict(replace(failed, settings=stored(settings))))
+            return settings.thorough or not whole.meets_metrics()
+
         try:
+            whole = WholeModel(self.refusal, settings, shared, stack)
             of_graphs = replace(settings, metrics={}) if whole.ready else settings  # a metric is for its outputs
             captured = capture(self._call, of_graphs, shared, len(names))
-            # No output need show a wrong write to a buffer, and then only its graph does.
-            may_pass = bool(captured.plans) and not any(each.writes for each in captured.records)
-            loading = begin(captured.plans, shared, stack)
-            begun = list(itertools.takewhile(lambda _: not (may_pass and whole.has_passed()), loading))
+            graphs = captured.suite(hunt_side_by_side(captured.plans, shared, self.hunt_with, stack, may_search))
+            if (so_far := as_one(graphs, names)).verdict == "fail":
+                report = so_far
             shared.progress.step("compiling the whole model")
-            if may_pass and whole.passes():
-                return whole.passed([each.nodes for each in captured.records])
-            if (report := whole.failure_so_far()) and report.failure != "wrong_value":  # a named rule may excuse that
-                shared.progress.verdict(wording.verdict(replace(report, settings=stored(settings))))
-            graphs = captured.suite(hunt_side_by_side(captured.plans, begun, shared, self.hunt_with))
-            report = whole.judged(as_one(graphs, names))
+            report = whole.judged(so_far)
             if report.verdict == "fail" and not (shared.progress.stopped or settings.verdict_only):
                 return self._verified(report, graphs, whole)
             return report
         except Stopped as reason:
-            if (report := report or whole.failure_so_far()) is None:
-                raise
             shared.progress.stopped = True
-            return replace(report, finished=False, notes=[*report.notes, str(reason)])
+            if report := report or (whole.failure_so_far() if whole else None):
+                return replace(report, finished=False, notes=list(dict.fromkeys([*report.notes, str(reason)])))
+            return Report(message=f"{reason} {NO_VERDICT}", finished=False)
 
     def _verified(self, report: Report, graphs: Suite, whole: WholeModel) -> Report:
         """A fix, and the list for a baseline, are tested on the whole model."""

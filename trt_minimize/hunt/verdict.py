@@ -45,8 +45,9 @@ def concluded_task(report: Report, observed: Outcome, is_mended: bool) -> Report
 
 
 def concluded_by_graphs(graphs: Report, observed: Outcome) -> Report:
-    """`graphs` is the report of all a model's graphs. Their culprits must be of the kind of its own failure."""
-    explains = graphs.verdict == "fail" and (graphs.failure != "wrong_value" or not observed.status.broke)
+    """`graphs` is the report of all a model's graphs. Their culprits must fail as it does, or else mend it."""
+    is_alike = graphs.failure != "wrong_value" or not observed.status.broke
+    explains = graphs.verdict == "fail" and (is_alike or (graphs.fix and graphs.fix.verified))
     found = Findings(observed, verified_by=graphs.verified_by if explains else None)
     return concluded(graphs, observed, classify(observed, [found]))
 

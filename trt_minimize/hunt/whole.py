@@ -1,6 +1,5 @@
 """The user's own `torch.compile` of a model that cannot be exported. Its graphs, built alone, only imitate that."""
 
-from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,9 +11,9 @@ from trt_minimize.hunt import describe
 from trt_minimize.hunt.loading import Loaded, Resources, loaded
 from trt_minimize.hunt.verdict import concluded, concluded_by_graphs
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.report.merge import NOTHING_LOWERED
-from trt_minimize.report.model import Changes, Coverage, Report, error_of
-from trt_minimize.report.wording import describe_error, in_one_line
+from trt_minimize.report.merge import NO_VERDICT, NOTHING_LOWERED
+from trt_minimize.report.model import Changes, Report, error_of
+from trt_minimize.report.wording import describe_error
 from trt_minimize.search.findings import without_search
 from trt_minimize.settings import Settings
 from trt_minimize.task.lowering import lowered
@@ -24,6 +23,11 @@ from trt_minimize.trial.direct import Model, run_model
 ALL_PARTS = [""]
 _ONLY_WHOLE = "Each graph is right when it is built by itself, but the whole model fails under torch.compile."
 _ONLY_GRAPHS = "The graphs alone gave the verdict."
+_ONLY_INSIDE = (
+    "That is the failure of one graph. The tensors that the model returns match on these inputs, but it may keep or "
+    "use that graph's results in other ways. With a --metric, only what it returns is judged."
+)
+_WITHIN_METRICS = "A graph inside the model fails by itself, but the model's outputs meet your metric."
 _EXCUSED = (
     "its outputs differ ({}), though each graph matches. That may be a fault, or only what a named rule ({}) allowed "
     "in a graph. Say how much error you can bear with --rtol or --metric."
@@ -54,43 +58,40 @@ class WholeModel:
             is_users = settings.compiler.form_on("compile") == "module"  # other backends take only our graphs
             self._build = ready.whole if is_users else ready.runner.submit(changed, Changes(parts=ALL_PARTS))
 
-    def passes(self) -> bool:
-        """Whether it matches, on a reference with no weakness. Then the graphs have nothing to add."""
-        is_telling = self.ready and not self.ready.prepared.notes
-        return bool(is_telling and self._build and self._build.result().status is Status.MATCH)
-
-    def has_passed(self) -> bool:
-        return bool(self._build and self._build.done()) and self.passes()
-
-    def passed(self, nodes: Sequence[int]) -> Report:
-        """`nodes` has the size of each graph."""
-        assert self._build
-        report, left = self._report(outcome := self._build.result()), sorted(outcome.left)
-        if left and len(nodes) > 1:  # graphs share names, so these cannot be counted
-            return replace(report, notes=[*report.notes, f"PyTorch still ran these nodes: {in_one_line(left)}."])
-        return replace(report, coverage=Coverage(sum(nodes), max(0, sum(nodes) - len(left)), left))
+    def meets_metrics(self) -> bool:
+        """The user has then said what matters, and the values inside the model may differ."""
+        return bool(self.settings.metrics and self._build and self._build.result().status is Status.MATCH)
 
     def failure_so_far(self) -> Report | None:
         outcome = self._build and self._build.done() and without_search(self._build.result())
-        return self._report(outcome) if outcome and outcome.status.failed else None
+        if not (outcome and outcome.status.failed and self.ready):
+            return None
+        case = self.ready.prepared.case
+        environment = versions(case.device) | self.ready.traits.environment
+        return concluded(Report(environment=environment, calls=describe.calls(case.calls)), outcome)
 
     def judged(self, graphs: Report) -> Report:
-        """The report of all the graphs, with the verdict of the whole model where that tells more."""
+        """The report of all the graphs, with the verdict of the whole model.
+
+        Matching outputs clear no graph, since a model may also keep a result, or turn it into text or a choice.
+        """
         if self._build is None:
-            return replace(graphs, notes=[*graphs.notes, f"{self.why_not} {_ONLY_GRAPHS}"])
-        outcome, notes = without_search(self._build.result()), [*graphs.notes]
+            return _noted(graphs, f"{self.why_not} {_ONLY_GRAPHS}")
+        outcome = without_search(self._build.result())
         if outcome.status.failed and graphs.verdict != "fail":
             outcome = self._trusted(outcome, graphs)
-        if outcome.status.right and graphs.verdict == "fail":
-            notes.append(f"The model's outputs match, but they do not show all that its graphs do. {_ONLY_GRAPHS}")
-        elif outcome.status is Status.UNKNOWN and graphs.verdict == "fail":
-            notes.append(f"The whole model's build gave no result: {outcome.message} {_ONLY_GRAPHS}")
-        elif outcome.status.failed or (outcome.status is Status.UNKNOWN and graphs.verdict == "pass"):
-            said = {"pass": _ONLY_WHOLE if outcome.status.failed else "", "inconclusive": graphs.message}
-            notes += filter(None, [said.get(graphs.verdict)])
-            calls = describe.calls(self.ready.prepared.case.calls) if self.ready else graphs.calls
-            return concluded_by_graphs(replace(graphs, notes=notes, calls=calls), outcome)
-        return replace(graphs, notes=notes)
+            if outcome.status.failed:
+                graphs = _noted(graphs, graphs.message.removesuffix(f" {NO_VERDICT}") or _ONLY_WHOLE)
+        elif graphs.verdict == "fail" and outcome.status is Status.UNKNOWN:
+            return _noted(graphs, f"The whole model's build gave no result: {outcome.message} {_ONLY_GRAPHS}")
+        elif graphs.verdict == "fail" and self.meets_metrics():
+            graphs = _noted(replace(graphs, culprits=[], latent=graphs.latent + graphs.culprits), _WITHIN_METRICS)
+        elif graphs.verdict == "fail" and not outcome.status.failed:
+            return _noted(graphs, _ONLY_INSIDE)
+        elif graphs.verdict == "inconclusive" or outcome.status is Status.NOT_LOWERED:
+            return graphs
+        calls = describe.calls(self.ready.prepared.case.calls) if self.ready else graphs.calls
+        return concluded_by_graphs(replace(graphs, calls=calls), outcome)
 
     def _trusted(self, failure: Outcome, graphs: Report) -> Outcome:
         """A failure that no graph has, unless it may be no fault of the backend."""
@@ -102,16 +103,9 @@ class WholeModel:
             return failure if self.settings.metrics else Outcome(Status.UNKNOWN, message=said)
         return failure
 
-    def _report(self, outcome: Outcome) -> Report:
-        assert self.ready
-        case, traits = self.ready.prepared.case, self.ready.traits
-        report = Report(
-            environment=versions(case.device) | traits.environment,
-            samples=list(dict.fromkeys(call.sample for call in case.calls)),
-            calls=describe.calls(case.calls),
-            notes=list(traits.notes),
-        )
-        return concluded(report, outcome)
+
+def _noted(report: Report, note: str) -> Report:
+    return replace(report, notes=[*report.notes, note])
 
 
 def changed(context: Context, changes: Changes) -> Outcome:

@@ -40,8 +40,7 @@ class GraphWatch(Watch):
         self.module, self.attributes = lifted(module)
         self.signature = Signature(self.module, [*examples, *self.attributes], build.device)
         self.rules = Rules(self.module, journal.settings, None)
-        nodes, writes = len(self.signature.calls), bool(self.signature.written)
-        self.first = Record(build, imports=op_imports(self.module), nodes=nodes, writes=writes)
+        self.first = Record(build, imports=op_imports(self.module), nodes=len(self.signature.calls))
         self.step: Step | None = None  # how the build came about, if not afresh
         self._reference = as_reference(self.module, journal.settings)
         self._cases: list[_Case] = []

@@ -95,7 +95,6 @@ class Record:
     lowered: bool = True
     in_pytorch: list[str] = field(default_factory=list)
     nodes: int = 0
-    writes: bool = False  # to an input or a buffer
     needs_script: bool = False  # it was built with passes, converters or ops that only this process has
     refusal: BaseException | None = None  # why the flags cannot build it
     notes: list[str] = field(default_factory=list)

@@ -8,6 +8,7 @@ from trt_minimize.report.model import Coverage, Culprit, Fix, Report, Stats, Sui
 from trt_minimize.report.wording import in_one_line
 
 NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
+NO_VERDICT = "There is no verdict yet."
 _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
 
 
@@ -46,7 +47,8 @@ def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) ->
         fix = _one_fix(reports)
     said: dict[str, list[str]] = {}
     for graph, each in named:
-        unjudged = each.message if each.verdict == "inconclusive" and each is not leading else ""
+        is_unjudged = each.verdict == "inconclusive" and each is not leading
+        unjudged = each.message.removesuffix(f" {NO_VERDICT}") if is_unjudged else ""
         mended = ""
         if each.fix and not (fix and fix.verified and each.fix.verified):
             mended = f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
