@@ -22,6 +22,11 @@ from trt_minimize.errors import Stopped
 ORT = "--backend", "onnxruntime"
 
 
+def minimize(model, **settings):
+    settings = trt_minimize.TensorRTMinimizerSetting(**settings)
+    return trt_minimize.TensorRTMinimizer(model, [torch.randn(4, 8)], settings=settings).minimize()
+
+
 def racing(gm, example_inputs, options=None):
     """Planted: a graph with a `tanh` is wrong in one call of ten, and the whole model in its second call too."""
     calls = itertools.count(1)
@@ -49,6 +54,8 @@ def test_race_that_synchronizing_removes_blames_no_node(monkeypatch):
     result = hunt(chain, "--backend", "test_hard_models:racing", "--fix").found([])
     assert (result.field("stage"), result.field("failure_rate")) == (["runtime"], [10 / 96])
     assert result.report["fix"]["changes"]["options"] == {"synchronized": True}
+    with pytest.raises(trt_minimize.Inconclusive, match="no node is at fault"):
+        minimize(Net(chain), backend="test_hard_models:racing")
 
 
 def test_option_that_breaks_many_ops_is_the_culprit(monkeypatch):
@@ -156,6 +163,12 @@ class Branching(nn.Module):
     def forward(self, x):
         x = x.sin().tanh()
         return x.cos().neg() if x.sum() > -1e9 else x
+
+
+def test_model_in_several_graphs_has_no_nodes_to_return():
+    assert minimize(Branching(), backend="aot_eager") == set()
+    with pytest.raises(trt_minimize.InputError, match=r"Call report\(\)"):
+        minimize(Branching(), backend="planted:backend", options={"faults": [{"at": "tanh"}]})
 
 
 def test_model_in_several_graphs_gets_one_verified_fix():

@@ -17,7 +17,7 @@ from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
 from trt_minimize.errors import Inconclusive, InputError, unknown
 from trt_minimize.executor.pool import open_pool
-from trt_minimize.frontend.subject import choose_device, load_subject
+from trt_minimize.frontend.subject import NotExportable, choose_device, load_subject
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt.hunter import Hunter
 from trt_minimize.hunt.scope import between
@@ -159,7 +159,15 @@ class TensorRTMinimizer:
         nodes = [node for culprit in report.culprits for node in culprit.nodes]
         if self.settings.traverse_method != "auto":  # a classic traversal asks only whether a node is wrong alone
             nodes += (node for each in report.latent + report.suspects for node in each.nodes)
-        users = self._nodes()
+        elif report.verdict == "fail" and not (nodes or start or end or skip_nodes):
+            raise Inconclusive("The model fails, but no node is at fault. Call report() for what was found.")
+        try:
+            users = self._nodes() if nodes else {}
+        except NotExportable as refusal:
+            raise InputError(
+                "the model cannot be exported, so its culprits are not nodes of one graph. "
+                "Call report() in place of minimize()."
+            ) from refusal
         return {users[node.name] for node in nodes if node.name in users}
 
     def report(
