@@ -15,7 +15,7 @@ from benchmarks.speed import PYTHON, summary
 from fixtures import stock
 
 MODELS = [name for name, each in vars(stock).items() if inspect.isfunction(each) and not name.startswith("_")]
-SECONDS = 150
+SECONDS = 240
 
 
 def floor_of(name):
