@@ -87,6 +87,7 @@ def drifting():
     return nn.Sequential(*blocks)
 
 
+@pytest.mark.slow
 def test_drift_is_ranked_planned_by_module_and_saved():
     x, batch = torch.randn(4, 8), ({0: torch.export.Dim("batch", max=64)},)
     flags = ("--precision", "fp16", "--save-fix", "fixed.pt2", "--html", "page.html")
@@ -117,6 +118,7 @@ def test_plan_is_printed_as_plain_pytorch(backend):
         assert relative(model(x), names["model"](x.half())) < 8e-3 < relative(model(x), model.half()(x.half()))
 
 
+@pytest.mark.slow
 def test_large_tensors_are_judged_to_their_last_element():
     files = save(lambda x: x.neg().abs(), torch.randn(2**22 + 5))
     result = run(*files, *planted({"at": "abs", "how": "element"})).found("abs_1")

@@ -404,6 +404,7 @@ def test_graph_in_whose_build_the_script_dies_is_hunted():
     assert "died of SIGABRT" in result.out
 
 
+@pytest.mark.slow
 def test_fault_that_needs_the_scripts_process_is_hunted_there():
     code = """
         import torch, planted

@@ -270,6 +270,7 @@ def test_time_limit_before_a_verdict():
     hunt(chain, *planted({"at": "tanh", "how": "hang"}), "--time-limit", 1).inconclusive("time limit")
 
 
+@pytest.mark.slow
 def test_two_hunts_at_once_and_progress_only_on_a_terminal():
     files, (ours, theirs) = save(chain), pty.openpty()
     first = start(*files, *planted("sin"), "--jobs", 1, "--json", "sin.json", stderr=subprocess.PIPE)
