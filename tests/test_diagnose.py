@@ -202,7 +202,10 @@ class TestRepro:
             "real_data": ["input_0"],
             "size_bytes": 0,
             "copied": ["planted.py"],
+            "needs": [],
+            "private_folder": "out/01-abs.2.private",
         }
+        assert sorted(file.name for file in Path("out/01-abs.2").iterdir()) == ["REPORT.md", "planted.py", "repro.py"]
         assert "real data" in result.out and verdict_of("out/01-abs.2/repro.py") == 1
 
     def test_precision(self):
@@ -228,7 +231,7 @@ def test_fix_and_repro_hold_for_dynamic_shapes_and_many_samples():
     torch.testing.assert_close(pasted(result)(x), chain(x))
 
 
-def test_reproducer_gets_the_file_that_its_plug_in_reads():
+def test_reproducer_names_the_file_that_its_plug_in_reads_and_does_not_copy_it():
     Path("faults.json").write_text('{"faults": [{"at": "tanh"}]}')
     Path("unread.json").write_text("{}")
     Path("reader.py").write_text(
@@ -236,18 +239,22 @@ def test_reproducer_gets_the_file_that_its_plug_in_reads():
         "def backend(gm, inputs):\n    return planted.backend(gm, inputs, OPTIONS)"
     )
     (repro,) = hunt(chain, "--backend", "reader.py:backend", "--repro", "out").field("repro")
-    assert repro["verified"] and sorted(repro["copied"]) == ["faults.json", "planted.py", "reader.py"]
+    assert repro["verified"] and (sorted(repro["copied"]), repro["needs"]) == (
+        ["planted.py", "reader.py"],
+        ["faults.json"],
+    )
+    assert {file.suffix for file in Path("out").rglob("*") if not file.is_dir()} == {".py", ".md"}
 
 
-def test_reproducer_gets_no_weights_and_says_what_it_misses():
+def test_reproducer_gets_no_weights_and_says_what_it_needs():
     torch.save(torch.ones(2), "private.pt")
     Path("loader.py").write_text(
         "import torch, planted\ndef backend(gm, inputs):\n    torch.load('private.pt')\n"
         "    return planted.backend(gm, inputs, {'faults': [{'at': 'tanh', 'how': 'raise'}]})"
     )
     result = hunt(chain, "--backend", "loader.py:backend", "--repro", "out")
-    assert not result.field("repro")[0]["verified"] and not list(Path("out").rglob("private.pt"))
-    assert "private.pt" in result.report["notes"][-1]
+    assert result.field("repro")[0]["verified"] and not list(Path("out").rglob("private.pt"))
+    assert "Your code reads private.pt, which was not copied" in result.out
 
 
 def test_reproducer_takes_8_bit_floats():

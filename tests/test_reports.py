@@ -53,11 +53,29 @@ class TestBaseline:
         result = hunt(lambda x: x.sin().sin(), *planted("sin"), "--baseline", old)
         assert (result.code, result.field("status")) == (1, ["new", "known"])
 
-    @pytest.mark.parametrize(("fault", "code"), [({"by": 1.1}, 0), ({"by": 1.3}, 1), ({"how": "nan"}, 1)])
-    def test_error_that_grew_tenfold(self, fault, code):
+    @pytest.mark.parametrize(("fault", "code"), [({"by": 1.025}, 0), ({"by": 1.06}, 1), ({"how": "nan"}, 1)])
+    def test_error_that_grew_beyond_noise(self, fault, code):
         old = keep(hunt(chain, *planted({"at": "neg", "by": 1.02})), "old.json")
         result = hunt(chain, *planted({"at": "neg", **fault}), "--baseline", old)
         assert (result.code, result.field("worse")) == (code, [bool(code)])
+
+    @pytest.mark.parametrize(("value", "code"), [(0.075, 0), (0.085, 1), (0.57, 1), (None, 1)])
+    def test_metric_may_grow_only_by_the_loss_that_it_allows(self, value, code):
+        def with_accuracy(drop, path):
+            worst, other = {"metric": "kl", "value": 9.0, "allowed": 0.01}, {"metric": "accuracy", "allowed": 0.01}
+            Path(path).write_text(json.dumps(found | {"error": worst, "metrics": [worst, other | {"value": drop}]}))
+            return path
+
+        found = hunt(chain, *planted("tanh")).report
+        assert cli("diff", with_accuracy(0.07, "old.json"), with_accuracy(value, "new.json")).code == code
+
+    def test_mismatch_without_a_culprit_is_known_only_if_it_is_the_same(self):
+        def judge(factor, *flags):
+            return run(*files, "--built", save(lambda x: chain(x) * factor, name="shipped")[0], *flags)
+
+        files = save(chain)
+        old = keep(judge(1.5), "old.json")
+        assert [judge(factor, "--baseline", old).code for factor in (1.5, 1.4)] == [0, 1]
 
     PAIR = ({"at": "add", "with": ["mul"], "how": "raise"},)
 

@@ -20,7 +20,7 @@ from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import Inconclusive, InputError, Stopped, summarize
 from trt_minimize.executor.memory import Memory
 from trt_minimize.executor.pool import MAX_DEFAULT_JOBS, open_pool
-from trt_minimize.report.files import new_folder
+from trt_minimize.report.files import PRIVATE, new_folder, private_folder
 from trt_minimize.report.merge import NO_VERDICT
 from trt_minimize.report.model import Entry, Report
 from trt_minimize.store.cache import NodeCache
@@ -153,14 +153,18 @@ def _received(returned: _Returned, plan: Plan, session: Session) -> Entry:
     for name, data in returned.outputs.items():
         top, _, rest = name.partition("/")
         if rest and plan.settings.repro:
-            target = (folders.get(top) or folders.setdefault(top, new_folder(plan.settings.repro, top))) / rest
+            if (own := top.removesuffix(PRIVATE)) not in folders:
+                folders[own] = new_folder(plan.settings.repro, own)
+            target = (folders[own] if own == top else private_folder(folders[own])) / rest
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(data)
         elif plan.settings.save_fix:
             session.guard.write("save_fix", plan.settings.save_fix.with_name(name), data)
     for culprit in returned.entry.report.culprits if returned.entry.report else ():
         if culprit.repro:
-            culprit.repro = replace(culprit.repro, folder=str(folders[Path(culprit.repro.folder).name]))
+            folder = folders[Path(culprit.repro.folder).name]
+            private = str(private_folder(folder)) if culprit.repro.private_folder else None
+            culprit.repro = replace(culprit.repro, folder=str(folder), private_folder=private)
     return returned.entry
 
 

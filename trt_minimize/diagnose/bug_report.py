@@ -34,14 +34,17 @@ def bug_report(
         culprit.stage and _PRIVATE_STAGES.get(culprit.stage, culprit.explanation),
         culprit.descent and culprit.descent.detail,
         "precision" in report.settings and f"The compiled side is cast to {report.settings['precision']}.",
-        f"data.pt holds real data from the model ({', '.join(repro.real_data)}), since random values hid the fault."
+        f"Random values hid the fault, so the script needs real data from the model ({', '.join(repro.real_data)}). "
+        "That is in data.pt, which is not in this folder unless its owner has put it here."
         if repro.real_data
         else "Every input and weight is a seeded random value.",
         repro.copied and f"The script needs {', '.join(repro.copied)} from its own folder.",
+        repro.needs and f"That code reads {', '.join(repro.needs)}, which is not in this folder.",
     ]
     lines += [f"- {escape(fact)}" for fact in facts if isinstance(fact, str) and fact]
-    if command and (Path(repro.folder) / "model.onnx").exists():
-        lines += ["", "## Without PyTorch", "", "The script has written `model.onnx`, and its inputs as `inputs.npz`."]
+    if command and (Path(repro.private_folder or repro.folder) / "model.onnx").exists():
+        where = "beside data.pt" if repro.real_data else "into its folder"
+        lines += ["", "## Without PyTorch", "", f"The script writes `model.onnx` and `inputs.npz` {where}."]
         lines += ["", fenced(command, "sh")]
     lines += ["", "## Versions", ""]
     lines += [f"- {escape(f'{key}: {value}')}" for key, value in report.environment.items()]

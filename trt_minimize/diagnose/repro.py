@@ -31,7 +31,7 @@ from trt_minimize.frontend.reads import files_read
 from trt_minimize.frontend.sources import backend_sources, code_files
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status, signature
-from trt_minimize.report.files import new_folder
+from trt_minimize.report.files import new_folder, private_folder
 from trt_minimize.report.model import Report, Repro, worst_of
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
@@ -41,7 +41,6 @@ from trt_minimize.trial.context import Context
 _SEEDS, _MOST_ARGUMENTS = 3, 6
 _MOST_ALONE = 16  # tensors that are tried one by one when they cannot all be random
 _CALLS, _FLAKY_CALLS = 4, 20
-_SETTINGS_FILES = (".cfg", ".ini", ".json", ".toml", ".txt", ".yaml", ".yml")  # others may hold private weights
 _START_SECONDS = 120  # for a new process to import its libraries
 
 
@@ -55,41 +54,94 @@ class Written:
     command: str  # of `Snippet`
 
 
+@dataclass(frozen=True)
+class _Draft:
+    """A reproducer in a scratch folder, where a new process is running it."""
+
+    written: Written
+    symptom: str | None
+    process: "subprocess.Popen[str]"
+    links: list[Path]  # to the data files that the user's code reads
+
+
 def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
     """Each fault's script, and notes on those that could not be written."""
     assert inquiry.settings.repro
-    written, notes, running = [], [], []
+    faults, written, notes = inquiry.faults(), list[Written](), list[str]()
+    if any(fault.entry.kind == "quantization" for fault in faults):
+        return [], ["No reproducer was written, since the loss from quantization is no fault of the backend."]
     with ExitStack() as stack:
-        for number, fault in enumerate(inquiry.faults(), 1):
-            if fault.entry.kind == "quantization":
-                return [], ["No reproducer was written, since the loss from quantization is no fault of the backend."]
-            process = stack.enter_context(_new_process(inquiry.settings))
-            stack.callback(process.kill)
-            script, specimen, symptom, cures = _smallest(inquiry, fault)
-            ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in fault.entry.nodes)
+        drafts = [_start_draft(inquiry, fault, stack) for fault in faults]
+        for number, draft in enumerate(drafts, 1):
+            result, last_line = _tested(draft, inquiry.settings.timeout + _START_SECONDS)
+            ops = dict.fromkeys([*re.split("[.:]", node.op), node.op][1] for node in result.fault.entry.nodes)
             try:
                 folder = new_folder(inquiry.settings.repro, f"{number:02}-{'-'.join(list(ops)[:2])}")
-                copied = _copy_plug_in(inquiry, folder)
-                print(json.dumps(str(script.write(specimen, folder))), file=process.stdin, flush=True)
+                written.append(replace(result, repro=_publish(result.repro, draft.links, folder)))
             except OSError as error:
                 notes.append(f"A reproducer could not be written: {error}")
-            else:
-                repro = Repro(str(folder), False, list(specimen.real), copied=copied)
-                running.append(
-                    (Written(fault, repro, "", describe_ops(specimen), cures, script.snippet.command), symptom, process)
-                )
-        for each, symptom, process in running:
-            out, err = "", "It did not end in time."
-            with suppress(subprocess.TimeoutExpired):
-                out, err = process.communicate(timeout=inquiry.settings.timeout + _START_SECONDS)
-            said = out[out.find("FAULT: ") :] if "FAULT: " in out else ""
-            is_like = _is_like(symptom, each.fault.first.outcome.status, said.removeprefix("FAULT: "))
-            verified = process.returncode == 1 and bool(said) and is_like
-            written.append(replace(each, said=said if verified else "", repro=replace(each.repro, verified=verified)))
-            if not verified:
-                last = (out or err).strip().rpartition("\n")[2]
-                notes.append(f"The reproducer in {each.repro.folder} ended with: {last}")
+                continue
+            if not result.repro.verified:
+                notes.append(f"The reproducer in {folder} ended with: {last_line}")
     return written, notes
+
+
+def _start_draft(inquiry: Inquiry, fault: Fault, stack: ExitStack) -> _Draft:
+    process = stack.enter_context(_new_process(inquiry.settings))
+    stack.callback(process.kill)
+    script, specimen, symptom, cures = _smallest(inquiry, fault)
+    scratch = fault.oracle.runner.pool.folder
+    folder, sources = Path(tempfile.mkdtemp(dir=scratch)), backend_sources(inquiry.settings)
+    for source in sources:
+        for file in code_files(source):
+            shutil.copyfile(file, _place(folder, file.relative_to(source.parent)))
+    needed, links = [file for file in files_read(scratch) if file.is_file()], []
+    for file in needed:
+        for place in _relative_places(file, sources):
+            if not (link := _place(folder, place)).exists():
+                link.symlink_to(file.resolve())
+                links.append(link)
+    print(json.dumps(str(script.write(specimen, folder))), file=process.stdin, flush=True)
+    copied, needs = [source.name for source in sources], list(dict.fromkeys(file.name for file in needed))
+    repro = Repro(str(folder), False, list(specimen.real), copied=copied, needs=needs)
+    return _Draft(
+        Written(fault, repro, "", describe_ops(specimen), cures, script.snippet.command), symptom, process, links
+    )
+
+
+def _relative_places(file: Path, sources: Sequence[Path]) -> list[Path]:
+    """Where a copy of the user's code would look for `file`, from the folder of the script."""
+    places = [file.relative_to(source.parent) for source in sources if file.is_relative_to(source.parent)]
+    return [place for place in places or [file] if not place.is_absolute() and ".." not in place.parts]
+
+
+def _place(folder: Path, relative: Path) -> Path:
+    (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+    return folder / relative
+
+
+def _tested(draft: _Draft, timeout: float) -> tuple[Written, str]:
+    """The draft with the result of its run, and the last line that it printed."""
+    out, err = "", "It did not end in time."
+    with suppress(subprocess.TimeoutExpired):
+        out, err = draft.process.communicate(timeout=timeout)
+    written, said = draft.written, out[out.find("FAULT: ") :] if "FAULT: " in out else ""
+    is_like = _is_like(draft.symptom, written.fault.first.outcome.status, said.removeprefix("FAULT: "))
+    if draft.process.returncode == 1 and said and is_like:
+        written = replace(written, said=said, repro=replace(written.repro, verified=True))
+    return written, (out or err).strip().rpartition("\n")[2]
+
+
+def _publish(repro: Repro, links: Sequence[Path], folder: Path) -> Repro:
+    """Copy a draft to `folder`, without the user's data files, and its real tensors to the folder beside that."""
+    for link in links:
+        link.unlink()
+    shutil.copytree(repro.folder, folder, dirs_exist_ok=True)
+    shutil.copymode(folder.parent, folder)  # a scratch folder is for its owner alone
+    if not repro.real_data:
+        return replace(repro, folder=str(folder))
+    shutil.copytree(private_folder(Path(repro.folder)), private_folder(folder))
+    return replace(repro, folder=str(folder), private_folder=str(private_folder(folder)))
 
 
 def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
@@ -103,20 +155,6 @@ def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         facts |= each.fault.facts(repro=replace(each.repro, size_bytes=size))
     return facts
-
-
-def _copy_plug_in(inquiry: Inquiry, folder: Path) -> list[str]:
-    """Put the plug-in and the --import modules beside the script, with the modules and settings that they need."""
-    sources, data = backend_sources(inquiry.settings), dict[Path, Path]()
-    read = files_read(inquiry.searches[0].oracle.runner.pool.folder)
-    for file in (file for file in read if file.suffix in _SETTINGS_FILES and file.is_file()):
-        places = [file.relative_to(source.parent) for source in sources if file.is_relative_to(source.parent)]
-        data |= {place: file for place in places or [file] if not place.is_absolute() and ".." not in place.parts}
-    code = {file.relative_to(source.parent): file for source in sources for file in code_files(source)}
-    for place, file in (code | data).items():
-        (folder / place).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / place)
-    return [*(source.name for source in sources), *map(str, data)]
 
 
 def _new_process(settings: Settings) -> "subprocess.Popen[str]":

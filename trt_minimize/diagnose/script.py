@@ -22,6 +22,7 @@ from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref, dtype_name
 from trt_minimize.graph.shapes import opt_shape
 from trt_minimize.judge.parts import labelling
 from trt_minimize.outcome import Gap, Status
+from trt_minimize.report.files import PRIVATE, private_folder
 
 _TAKEN = ("self", "torch", "aten", "math", "operator", "float", "complex", "DEVICE")
 _TEMPLATES = jinja2.Environment(
@@ -46,10 +47,12 @@ class Script:
 
     def write(self, specimen: Specimen, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
+        files = folder
         if real := specimen.real:
-            torch.save(real, folder / "data.pt")
+            (files := private_folder(folder)).mkdir()
+            torch.save(real, files / "data.pt")
         for name, text in self.snippet.files.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            (files / name).write_text(text, encoding="utf-8")
         path = folder / "repro.py"
         path.write_text(self._render(specimen), encoding="utf-8")
         return path
@@ -84,6 +87,7 @@ class Script:
             narrow=specimen.narrow,
             comparison=_comparison(),
             has_data=bool(specimen.real),
+            private=PRIVATE,
             seed=specimen.seed,
             casts=casts,
             dynamic=dynamic,

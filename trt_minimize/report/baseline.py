@@ -7,11 +7,10 @@ from typing import Any
 
 from trt_minimize.errors import InputError
 from trt_minimize.outcome import signature
+from trt_minimize.report.growth import grew, worse_metric
 from trt_minimize.report.matching import Matcher
-from trt_minimize.report.model import Culprit, Error, Report, Suite, entries
+from trt_minimize.report.model import Culprit, Report, Suite, entries
 
-_GROWTH = 10.0
-_STRUCTURAL = ("type", "shape", "dtype", "non_finite")
 _DIAGNOSING = ("explain", "fix", "repro", "save_fix")  # they change no culprit
 _NARROWING = ("start", "end", "skip", "verdict_only")
 _JUDGING = ("rtol", "atol", "metrics", "reference")
@@ -67,7 +66,7 @@ def _mark(old: Report, new: Report, matcher: Matcher) -> None:
     for b, culprit in enumerate(new.culprits):
         match = known[matched[b]] if b in matched else None
         culprit.status, culprit.added_copy = "known" if match else "new", b in copies
-        culprit.worse = match is not None and (_grew(match.error, culprit.error) or _way(match) != _way(culprit))
+        culprit.worse = match is not None and (grew(match.error, culprit.error) or _way(match) != _way(culprit))
     for culprit in new.latent:
         seen = any(each.kind == culprit.kind and matcher.closeness(each, culprit) for each in known + old.latent)
         culprit.status = "known" if seen else "new"
@@ -95,7 +94,13 @@ def _regression(old: Report, new: Report) -> str:
         return "The whole model did not fail in the baseline."
     if _whole_way(new) not in {_whole_way(old), *map(_way, old.culprits)}:
         return "The whole model fails in a way that the baseline's did not."
-    return "The whole model's error is much larger than the baseline's." if _grew(old.error, new.error) else ""
+    if metric := worse_metric(old, new):
+        return f"The metric {metric} is worse than in the baseline, by more than the loss that it allows."
+    if grew(old.error, new.error):
+        return "The whole model's error is larger than the baseline's."
+    if new.error and new.finished and not new.culprits:
+        return "The mismatch has no culprit, so nothing shows that it is the one in the baseline."
+    return ""
 
 
 def _way(culprit: Culprit) -> str:
@@ -108,15 +113,6 @@ def _whole_way(report: Report) -> str | None:
         return None
     kinds = (each.kind for each in report.culprits if each.message == report.message)
     return signature(report.failure or ("wrong_value" if report.error else next(kinds, "build_error")), report.message)
-
-
-def _grew(old: Error | None, new: Error | None) -> bool:
-    if old is None or new is None or old.metric in _STRUCTURAL:
-        return False
-    if new.metric in _STRUCTURAL:
-        return True
-    before, after = (old.value, new.value) if old.metric == new.metric else (old.relative_l2, new.relative_l2)
-    return bool(before and after and after >= _GROWTH * before)
 
 
 def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from trt_minimize.errors import InputError
 from trt_minimize.report.model import SCHEMA_VERSION, Report, Suite
 
+PRIVATE = ".private"
 # Reports are filled in as a hunt goes, so their fields have defaults. A file must have these all the same.
 _REQUIRED = {Report: ["schema_version", "verdict", "complete", "culprits"], Suite: ["schema_version", "hunts"]}
 
@@ -62,6 +63,13 @@ def new_folder(root: Path, name: str) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     for copy in itertools.count(1):
         with suppress(FileExistsError):
-            (folder := root / (name if copy == 1 else f"{name}.{copy}")).mkdir()
-            break
+            folder = root / (name if copy == 1 else f"{name}.{copy}")
+            if not private_folder(folder).exists():
+                folder.mkdir()
+                break
     return folder
+
+
+def private_folder(folder: Path) -> Path:
+    """Where the real weights and activations of the reproducer in `folder` lie, so that they are not sent with it."""
+    return folder.with_name(folder.name + PRIVATE)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from trt_minimize.report.growth import is_same_error
 from trt_minimize.report.model import Culprit, Node, Report
 
 _SAME_MODEL = 0.5  # the share of their kinds of node that two versions of one model have in common
@@ -44,7 +45,9 @@ class Matcher:
     def closeness(self, old: Culprit, new: Culprit) -> int:
         """2 for the same place, 1 for one that has moved or been renamed, and 0 for another."""
         if not (old.nodes or new.nodes):  # a step of a script
-            if old.stage != new.stage:
+            if (old.stage, old.needs_options) != (new.stage, new.needs_options):
+                return 0
+            if old.stage == "built_file" and not is_same_error(old.error, new.error):
                 return 0
             return 2 if old.code == new.code else 1
         if old.kind == new.kind == "drift":  # the ends of the range move with the weights

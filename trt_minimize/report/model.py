@@ -100,6 +100,8 @@ class Repro:
     real_data: list[str] = field(default_factory=list)  # the tensors that random values could not replace
     size_bytes: int = 0
     copied: list[str] = field(default_factory=list)  # the user's modules that lie beside the script
+    needs: list[str] = field(default_factory=list)  # the data files that those modules read, which were not copied
+    private_folder: str | None = None  # beside `folder`; it holds whatever contains the real data
 
 
 @dataclass
@@ -127,7 +129,7 @@ class Culprit:
     onnx_nodes: list[OnnxNode] = field(default_factory=list)
     repro: Repro | None = None
     status: Literal["new", "known", "fixed"] | None = None
-    worse: bool = False  # known, but its error grew tenfold, or it fails with another message
+    worse: bool = False  # known, but its error grew, or it fails with another message
     added_copy: bool = False  # known, as one more copy of a faulty layer that the baseline has
 
     @property
@@ -263,6 +265,7 @@ class Report:
     top1: Top1 | None = None  # of the outputs that look like scores
     failure: Kind | None = None  # how the whole model fails
     error: Error | None = None  # of the whole model
+    metrics: list[Error] = field(default_factory=list)  # each of the user's, over all the samples
     message: str = ""  # why the hunt is inconclusive, or how the whole model broke
     first_call: int | None = None  # the first of `calls` that goes wrong, counted from 1
     calls_compared: int | None = None  # these three are for a script's own build

@@ -206,9 +206,15 @@ def _details(group: list[Culprit], report: Report) -> Iterator[str]:
 
 def _reproducer(repro: Repro) -> str:
     shows = "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
-    kinds = {"real data": repro.real_data, "copies of your files": repro.copied}
-    held = " and ".join(f"{kind} ({', '.join(names)})" for kind, names in kinds.items() if names)
-    return f"The reproducer in {repro.folder} {shows}. It holds {held or 'none of your data'}."
+    held = f"copies of your code ({', '.join(repro.copied)}), and " if repro.copied else ""
+    said = f"The reproducer in {repro.folder} {shows}. It holds {held}none of your data."
+    if repro.real_data and not repro.private_folder:  # a report of release 0.1
+        said = f"The reproducer in {repro.folder} {shows}. It holds real data ({', '.join(repro.real_data)})."
+    if repro.private_folder:
+        said += f" It needs real data ({', '.join(repro.real_data)}), which is in {repro.private_folder}."
+    if repro.needs:
+        said += f" Your code reads {', '.join(repro.needs)}, which was not copied."
+    return said
 
 
 def _diagnosis(culprit: Culprit) -> Iterator[str]:

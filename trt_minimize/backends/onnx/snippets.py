@@ -14,7 +14,6 @@ from trt_minimize.backends.tensorrt.messages import GUARD_IMPORTS, as_guard, log
 _IMPORTS = (
     "from collections.abc import Mapping, Sequence",
     "from contextlib import suppress",
-    "from pathlib import Path",
     "import numpy",
     "import onnx",
 )
@@ -24,7 +23,7 @@ def load_data():
     yield dict(numpy.load(pathlib.Path(__file__).with_name("inputs.npz")))
 """
 _BODY = """\
-path, named = str(Path(__file__).with_name("model.onnx")), dict(zip(INPUTS, make_inputs(CASTS)))
+path, named = str(FILES / "model.onnx"), dict(zip(INPUTS, make_inputs(CASTS)))
 {export}
 used = [each.name for each in onnx.load(path).graph.input]
 arrays = {{name: (x.float() if x.dtype is torch.bfloat16 else x).numpy(force=True) for name, x in named.items()}}
