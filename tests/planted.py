@@ -243,3 +243,14 @@ def takes_only_tensors(gm, example_inputs, options=None):
 
 
 torch._dynamo.register_backend(takes_only_tensors, name="planted_tensors_only")
+
+
+def rounds_differently(gm, example_inputs):
+    """Right, but a `linear` in bf16 rounds its product before it adds the bias."""
+
+    def linear(x, weight, bias):
+        return (x.float() @ weight.float().T * (1 + 2e-3)).to(x.dtype) + bias
+
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
+        node.target = linear
+    return torch.fx.Interpreter(gm).run
