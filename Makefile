@@ -7,7 +7,7 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 # The demo uses the Torch-TensorRT that is already there, if any.
 READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
-	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt.single' >/dev/null 2>&1 && echo yes))
+	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt.pipeline' >/dev/null 2>&1 && echo yes))
 
 .PHONY: demo test test-slow agreement random upstream lint install-check bench schema
 

@@ -8,8 +8,9 @@ import transformers
 from torch import nn
 
 from trt_minimize.executor.pool import open_pool
-from trt_minimize.hunt.hunter import Hunter
+from trt_minimize.hunt.pipeline import hunt
 from trt_minimize.settings import Settings
+from trt_minimize.target.resources import Resources
 
 TEXT = "The harbour froze early that year, and the ferry stayed in port until the middle of March."
 
@@ -70,7 +71,7 @@ def main():
         for precision, dtype in (("fp16", torch.float16), ("bf16", torch.bfloat16)):
             settings = Settings(backend="eager", precision=precision, device="cpu", verdict_only=True)
             with open_pool(0) as pool:
-                report = Hunter(pool).hunt(model.eval(), inputs, settings)
+                report = hunt(model.eval(), inputs, settings, Resources(pool))
             cells += [f"{direct(model, inputs, dtype):.2e}", f"{report.error.relative_l2:.2e} ({report.verdict})"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

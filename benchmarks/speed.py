@@ -126,7 +126,7 @@ def main():
         folder.mkdir(exist_ok=True)
         needed = {*arguments.cases, *["bert_padded"] * bool(arguments.peers)}
         set_up = [[*PYTHON, "fixtures", folder, case] for case in needed if not files(folder, case)[0].exists()]
-        set_up.append([sys.executable, "-c", "import torch_tensorrt, trt_minimize.hunt.single"])  # warms the bytecode
+        set_up.append([sys.executable, "-c", "import torch_tensorrt, trt_minimize.hunt.pipeline"])  # warms the bytecode
         if "polygraphy" in arguments.peers:
             set_up.append(
                 [

@@ -44,7 +44,7 @@ if __name__ == "__main__":
     parser.add_argument("--at-once", type=int, default=1, help="models that are measured side by side")
     parser.add_argument("--folder", type=Path, help="keep the reports here")
     arguments = parser.parse_args()
-    measure([sys.executable, "-c", "import timm, torch_tensorrt, transformers, trt_minimize.hunt.single"])  # bytecode
+    measure([sys.executable, "-c", "import timm, torch_tensorrt, transformers, trt_minimize.hunt.pipeline"])  # bytecode
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(arguments.at_once) as threads:
         (folder := arguments.folder or Path(name)).mkdir(exist_ok=True)
         with ThreadPoolExecutor(os.cpu_count() // 2) as others:  # a floor keeps about one core busy

@@ -232,7 +232,7 @@ def test_integer_is_not_blamed_for_an_error_that_only_mentions_it():
 
 
 def test_stop_between_two_graphs_keeps_what_was_found(monkeypatch):
-    monkeypatch.setattr("trt_minimize.hunt.graphs._mended", lambda *_: _raise(Stopped("Stopped by SIGINT.")))
+    monkeypatch.setattr("trt_minimize.explain.graphs._explained_by", lambda *_: _raise(Stopped("Stopped by SIGINT.")))
     flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'tanh'}]"
     report = run("test_hard_models:repeating", *flags).report
     assert (report["verdict"], report["finished"], report["complete"]) == ("fail", False, False) and report["culprits"]

@@ -10,10 +10,13 @@ LAYERS = [
     "cli",
     "api",
     "hunt",
-    "task",
+    "fix",
+    "diagnose",
+    "explain",
+    "target",
     "observe",
     "config",
-    "diagnose",
+    "verdict",
     "trial",
     "search",
     "runtime",
@@ -32,6 +35,7 @@ LAYERS = [
     "registry",
     "errors",
     "quiet",
+    "scratch",
 ]
 
 
@@ -51,10 +55,10 @@ def test_private_torch_apis_sit_in_one_module():
     assert {file.name for file in package.rglob("*.py") if private.search(file.read_text())} == {"torch_private.py"}
 
 
-def test_only_classify_decides():
-    """`merge` joins the verdicts of a model's graphs, each of which `classify` has given."""
+def test_only_decide_decides():
+    """`report_of` copies the decision into a report, and `for_display` shows several reports as one."""
     package = TESTS.parent / "trt_minimize"
-    setting = re.compile(r"\b(verdict|complete|verified_by)=|\.(verdict|complete) [|&]?= ")
+    setting = re.compile(r"\b(verdict|complete)=|\.(verdict|complete|verified_by) [|&]?= |\bDecision\(")
     files = (file for file in package.rglob("*.py") if setting.search(file.read_text()))
-    allowed = {"hunt/verdict.py", "report/merge.py", "search/findings.py"}
+    allowed = {"verdict/decide.py", "verdict/report.py", "report/merge.py"}
     assert {file.relative_to(package).as_posix() for file in files} == allowed

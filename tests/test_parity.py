@@ -84,7 +84,9 @@ CASES = {
     "filled empty output": Case(lambda: Net(filled), {"sin"}, faults=[{"at": "sin", "by": -1}]),
     "small fault after exact bf16": Case(with_bf16_bias, {"tanh"}, faults=[{"at": "tanh", "by": 1.03}]),
     "healthy bf16 layer": Case(with_bf16_layer, set(), "planted:rounds_differently"),
-    "healthy ties": Case(lambda: Net(lambda x: x.topk(3)[1]), set(), "planted:reversed_ties", sample=tied, in_a_file=False),
+    "healthy ties": Case(
+        lambda: Net(lambda x: x.topk(3)[1]), set(), "planted:reversed_ties", sample=tied, in_a_file=False
+    ),
 }
 
 

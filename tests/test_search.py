@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trt_minimize.outcome import Effect, Outcome, Status
-from trt_minimize.search.classify import classify
 from trt_minimize.search.driver import Search
 from trt_minimize.search.problem import Progress, Topology
 from trt_minimize.search.shrink import shrink
@@ -75,7 +74,7 @@ def search(size, bug, producers=None, families=None, oracle=None):
 
 
 def is_complete(found):
-    return classify(found.whole, [found]).verified_by is not None
+    return found.is_settled
 
 
 @st.composite

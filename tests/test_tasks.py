@@ -13,8 +13,7 @@ import task_cases as cases
 from support import TESTS, cli, planted, process, run
 from trt_minimize import InputError, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
 from trt_minimize.errors import Stopped
-from trt_minimize.search import modules
-from trt_minimize.task.planning import Planner
+from trt_minimize.search.planner import Planner
 
 FP16, SPELL = ("--precision", "fp16"), ("task_cases:speller", "--task", "task_cases:spell")
 

@@ -4,13 +4,13 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trt_minimize.outcome import Gap
+from trt_minimize.outcome import Gap, worst
 
 # Relative L2 error allowed to a graph, by the lowest precision upstream. fp32 includes TF32.
 _GRAPH_ALLOWANCE = {torch.float64: 1e-6, torch.float32: 5e-3, torch.float16: 8e-3, torch.bfloat16: 4e-2}
@@ -25,7 +25,6 @@ _NOISE_FACTOR = 4.0  # headroom over rounding noise that was measured
 _SIMULATED_FACTOR = 1.5  # and over a simulated error, which varies little
 MOST_GROWTH = 5.0  # of an allowance for fp16 sums: from that of fp16 to that of bf16
 _CHUNK = 2**21  # elements that are compared at a time, which bounds the memory that a comparison takes
-_SMALLEST_PART = 16  # elements; fewer are too few to have a scale of their own
 _LEAST_FILL, _FILL_SHARE = 2**9, 1 / 16  # a mask's value is at least so large, and fills so much of a tensor
 _HUGE_FILL = 2**13  # or it is this large, and far from all other values
 _MOST_BULK = 0.5
@@ -43,6 +42,8 @@ class Rule:
     atol: float | None = None
     grid: torch.dtype | None = None  # a narrower dtype that must hold the result exactly
     noise: float = 0.0  # the RMS error that honest rounding was measured to cause here
+    narrowest: torch.dtype | None = None  # a lower precision, in which only some ops on its way compute
+    rounded: float = 0.0  # the relative L2 error that their rounding was measured to cause here
     summing: float = 0.0  # the relative L2 error that keeping sums in fp16 was measured to cause here
     stepping: float = 0.0  # and that of values on a boundary, which may take either quantization step
     peak: float = 0.0  # how many times such an error the worst element had
@@ -53,6 +54,9 @@ class Rule:
         own = _GRAPH_ALLOWANCE.get(self.rounding, _NARROWER_ALLOWANCE)
         own = _POINTWISE_ALLOWANCE if self.pointwise and self.rounding is torch.float32 else own
         own *= _NODE_SHARE if self.one_node else 1
+        if self.narrowest:
+            most = _GRAPH_ALLOWANCE.get(self.narrowest, _NARROWER_ALLOWANCE)
+            own = min(math.hypot(own, _SIMULATED_FACTOR * self.rounded), most)
         own = min(math.hypot(own, _SIMULATED_FACTOR * self.summing), MOST_GROWTH * own)
         return math.hypot(own, min(_SIMULATED_FACTOR * self.stepping, _NARROWER_ALLOWANCE))
 
@@ -65,12 +69,6 @@ def lowest(*dtypes: torch.dtype | None) -> torch.dtype:
     """The least precise of the floating-point dtypes given; float64 if there is none."""
     floats = [d.to_real() if d.is_complex else d for d in dtypes if d and (d.is_floating_point or d.is_complex)]
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
-
-
-def worst(gaps: list[Gap]) -> Gap:
-    rules = sorted({rule for gap in gaps for rule in gap.rules})
-    unexcused = max((gap.unexcused for gap in gaps if gap.unexcused), key=lambda gap: gap.severity, default=None)
-    return replace(max(gaps, key=lambda gap: gap.severity), rules=tuple(rules), unexcused=unexcused)
 
 
 class Size:
@@ -152,7 +150,7 @@ def compare(expected: Tensor, got: Any, rule: Rule) -> Gap:
 def compare_parts(expected: Tensor, got: Tensor, rule: Rule, labels: Tensor) -> Gap | None:
     """The worst miss among the parts of a concatenation, each judged on its own scale. `labels` numbers the parts."""
     masks = (labels == number for number in labels.unique())
-    parts = [at for at in masks if at.sum() >= _SMALLEST_PART and expected[at].any()]
+    parts = [at for at in masks if expected[at].any()]
     gaps = (compare(expected[at], got.to(expected.device)[at], rule) for at in parts)
     return max((gap for gap in gaps if not gap.ok), key=lambda gap: gap.severity, default=None)
 

@@ -15,6 +15,14 @@ class Inconclusive(RuntimeError):
     """Nothing could be shown about the model, so nobody is blamed."""
 
 
+class NothingToCompile(Inconclusive):
+    """A graph of `torch.compile` gives no tensor, so it only does what Python would."""
+
+
+class InvalidTrial(Exception):
+    """Our own part of a trial failed, as when PyTorch cannot trace a cut. That says nothing about the backend."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal or the time limit ended the hunt. Not an `Exception`, so that library code lets it through."""
 

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
-from pathlib import Path
 from typing import Literal
 
+SLACK = 1e-12  # by which a metric may pass its limit, since 1 - 0.99 is not 0.01
 TRIES = 5  # of anything whose steadiness is in question
 Basis = Literal["build", "rebuilt_graph", "reproduction"]  # the user's own build, or one of the two that stand for it
 _SIGNATURE_WORDS = 12
@@ -52,6 +52,7 @@ class Gap:
     detail: str = ""
     rules: tuple[str, ...] = ()  # the tolerance rules that changed this result
     weight: int = 0  # above 0 for a user's metric, which is judged on its weighted mean over the samples
+    reference_score: float | None = None  # for a metric whose value is a drop from this
     unexcused: "Gap | None" = None  # the miss that it was, if the rule for quantization steps excused one
 
     @property
@@ -65,6 +66,29 @@ class Gap:
         if self.value is None or not self.allowed:
             return not self.ok, 0.0 if self.ok else math.inf
         return not self.ok, self.value / self.allowed
+
+
+def worst(gaps: list[Gap]) -> Gap:
+    """The gap that is furthest beyond its limit, with the rules of them all."""
+    rules = sorted({rule for gap in gaps for rule in gap.rules})
+    unexcused = max((gap.unexcused for gap in gaps if gap.unexcused), key=lambda gap: gap.severity, default=None)
+    return replace(max(gaps, key=lambda gap: gap.severity), rules=tuple(rules), unexcused=unexcused)
+
+
+def averaged(gaps: Sequence[Gap]) -> Gap:
+    """The weighted mean of one metric's gaps. It has their total weight, so it can be averaged with more."""
+    weight, first = sum(gap.weight for gap in gaps), gaps[0]
+    relative_l2 = max((gap.relative_l2 for gap in gaps if gap.relative_l2 is not None), default=None)
+    if any(gap.value is None for gap in gaps):
+        return Gap(False, first.metric, None, first.allowed, relative_l2, weight=weight)
+    value = sum((gap.value or 0) * gap.weight for gap in gaps) / weight
+    mean = Gap(value <= (first.allowed or 0) + SLACK, first.metric, value, first.allowed, relative_l2, weight=weight)
+    if first.reference_score is None:
+        return mean
+    score = sum((gap.reference_score or 0) * gap.weight for gap in gaps) / weight
+    said = f"{first.metric} {score - value:.2%} against the reference's {score:.2%}"
+    detail = f"{said}, and it may drop by {100 * (first.allowed or 0):g} points"
+    return replace(mean, reference_score=score, detail=detail)
 
 
 @dataclass(frozen=True)
@@ -86,6 +110,15 @@ class Agreement:
 
 
 @dataclass(frozen=True)
+class Sequences:
+    """The texts and rows of tokens that a task gives."""
+
+    total: int = 0
+    changed: int = 0
+    first: str = ""  # where the first one that changed leaves the reference's
+
+
+@dataclass(frozen=True)
 class Outcome:
     status: Status
     gap: Gap | None = None
@@ -97,6 +130,21 @@ class Outcome:
     left: frozenset[str] = frozenset()  # nodes that the backend left to PyTorch
     agreement: Agreement = Agreement()
     basis: Basis = "rebuilt_graph"
+    metrics: tuple[Gap, ...] = ()  # the mean of each of the user's
+    sequences: Sequences = Sequences()
+    worst_calls: tuple[int, ...] = ()  # one call of each sample, the furthest off first
+    searched: Gap | None = None  # over the samples that a plan of precisions may be tuned to
+    held_out: Gap | None = None  # and over the others
+    has_room: bool = True  # the first meet their limits so well that more samples of their kind likely will
+
+    @property
+    def holds(self) -> bool:
+        """Whether it is right on the samples of the search, and on those that were held out by themselves."""
+        return self.status.right and all(gap.ok for gap in (self.searched, self.held_out) if gap)
+
+    @property
+    def holds_when_searched(self) -> bool:
+        return self.searched.ok if self.searched else self.status.right
 
     @property
     def visible(self) -> bool:
@@ -112,15 +160,6 @@ class Outcome:
     def signature(self) -> str:
         """Equal for two showings of one failure, whatever graph each was in."""
         return signature(self.status.value, self.message)
-
-
-@dataclass(frozen=True)
-class Observed:
-    """What a script's own build did. It gives the verdict, and a build of ours only explains it."""
-
-    outcome: Outcome
-    results: Mapping[str, Path] = field(default_factory=dict)  # for each sample that missed, if all are kept
-    has_step: bool = False  # something that the script did with the build sets it apart from a fresh one
 
 
 def signature(kind: str, message: str) -> str:

@@ -33,9 +33,9 @@ class Guard:
                 self._sample_folders.add(path.resolve())
                 self.protect(samples_in(path), what)
             elif os.path.isfile(path):  # noqa: PTH113
-                if flag := self._claimed.get(key := _identity(path)):
+                self._read[key := _identity(path)] = what
+                if flag := self._claimed.get(key):
                     raise InputError(f"{flag} {path} would overwrite {what}.")
-                self._read[key] = what
 
     @contextmanager
     def protecting_reads(self) -> Iterator[None]:

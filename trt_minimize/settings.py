@@ -13,7 +13,7 @@ from trt_minimize.errors import InputError, unknown
 STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "defined")
 PRECISIONS = ("fp16", "bf16")
 REFERENCES = ("float",)
-METRICS = ("top1", "cosine", "kl")
+METRICS = ("top1", "cosine", "kl", "accuracy")
 LEVELS = ("aten", "core", "prims")
 CUDA_GRAPH_MODES = ("full", "piecewise")
 ROUTES = ("export", "compile")  # by which a script reached its backend
@@ -113,8 +113,8 @@ class Settings:
             if number is not None and not 0 <= number < math.inf:
                 raise InputError(f"{what} must be a finite number, 0 or more, not {number}.")
         for metric, limit in self.metrics.items():
-            if not (callable(metric) or metric in (*METRICS, "accuracy") or ":" in metric):
-                raise unknown("metric", metric, (*METRICS, "accuracy"))
+            if not (callable(metric) or metric in METRICS or ":" in metric):
+                raise unknown("metric", metric, METRICS)
             if not math.isfinite(limit) or (metric in ("top1", "cosine") and not 0 <= limit <= 1):
                 raise InputError(f"the limit of {metric} cannot be {limit}. Those of top1 and cosine lie from 0 to 1.")
         if "accuracy" in self.metrics and self.labels is None:
@@ -140,17 +140,6 @@ class Settings:
     @property
     def compiler(self) -> registry.Description:
         return registry.describe(self.backend)
-
-    @property
-    def is_on_data(self) -> bool:
-        """Whether it asks for a hunt of a task, whose samples are independent of each other."""
-        return bool(self.task or self.holdout or self.labels is not None)
-
-    @property
-    def is_of_nodes(self) -> bool:
-        """Whether it asks for something that only a hunt of one exported graph does."""
-        is_narrowed = bool(self.start or self.end or self.skip or self.cuda_graphs or self.sweep)
-        return is_narrowed or (self.strategy, self.level) != ("auto", "aten")
 
     def under_compile(self) -> "Settings":
         """For a model that `torch.compile` splits into graphs, each of which is to be lowered however small it is."""

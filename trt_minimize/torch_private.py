@@ -8,7 +8,7 @@ import sys
 import traceback
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -47,7 +47,46 @@ def schema(op: OpOverload) -> Any:
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     parameters = schema(op).arguments
     given = dict(zip((each.name for each in parameters), args, strict=False)) | dict(kwargs)
-    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    names = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
+    if given.get("training") or "update_stats" in op.__name__:  # the schemas of batch norm do not tell
+        names += (name for name in ("running_mean", "running_var") if name in given and name not in names)
+    return [given.get(name) for name in names]
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """A write that autograd does not notice."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.data.copy_(values)
+
+
+def outside_dispatch_modes() -> AbstractContextManager[Any]:
+    return _find("torch.utils._python_dispatch", "_disable_current_modes")()  # type: ignore[no-any-return]
+
+
+@contextmanager
+def saving_nothing_for_backward() -> Iterator[None]:
+    """The script's hooks for saved tensors, such as those of checkpointing, do not see what is computed in here."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        yield
+        return
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        yield
+
+
+def set_is_compiling(value: bool) -> None:
+    torch.compiler._is_compiling_flag = value
+
+
+def runs_dynamo(code: CodeType) -> bool:
+    """Whether it is the code of what `torch.compile` returns."""
+    return code.co_name == "compile_wrapper" and code.co_filename.endswith("eval_frame.py")
+
+
+@contextmanager
+def dispatching_whole_ops() -> Iterator[None]:
+    """A dispatch mode then sees such ops as `linear` as an export has them, and not their pieces."""
+    with torch._C._AutoDispatchBelowAutograd():
+        yield
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -267,17 +306,9 @@ class Traced:
 
     backend: Any  # a function, or "inductor"
     options: Mapping[str, Any]  # with the `mode` among them
-    code: CodeType | None  # of its frame, if it holds all of that frame and changes no Python object
+    name: str  # of the function, or of the class whose method it is
+    is_torchs_own: bool  # torch has compiled it in order to run an op such as `cond`
     build: Callable[[Callable[..., Any] | None], Callable[..., Any]]  # with another backend, or with None its own
-
-    def is_all_of(self, function: Any, owner: Any) -> bool:
-        """Whether the frame is all that a call of `function` runs."""
-        if self.code is None or _is_dynamos_wrapper(self.code):
-            return self.code is not None  # dynamo's own wrapper, which takes a module's hooks in
-        if isinstance(owner, nn.Module) and function.__name__ in ("_call_impl", "_wrapped_call_impl"):
-            hooks = owner._forward_hooks, owner._forward_pre_hooks, nn.modules.module._has_any_global_hook()
-            function = None if any(hooks) else owner.forward
-        return self.code is getattr(function, "__code__", None)
 
 
 def dynamo_patches(
@@ -314,7 +345,9 @@ def dynamo_patches(
 
         if graph.export or not any(node.op.startswith("call_") for node in module.graph.nodes):
             return build(None)
-        return on_graph(Traced(*_backend_of(graph.compiler_fn), _whole_frame(graph), build), module, examples)
+        return on_graph(
+            Traced(*_backend_of(graph.compiler_fn), _name_of(graph), _runs_an_op(), build), module, examples
+        )
 
     return [(frames._TorchDynamoContext, "__call__", decorated), (output_graph, "call_user_compiler", called)]
 
@@ -344,11 +377,15 @@ def _backend_of(backend: Any) -> tuple[Any, dict[str, Any]]:
     return name if is_torchs else backend.compiler_fn, {**backend.kwargs.get("options", {}), **mode}
 
 
-def _whole_frame(graph: Any) -> CodeType | None:
-    effects = graph.side_effects
-    changes = (type(each.mutation_type).__name__ for each in effects._get_modified_vars())
-    has_effects = any(name.endswith("Existing") for name in changes) or effects.tensor_hooks or graph.random_calls
-    return None if has_effects or graph.compile_subgraph_reason.graph_break else graph.root_tx.f_code
+def _name_of(graph: Any) -> str:
+    variables, code = graph.root_tx.f_locals, graph.root_tx.f_code
+    owner = variables.get("fn") if _is_dynamos_wrapper(code) else variables.get("self")
+    return str(code.co_name if owner is None else getattr(owner, "__name__", type(owner).__name__))
+
+
+def _runs_an_op() -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(name.startswith(("torch._higher_order_ops", "torch.nn.attention")) for name in modules)
 
 
 def is_traced(value: Any) -> bool:

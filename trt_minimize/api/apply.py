@@ -1,7 +1,7 @@
 """`apply_fix`: a report's fix as a module to call."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,16 @@ from typing import Any
 from torch import nn
 
 from trt_minimize.errors import InputError, unknown
-from trt_minimize.frontend.subject import choose_device, load_given
+from trt_minimize.frontend.device import choose_device
+from trt_minimize.frontend.parts import as_module, owner_of
+from trt_minimize.frontend.workload import load_workload
 from trt_minimize.quiet import hushed
 from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Changes, Report
 from trt_minimize.runtime.model import LoweredModel
+from trt_minimize.runtime.parts import lowered
 from trt_minimize.settings import APPLIED, Settings
-from trt_minimize.task.lowering import as_module, lowered
+from trt_minimize.torch_private import pytree
 
 
 def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str | os.PathLike[str]) -> nn.Module:
@@ -32,18 +35,44 @@ def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str 
         raise InputError("this report has no verified fix. Hunt one model with --fix to get one.")
     given = {key: value for key, value in data.get("settings", {}).items() if key in APPLIED}
     given["profile"] = {name: tuple(map(tuple, shapes)) for name, shapes in given.get("profile", {}).items()}
-    known = {field.name: changes[field.name] for field in fields(Changes) if field.name in changes}
-    with hushed():
-        if known.get("parts"):
-            return _for_task(model, Settings(**given), Changes(**known))
-        return LoweredModel(model, inputs, Settings(**given), Changes(**known), data["fix"].get("graph", ""))
+    settings = Settings(**given, labels=data.get("settings", {}).get("labels"))
+    made = Changes(**{field.name: changes[field.name] for field in fields(Changes) if field.name in changes})
+
+    @hushed()
+    def build(samples: Any) -> LoweredModel:
+        return LoweredModel(model, samples, settings, made, data["fix"].get("graph", "")).build()
+
+    if made.parts:
+        return _with_parts_lowered(model, Settings(**given), made)
+    if inputs is None and isinstance(model, nn.Module):
+        settings = Settings(**given)
+        return _BuiltWhenCalled(build)
+    return build(inputs)
 
 
-def _for_task(model: Any, settings: Settings, changes: Changes) -> nn.Module:
+@hushed()
+def _with_parts_lowered(model: Any, settings: Settings, changes: Changes) -> nn.Module:
     """The result is called as the task calls it, so it needs no samples."""
-    given = load_given(model, {}, settings, device := choose_device(settings))
-    module, settings = as_module(given.model, settings, device)
-    paths = dict(module.named_modules(remove_duplicate=False))
-    for path in {*changes.parts, *changes.fp32_modules, *changes.unquantized_modules} - paths.keys():
-        raise InputError(f"this fix is for another model: {unknown('module', path, paths)}")
+    workload = load_workload(model, {}, settings, device := choose_device(settings))
+    module, settings = as_module(workload.model, settings, device)
+    for path in {*changes.parts, *changes.fp32_modules, *changes.unquantized_modules}:
+        try:
+            owner_of(module, path)
+        except AttributeError:
+            known = dict(module.named_modules(remove_duplicate=False))
+            raise InputError(f"this fix is for another model: {unknown('module', path, known)}") from None
     return lowered(module, settings, changes)[0]
+
+
+class _BuiltWhenCalled(nn.Module):
+    """For a module that comes with no samples. It is built once for each set of shapes."""
+
+    def __init__(self, build: Callable[[Any], nn.Module]) -> None:
+        super().__init__()
+        self._build, self._built = build, dict[Hashable, nn.Module]()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = pytree.tree_flatten((args, kwargs))
+        if (key := (str(layout), *(getattr(leaf, "shape", leaf) for leaf in leaves))) not in self._built:
+            self._built[key] = self._build((args, kwargs))
+        return self._built[key](*args, **kwargs)

@@ -1,9 +1,8 @@
 """`capture()`: what `trt-minimize run` does, for a block of code in a notebook or a test."""
 
 import os
-import tempfile
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -11,14 +10,17 @@ from trt_minimize.api.minimizer import TensorRTMinimizerSetting, as_settings
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.imports import absolute
-from trt_minimize.hunt.hunter import Hunter
-from trt_minimize.hunt.observed import Observation
+from trt_minimize.hunt.pipeline import gather
+from trt_minimize.hunt.script import ScriptHunts
+from trt_minimize.observe.graphs import CapturedGraphs
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.patching import observing, paused
 from trt_minimize.observe.process import child_environment
 from trt_minimize.quiet import hushed
 from trt_minimize.report.model import Suite
+from trt_minimize.scratch import Scratch
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
+from trt_minimize.target.resources import Resources
 from trt_minimize.torch_private import reset_dynamo
 
 
@@ -34,8 +36,8 @@ class Captured:
     def __init__(self, max_calls: int, max_mib: int, scan: bool, given: dict[str, Any]) -> None:
         settings = as_settings(TensorRTMinimizerSetting(**given))
         settings = replace(settings, backend=absolute(settings.backend))
-        self._folder, self._scan = tempfile.TemporaryDirectory(prefix="trt-minimize-"), scan
-        self._journal = Journal(Path(self._folder.name), settings, "backend" in given, scan, max_calls, max_mib * 2**20)
+        self._folder, self._scan = Scratch(), scan
+        self._journal = Journal(self._folder.path, settings, "backend" in given, scan, max_calls, max_mib * 2**20)
 
     def __enter__(self) -> "Captured":
         reset_dynamo()  # a graph that was compiled earlier would run unseen
@@ -51,10 +53,11 @@ class Captured:
 
     def report(self, *, jobs: int | None = 0) -> Suite:
         """Hunt each graph that went wrong. The attributes are the keys of a suite's JSON, and `exit_code`."""
-        observation = Observation(self._journal)
-        if not observation.records:
+        hunts = ScriptHunts(CapturedGraphs(self._journal), "capture()", keeps_files=True)
+        if not hunts.graphs.records:
             unjudged, _ = self._journal.notes()
             raise Inconclusive(" ".join(unjudged) or "Nothing was compiled and called inside the block.")
         with hushed(), paused(), open_pool(jobs) as pool:
-            hunter = Hunter(pool)
-            return observation.suite("capture()", lambda plan: plan.run(hunter.hunt), lambda task: task(), self._scan)
+            return hunts.suite(
+                hunts.gather(partial(gather, resources=Resources(pool)), lambda task: task(), self._scan)
+            )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,11 +18,11 @@ from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Source
 from trt_minimize.errors import Inconclusive, InputError, unknown
 from trt_minimize.executor.pool import open_pool
-from trt_minimize.frontend.subject import NotExportable, choose_device, load_subject
+from trt_minimize.frontend.device import choose_device
+from trt_minimize.frontend.subject import load_subject
+from trt_minimize.frontend.tracing import NotExportable
 from trt_minimize.graph.functional import calls_of
-from trt_minimize.hunt.hunter import Hunter
-from trt_minimize.hunt.scope import between
-from trt_minimize.hunt.single import run_range
+from trt_minimize.hunt.pipeline import hunt, run_range
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.observe.patching import paused
 from trt_minimize.outcome import Status
@@ -30,7 +31,11 @@ from trt_minimize.quiet import hushed
 from trt_minimize.report import table, wording
 from trt_minimize.report.model import Report, error_of
 from trt_minimize.settings import Settings
+from trt_minimize.target.checks import between
+from trt_minimize.target.resources import Resources
 from trt_minimize.torch_private import pytree
+
+_KEPT_SAMPLES = 2
 
 
 @dataclass
@@ -140,6 +145,7 @@ class TensorRTMinimizer:
         self.max_batch_size, self.lower_fn = max_batch_size, lower_fn
         self._jobs = jobs
         self._printable: list[str] = []
+        self._first_samples: list[Any] = []
 
     def minimize(
         self,
@@ -178,8 +184,8 @@ class TensorRTMinimizer:
         find_last_node: bool | None = None,
     ) -> Report:
         """Hunt, and return all that was found. Its attributes are the keys of the JSON report, as `to_dict()` is."""
-        with self._hunter(start, end, skip_nodes, find_last_node) as (hunter, settings):
-            report = hunter.hunt(self.module, self.sample_input, settings)
+        with self._resources(start, end, skip_nodes, find_last_node) as (resources, settings):
+            report = hunt(self.module, self._inputs(), settings, resources)
         self._printable.append(table.as_text(report))
         return report
 
@@ -193,8 +199,8 @@ class TensorRTMinimizer:
 
     def run_nodes(self, start: str | None = None, end: str | None = None) -> bool:
         """Lower the nodes from `start` to `end` as one graph. Returns whether it matches PyTorch."""
-        with self._hunter(start, end, (), None) as (hunter, settings):
-            outcome = run_range(self.module, self.sample_input, settings, hunter, self.settings.return_intermediate)
+        with self._resources(start, end, (), None) as (resources, settings):
+            outcome = run_range(self.module, self._inputs(), settings, resources, self.settings.return_intermediate)
         if outcome.status in (Status.UNKNOWN, Status.NOT_LOWERED):
             raise Inconclusive(f"The nodes were not lowered. {outcome.message}".strip())
         detail = wording.describe_error(error_of(outcome.gap)) or outcome.message
@@ -222,14 +228,23 @@ class TensorRTMinimizer:
     @functools.cached_property
     def _graph(self) -> fx.Graph:
         """The graph that stands for a module that has none of its own."""
-        settings = Settings(backend="eager", device=self.settings.device)
+        settings = Settings(backend="eager", device=self.settings.device, labels=self.settings.labels)
+        inputs = iter(self._first_samples) if self._first_samples else self.sample_input
         with hushed():
-            return load_subject(self.module, self.sample_input, settings, choose_device(settings)).graph
+            return load_subject(self.module, inputs, settings, choose_device(settings)).graph
+
+    def _inputs(self) -> Any:
+        """A generator can be read only once, so its first samples are kept for `_graph`."""
+        if not isinstance(self.sample_input, Iterator):
+            return self.sample_input
+        first = list(itertools.islice(self.sample_input, _KEPT_SAMPLES))
+        self._first_samples = first or self._first_samples
+        return itertools.chain(first, self.sample_input)
 
     @contextmanager
-    def _hunter(
+    def _resources(
         self, start: str | None, end: str | None, skip: Sequence[str] | None, find_last_node: bool | None
-    ) -> Iterator[tuple[Hunter, Settings]]:
+    ) -> Iterator[tuple[Resources, Settings]]:
         given, hooks = self.settings, self._hooks()
         _check_batch(given)
         if not given.explicit_batch_dimension and hooks.lower is None:
@@ -244,7 +259,7 @@ class TensorRTMinimizer:
         if hooks.lower and not settings.device:
             settings = replace(settings, device=self._home())
         with hushed(), paused(), open_pool(self._jobs) as pool:
-            yield Hunter(pool, hooks=hooks), settings
+            yield Resources(pool, hooks=hooks), settings
 
     def _hooks(self) -> Hooks:
         run_a = None if getattr(self.run_a, "__func__", None) is TensorRTMinimizer.run_a else self.run_a

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 
-from trt_minimize.errors import summarize
+from trt_minimize.errors import InvalidTrial, summarize
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph.capture import Origin
 from trt_minimize.graph.ir import tag_of
@@ -21,10 +21,6 @@ from trt_minimize.settings import RULES
 
 SYNCHRONIZED = "synchronize streams"  # an option of ours: wait for the GPU before and after each engine
 IsRight = Callable[[Callable[..., Any]], bool]  # it calls a model, and raises what that raises
-
-
-class InvalidCut(Exception):
-    """PyTorch cannot trace or run this cut, so the backend is not at fault."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +39,7 @@ class Source:
         try:
             program = torch.export.export(self.module, tuple(self.inputs), dynamic_shapes=shapes or None, strict=False)
         except Exception as error:
-            raise InvalidCut(f"torch.export cannot trace it: {summarize(error)}") from error
+            raise InvalidTrial(f"torch.export cannot trace it: {summarize(error)}") from error
         for node in program.graph.nodes:
             if (origin := self.origins.get(tag_of(node) or "")) and origin.stack:
                 node.meta["nn_module_stack"] = dict(origin.stack)

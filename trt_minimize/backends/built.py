@@ -4,6 +4,7 @@ import importlib
 import math
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,22 @@ def open_built(path: Path, backend: Backend, options: Mapping[str, Any]) -> Buil
         ) from error
 
 
+def external_weights(path: Path) -> set[Path]:
+    """The files beside an ONNX file that hold its weights. There are none for a file that cannot be read as one."""
+    with suppress(Exception):
+        import onnx
+
+        return _external_files(onnx.load(path, "protobuf", load_external_data=False).graph, path)
+    return set()
+
+
+def _external_files(graph: Any, path: Path) -> set[Path]:
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    tensors = [*graph.initializer, *(each.t for each in attributes)]
+    files = {path.parent / each.value for x in tensors for each in x.external_data if each.key == "location"}
+    return files.union(*(_external_files(each.g, path) for each in attributes if each.HasField("g")))
+
+
 def _onnx(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile:
     if not isinstance(backend, Exporter):
         raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
@@ -111,9 +128,8 @@ def _onnx(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile
         raise InputError(
             f"{path} is truncated or damaged ({summarize(error, 120)}).\nSave or copy it again."
         ) from error
-    for name in {each.value for x in graph.initializer for each in x.external_data if each.key == "location"}:
-        if not (path.parent / name).is_file():
-            raise InputError(f"{path} has its weights in {name}, which is not beside it.\nCopy the two together.")
+    for file in (file for file in _external_files(graph, path) if not file.is_file()):
+        raise InputError(f"{path} has its weights in {file.name}, which is not beside it.\nCopy the two together.")
     weights, inputs = {each.name for each in graph.initializer}, {}
     for each in (each for each in graph.input if each.name not in weights):
         tensor = each.type.tensor_type

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import click
 
+from trt_minimize import scratch
 from trt_minimize.cli.doctor import doctor
 from trt_minimize.cli.models import hunt, suite
 from trt_minimize.cli.saved import diff, show
@@ -53,6 +54,7 @@ def run() -> None:
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
+    scratch.close_all()
     os._exit(code)
 
 

@@ -27,7 +27,7 @@ def doctor(backend: str) -> int:
     with open_pool(1) as pool:  # in a worker, since a mismatched install may crash on import
         import torch
 
-        from trt_minimize.frontend.subject import choose_device
+        from trt_minimize.frontend.device import choose_device
         from trt_minimize.judge.hooks import Hooks
         from trt_minimize.trial.canary import Canary
 
@@ -40,7 +40,7 @@ def doctor(backend: str) -> int:
         facts["nvFuser"] = next((f"{n} {v}" for n, v in installed.items() if n.startswith("nvfuser")), "not installed")
         settings = Settings(backend=backend)
         try:
-            traits = Canary(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits()
+            traits = Canary(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits
             facts |= {key: str(value) for key, value in traits.environment.items()} | {"canary": "passed"}
         except Inconclusive as error:
             facts["canary"] = f"FAILED. {str(error).partition(chr(10))[0]}"

@@ -12,12 +12,13 @@ from trt_minimize.cli import cluster
 from trt_minimize.cli.outputs import Outputs
 from trt_minimize.cli.session import open_session
 from trt_minimize.config.flags import GROUPS, PATH, command, for_baseline, settings_from
-from trt_minimize.config.suite_file import Plan, read_suite
+from trt_minimize.config.suite_file import SuiteHunt, read_suite
 from trt_minimize.errors import InputError
 from trt_minimize.frontend.sources import files_named
-from trt_minimize.hunt.verdict import settle_unlowered
 from trt_minimize.report import baseline
-from trt_minimize.report.model import Suite
+from trt_minimize.report.model import Entry, Suite
+from trt_minimize.verdict.evidence import End, Evidence, Reason
+from trt_minimize.verdict.report import entries_of
 
 _EPILOG = """\b
 Exit codes: 0 pass, 1 fail, 2 bad flags or files, 3 inconclusive.
@@ -46,8 +47,7 @@ def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
     outputs = Outputs(flags, files_named(model, inputs, settings))
     with open_session(flags, outputs.guard) as session:
         report = session.hunt(model, list(inputs) or None, settings)
-    outputs.deliver(report)
-    return session.exit_code(report.exit_code)
+    return session.exit_code(outputs.deliver(report))
 
 
 def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
@@ -64,28 +64,38 @@ def _shard(_: click.Context, __: click.Parameter, text: str) -> slice:
 def suite(file: Path, shard: slice, **flags: Any) -> int:
     """Run the hunts in a TOML file on one pool, with one summary and one exit code."""
     listed = read_suite(file)
-    outputs = Outputs(flags, [file, *(path for plan in listed.plans for path in plan.files)], of_suite=True)
-    plans = [_checked(plan, outputs) for plan in listed.plans][shard]
+    outputs = Outputs(flags, [file, *(path for each in listed.hunts for path in each.files)], of_suite=True)
+    hunts = [_checked(each, outputs) for each in listed.hunts][shard]
+    evidence = {each.name: Evidence.of(each.model, each.settings) for each in hunts}
+    for each in hunts:
+        if each.error:
+            evidence[each.name].end = End(Reason.REFUSED, each.error)
+
+    runnable = [each for each in hunts if not each.error]
     with open_session(flags | {"jobs": 0} if flags["ray"] else flags, outputs.guard) as session:
         if flags["ray"]:
-            with cluster.connected(flags["ray"], file.parent, plans):
-                hunts = cluster.hunt_on_ray(session, plans, file.parent, flags)
+            with cluster.connected(flags["ray"], file.parent, hunts):
+                evidence |= cluster.gather_on_ray(session, runnable, file.parent, flags)
         else:
-            hunts = [plan.run(session.hunt) for plan in plans]
-        settle_unlowered(hunts)
-        for plan, entry in zip(plans, hunts, strict=True):
-            if entry.report and plan.baseline:
-                baseline.compare(plan.baseline, entry.report)
-    result = Suite(hunts=hunts, notes=listed.notes, partial=listed.partial)
-    outputs.deliver(result, partial=len(hunts) < len(listed.plans))
-    return session.exit_code(result.exit_code)
+            for each in runnable:
+                session.gather(*each.arguments, evidence[each.name])
+
+    entries = [_against_its_baseline(*pair) for pair in zip(hunts, entries_of(list(evidence.items())), strict=True)]
+    result = Suite(hunts=entries, notes=listed.notes, partial=listed.partial)
+    return session.exit_code(outputs.deliver(result, partial=len(hunts) < len(listed.hunts)))
 
 
-def _checked(plan: Plan, outputs: Outputs) -> Plan:
+def _against_its_baseline(listed: SuiteHunt, entry: Entry) -> Entry:
+    if entry.report and listed.baseline:
+        return Entry(entry.name, baseline.compared(listed.baseline, entry.report))
+    return entry
+
+
+def _checked(listed: SuiteHunt, outputs: Outputs) -> SuiteHunt:
     """A broken entry is reported, and the rest still run."""
     try:
-        if plan.settings.save_fix:
-            outputs.guard.claim(f"the save_fix of {plan.name!r}", plan.settings.save_fix)
-        return replace(plan, settings=for_baseline(plan.settings)) if outputs.baseline else plan
+        if listed.settings.save_fix:
+            outputs.guard.claim(f"the save_fix of {listed.name!r}", listed.settings.save_fix)
+        return replace(listed, settings=for_baseline(listed.settings)) if outputs.baseline else listed
     except InputError as error:
-        return replace(plan, error=str(error))
+        return replace(listed, error=str(error))

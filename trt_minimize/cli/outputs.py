@@ -11,6 +11,7 @@ from typing import Any
 from trt_minimize.errors import InputError
 from trt_minimize.output import Guard
 from trt_minimize.report import baseline, table
+from trt_minimize.report.baseline import Result
 from trt_minimize.report.files import read_report, to_json
 from trt_minimize.report.html import to_html
 from trt_minimize.report.junit import to_junit
@@ -44,14 +45,13 @@ class Outputs:
         if self.baseline and isinstance(self.baseline, Suite) != of_suite:
             raise InputError(f"{earlier} is the report of a {'single hunt' if of_suite else 'suite'}, unlike this run.")
 
-    def compare(self, result: Report | Suite) -> None:
-        """Mark `result` against the baseline, if there is one."""
-        if self.baseline:
-            baseline.compare(self.baseline, result)
+    def compared(self, result: Result) -> Result:
+        """`result`, marked against the baseline if there is one."""
+        return baseline.compared(self.baseline, result) if self.baseline else result
 
-    def deliver(self, result: Report | Suite, partial: bool = False) -> None:
-        """The table is shown even if a file cannot be written."""
-        self.compare(result)
+    def deliver(self, result: Report | Suite, partial: bool = False) -> int:
+        """Returns the exit code. The table is shown even if a file cannot be written."""
+        result = baseline.compared(self.baseline, result) if self.baseline else result
         kept = ""
         try:
             kept = self.write(result, partial)
@@ -65,6 +65,7 @@ class Outputs:
                 table.show(result, table.console_for(sys.stderr if piped else sys.stdout))
                 if kept:
                     print(inert(printable(kept)), file=sys.stderr if piped else sys.stdout)
+        return result.exit_code
 
     def write(self, result: Report | Suite, partial: bool = False) -> str:
         """Write every file that can be written, then raise for the first that could not.

@@ -24,7 +24,4 @@ def show(report: Path, **flags: Any) -> int:
 @click.argument("new", type=PATH)
 def diff(old: Path, new: Path, **flags: Any) -> int:
     """Sort NEW's culprits into new, known and fixed against OLD. Exits as a hunt with --baseline would."""
-    outputs, result = Outputs(flags, [old, new]), read_report(new)
-    baseline.compare(read_report(old), result)
-    outputs.deliver(result)
-    return result.exit_code
+    return Outputs(flags, [old, new]).deliver(baseline.compared(read_report(old), read_report(new)))

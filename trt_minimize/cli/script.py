@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,17 +16,19 @@ from trt_minimize.cli.session import Session, open_session
 from trt_minimize.config.flags import GROUPS, PATH, command, settings_from
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.frontend.imports import absolute
-from trt_minimize.hunt.observed import Observation
+from trt_minimize.hunt.script import ScriptHunts
+from trt_minimize.observe.graphs import CapturedGraphs
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.process import Script
-from trt_minimize.report.model import Entry, Suite
+from trt_minimize.report.model import Suite
+from trt_minimize.scratch import Scratch
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
+from trt_minimize.verdict.evidence import Evidence
 
 _NOTHING = (
     "The script compiled nothing. It must reach torch.compile, Torch-TensorRT, AOTInductor or torch.onnx.export, and a "
     "function that torch.compile returns must be called."
 )
-_FIX_NEEDS_SAVE = "# Add --save DIR to `trt-minimize run` to get code that applies this fix to the saved graph."
 
 
 @command(*GROUPS, no_args_is_help=True, interspersed=False)
@@ -55,7 +56,7 @@ def run_script(script: tuple[str, ...], **flags: Any) -> int:
     """
     if script == ("-m",) or (script[0] != "-m" and not Path(script[0]).is_file()):
         raise InputError(f"there is no script {script[0]}.\nGive the flags first, then SCRIPT.py or -m MODULE.")
-    with tempfile.TemporaryDirectory(prefix="trt-minimize-") as scratch:
+    with Scratch() as scratch:
         journal = journal_from(flags, Path((save := flags["save"]) or scratch).resolve())
         outputs = Outputs(flags, filter(os.path.isfile, script), of_suite=True)
         if save and save.is_dir() and any(save.iterdir()):
@@ -64,15 +65,12 @@ def run_script(script: tuple[str, ...], **flags: Any) -> int:
         with open_session(flags, outputs.guard) as session:
             journal.folder.mkdir(parents=True, exist_ok=True)
             result = _observe(script, journal, output, session, flags["scan"], save=bool(save))
-    if not save:
-        forget_files(result)
-    outputs.deliver(result)
-    return session.exit_code(result.exit_code)
+    return session.exit_code(outputs.deliver(result))
 
 
 def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:
     settings = settings_from(flags)
-    if settings.is_on_data:
+    if settings.task or settings.labels is not None or settings.holdout:
         raise InputError(
             "--task, --labels and --holdout need the model itself.\nPass it as file.py:function, without `run`."
         )
@@ -92,51 +90,41 @@ def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:
     )
 
 
-def forget_files(result: Suite) -> None:
-    """The graphs were not saved, so no report may name their files."""
-    for report in (entry.report for entry in result.hunts if entry.report):
-        report.model = result.script or ""
-        if report.fix and report.fix.code:
-            report.fix.code = _FIX_NEEDS_SAVE
-
-
 def _observe(
     script: tuple[str, ...], journal: Journal, output: tuple[int, int], session: Session, scan: bool, save: bool
 ) -> Suite:
     """After Ctrl-C, the hunt goes on with what was observed."""
-    process, ending, observation = Script(script, journal, output), "", Observation(journal)
+    process, ending = Script(script, journal, output), ""
+    hunts = ScriptHunts(CapturedGraphs(journal), " ".join(script), keeps_files=save)
     for handle in output:
         os.close(handle)
     sys.path.append(str(Path.cwd() if script[0] == "-m" else Path(script[0]).resolve().parent))  # for the workers too
     try:
         try:
             with session.stoppable():
-                process.wait(on_miss=partial(session.warm_up, Observation(journal).likely_settings))
+                process.wait(on_miss=partial(session.warm_up, CapturedGraphs(journal).likely_settings))
         except Stopped as reason:
             process.close()
             session.go_on_after(signal.SIGINT)
             ending = f"The script did not finish. {reason}"
         if save:
-            observation.save(None)
-        in_script = partial(_in_script, process, session)
-        result = observation.suite(" ".join(script), lambda plan: plan.run(session.hunt), in_script, scan)
+            hunts.save()
+        gathered = hunts.gather(session.gather, partial(_in_script, process, session), scan)
     finally:
         code = process.close()
     if code and not ending:
         how = f"died of {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
         ending = f"The script {how}."
-    if not (result.hunts or result.partial):
+    if not (gathered or journal.notes()[0]):
         ending += f" {_NOTHING}"
-    if ending:
-        result.notes.insert(0, ending.strip())
-        result.partial = True
+    result = hunts.suite(gathered, ending.strip())
     if save:
-        observation.save(result)
+        hunts.save(gathered, result)
         journal.clear()
     return result
 
 
-def _in_script(process: Script, session: Session, task: Callable[[], Entry]) -> Entry | None:
+def _in_script(process: Script, session: Session, task: Callable[[], Evidence]) -> Evidence | None:
     try:
         with session.stoppable():
             session.progress.step("hunting in the script's process")

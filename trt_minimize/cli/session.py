@@ -21,15 +21,15 @@ from rich.text import Text
 from trt_minimize.cli.alarm import Alarm
 from trt_minimize.errors import Inconclusive, InputError, Stopped
 from trt_minimize.executor.pool import Pool, open_pool
-from trt_minimize.outcome import Observed
 from trt_minimize.output import Guard, check_writable
-from trt_minimize.report.merge import NO_VERDICT
 from trt_minimize.report.model import Report
 from trt_minimize.report.wording import printable
 from trt_minimize.search.problem import Progress
 from trt_minimize.settings import Settings
 from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
+from trt_minimize.verdict.evidence import End, Evidence, Reason
+from trt_minimize.verdict.report import conclude
 
 
 @dataclass
@@ -46,30 +46,38 @@ class Session:
     def pool(self) -> Pool:
         return self.start_pool()
 
-    def hunt(self, model: Any, inputs: Any, settings: Settings, observed: Observed | None = None) -> Report:
-        name = str(model) if isinstance(model, str | Path) else type(model).__name__
+    def hunt(self, model: Any, inputs: Any, settings: Settings) -> Report:
+        """Raises `InputError`."""
+        return conclude(self.gather(model, inputs, settings, Evidence.of(model, settings)))
+
+    def gather(self, model: Any, inputs: Any, settings: Settings, evidence: Evidence) -> Evidence:
+        """As `pipeline.gather`, until a signal or the time limit ends it."""
         try:
-            with self.alarm.armed():
+            with self.alarm.armed(), evidence.keeping_errors():
                 self.progress.step("starting")
                 pool = self.pool  # before torch is imported here, so that both imports overlap
                 (self._warming or _import_in_background()).join()
-                from trt_minimize.hunt.hunter import Hunter
+                from trt_minimize.hunt.pipeline import gather
+                from trt_minimize.target.resources import Resources
 
-                hunter = Hunter(pool, self.progress, self.log, self.cache, guard=self.guard)
-                return hunter.hunt(model, inputs, settings, observed)
-        except BaseException as error:
-            if self.alarm.reason:  # a library may have turned our interrupt into an error of its own
-                return Report(model=name, message=f"{self.alarm.reason} {NO_VERDICT}", finished=False)
-            if isinstance(error, SystemExit):
-                raise InputError(f"the code of {name} called sys.exit({error.code!r}).") from error
-            raise
+                resources = Resources(pool, self.progress, self.log, self.cache, guard=self.guard)
+                gather(model, inputs, settings, evidence, resources)
+        except SystemExit as error:
+            evidence.end = End(Reason.REFUSED, f"the code of {evidence.setup.model} called sys.exit({error.code!r}).")
+        except BaseException:
+            if not self.alarm.reason:
+                raise
+            evidence.end = End(Reason.STOPPED, self.alarm.reason)
+        if evidence.end and self.alarm.reason:  # a library may have turned our interrupt into an error of its own
+            evidence.end = End(Reason.STOPPED, self.alarm.reason)
+        return evidence
 
     def warm_up(self, likely: Callable[[], Settings]) -> None:
         """While a script runs on, this process and the workers get ready to hunt."""
         pool = self.pool
 
         def open_backend() -> None:
-            from trt_minimize.frontend.subject import choose_device
+            from trt_minimize.frontend.device import choose_device
             from trt_minimize.trial.canary import warm_up
 
             with suppress(InputError, Inconclusive, StopIteration):
@@ -99,7 +107,7 @@ def _import_in_background(then: Callable[[], None] = lambda: None) -> Thread:
     """On a thread, where no signal handler runs: torch aborts if an exception interrupts its import."""
 
     def run() -> None:
-        importlib.import_module("trt_minimize.hunt.hunter")
+        importlib.import_module("trt_minimize.hunt.pipeline")
         then()
 
     (thread := Thread(target=run, daemon=True)).start()

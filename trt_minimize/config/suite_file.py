@@ -9,13 +9,12 @@ from typing import Any
 
 from trt_minimize.config.flags import HUNT_GROUPS, settings_from
 from trt_minimize.config.keys import as_flags, keys_of, listed
-from trt_minimize.errors import InputError, summarize, unknown
+from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.imports import function_source
 from trt_minimize.frontend.sources import files_named
-from trt_minimize.outcome import Observed
 from trt_minimize.output import Guard
 from trt_minimize.report.files import read_report
-from trt_minimize.report.model import Entry, Report
+from trt_minimize.report.model import Report
 from trt_minimize.settings import SUITE_VERSION, Settings, is_pickled
 
 if sys.version_info >= (3, 11):
@@ -31,7 +30,7 @@ _CUT_SHORT = "This capture has lost its end, so some of its graphs may be missin
 
 
 @dataclass(frozen=True)
-class Plan:
+class SuiteHunt:
     name: str
     model: str = ""
     inputs: tuple[Path, ...] = ()
@@ -40,22 +39,14 @@ class Plan:
     error: str | None = None  # why this hunt cannot run; the others still do
     files: tuple[Path, ...] = ()  # whatever its entry may name, which no output may replace
     resources: Mapping[str, float] = field(default_factory=dict)  # what its Ray task holds
-    observed: Observed | None = None  # what a script's own build of it did
 
-    def run(self, hunt: Callable[[str, Any, Settings, Observed | None], Report]) -> Entry:
-        """Whatever goes wrong is reported in the entry, so that the other hunts still run."""
-        if self.error:
-            return Entry(self.name, error=self.error)
-        try:
-            return Entry(self.name, hunt(self.model, list(self.inputs) or None, self.settings, self.observed))
-        except InputError as error:
-            return Entry(self.name, error=str(error))
-        except Exception as error:
-            bug = f"A bug in trt-minimize: {summarize(error)}"
-            return Entry(self.name, Report(model=self.model, message=bug, finished=False))
+    @property
+    def arguments(self) -> tuple[str, list[Path] | None, Settings]:
+        """The model, the inputs and the settings, as a hunt takes them."""
+        return self.model, list(self.inputs) or None, self.settings
 
-    def with_files(self, move: Callable[[str], str]) -> "Plan":
-        """This plan with `move` applied to the path of each file that it reads."""
+    def with_files(self, move: Callable[[str], str]) -> "SuiteHunt":
+        """This hunt with `move` applied to the path of each file that it reads."""
         given = self.settings
 
         def code(spec: str) -> str:
@@ -79,7 +70,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Listing:
-    plans: list[Plan]
+    hunts: list[SuiteHunt]
     notes: list[str]
     partial: bool  # it comes from a script, and holds only part of what that compiled
 
@@ -105,22 +96,22 @@ def read_suite(path: Path) -> Listing:
         raise InputError(f"{path} needs one or more [[hunt]] tables, and may have one [defaults] table.")
     defaults = _canonical(defaults)
 
-    plans: dict[str, Plan] = {}
+    found: dict[str, SuiteHunt] = {}
     for number, table in enumerate(hunts, 1):
         given = str(table.get("name") or table.get("model") or f"hunt {number}")
         names = itertools.chain([given], (f"{given} ({copy})" for copy in itertools.count(2)))
-        name = next(name for name in names if name not in plans)  # baselines find a hunt by its name
+        name = next(name for name in names if name not in found)  # baselines find a hunt by its name
         try:
-            plan = _plan(name, defaults, _canonical(table), path.parent)
+            hunt = _hunt_of(name, defaults, _canonical(table), path.parent)
         except (OSError, ValueError) as error:  # `InputError`, or a path that no system takes
-            plan = Plan(name, error=str(error))
+            hunt = SuiteHunt(name, error=str(error))
         values = (value for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS)
         words = (word for value in values for word in listed(value) if isinstance(word, str))
         named_files = (path.parent / (function_source(word) or word) for word in words)
-        implied = map(Path, filter(None, files_named(plan.model or None, (), plan.settings)))
-        plans[name] = replace(plan, files=(*named_files, *implied))
+        implied = map(Path, filter(None, files_named(hunt.model or None, (), hunt.settings)))
+        found[name] = replace(hunt, files=(*named_files, *implied))
     notes = [*map(str, listed(data.get("notes", []))), *([_CUT_SHORT] if is_cut_short else [])]
-    return Listing(list(plans.values()), notes, is_partial)
+    return Listing(list(found.values()), notes, is_partial)
 
 
 def write_capture(path: Path, hunts: Sequence[Mapping[str, Any]], notes: Sequence[str], partial: bool) -> None:
@@ -142,7 +133,7 @@ def _canonical(table: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path) -> Plan:
+def _hunt_of(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path) -> SuiteHunt:
     table = defaults | own
     if not isinstance(model := table.get("model"), str):
         raise InputError('this hunt has no model. Add model = "model.pt2".')
@@ -158,4 +149,6 @@ def _plan(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: Path
     if not isinstance(resources, dict) or not all(type(n) in (int, float) and n >= 0 for n in resources.values()):
         raise InputError(f"resources must be a table of amounts, such as {{GPU = 1, CPU = 8}}, not {resources!r}.")
     inputs = tuple(Path(str(item)) for item in listed(table.get("inputs", [])))
-    return Plan(name, model, inputs, settings, earlier, resources=resources).with_files(lambda path: str(folder / path))
+    return SuiteHunt(name, model, inputs, settings, earlier, resources=resources).with_files(
+        lambda path: str(folder / path)
+    )

@@ -1,11 +1,11 @@
 """`REPORT.md`: what a maintainer of the backend needs to know of one fault."""
 
-from dataclasses import replace
 from pathlib import Path, PurePath
 
 from trt_minimize.report import wording
 from trt_minimize.report.markdown import escape, fenced
-from trt_minimize.report.model import Culprit, Report, Repro
+from trt_minimize.report.model import Culprit, Repro
+from trt_minimize.verdict.evidence import Setup
 
 _PRIVATE_STAGES = {  # their own explanations name the model's tensors
     "state": "The fault is in how a write to a buffer is kept from one call to the next.",
@@ -14,13 +14,13 @@ _PRIVATE_STAGES = {  # their own explanations name the model's tensors
 
 
 def bug_report(
-    report: Report, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str], command: str
+    setup: Setup, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str], command: str
 ) -> str:
     """`said` is what the reproducer printed, `ops` is its code, and `cures` are the arguments that matter."""
-    backend = PurePath(str(report.environment.get("backend", ""))).name  # a plug-in's folder is the user's own affair
-    report = replace(report, environment=report.environment | {"backend": backend})
+    backend = PurePath(str(setup.environment.get("backend", ""))).name  # a plug-in's folder is the user's own affair
+    environment = setup.environment | {"backend": backend}
     names = ", ".join(dict.fromkeys(node.op for node in culprit.nodes))
-    lines = [f"# {escape(names)} fails in {escape(wording.backend_name(report))}", "", "## The graph", ""]
+    lines = [f"# {escape(names)} fails in {escape(wording.backend_title(backend))}", "", "## The graph", ""]
     lines += [fenced(ops, "python"), "", *(f"The fault is gone when {cure}.\n" for cure in cures)]
 
     lines += ["## What goes wrong", "", fenced(f"$ python repro.py\n{said}" if said else culprit.message), ""]
@@ -33,7 +33,7 @@ def bug_report(
         "The script's own figure may differ, since its tensors are as small as can be and mostly random.",
         culprit.stage and _PRIVATE_STAGES.get(culprit.stage, culprit.explanation),
         culprit.descent and culprit.descent.detail,
-        "precision" in report.settings and f"The compiled side is cast to {report.settings['precision']}.",
+        "precision" in setup.settings and f"The compiled side is cast to {setup.settings['precision']}.",
         f"Random values hid the fault, so the script needs real data from the model ({', '.join(repro.real_data)}). "
         "That is in data.pt, which is not in this folder unless its owner has put it here."
         if repro.real_data
@@ -47,5 +47,5 @@ def bug_report(
         lines += ["", "## Without PyTorch", "", f"The script writes `model.onnx` and `inputs.npz` {where}."]
         lines += ["", fenced(command, "sh")]
     lines += ["", "## Versions", ""]
-    lines += [f"- {escape(f'{key}: {value}')}" for key, value in report.environment.items()]
+    lines += [f"- {escape(f'{key}: {value}')}" for key, value in environment.items()]
     return "\n".join(lines) + "\n"

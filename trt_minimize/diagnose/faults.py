@@ -1,16 +1,18 @@
 """A finished search, as diagnosis sees it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from trt_minimize.backends.base import Traits
+from trt_minimize.explain.investigation import Investigation
+from trt_minimize.frontend.workload import Files
 from trt_minimize.graph.program import Call
-from trt_minimize.output import Guard
-from trt_minimize.report.model import Culprit, Report, faults
+from trt_minimize.report.model import Culprit, faults
 from trt_minimize.search.evidence import Suspect, nodes_of
-from trt_minimize.search.problem import NodeSet, Progress
+from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
 from trt_minimize.trial.oracles import GraphOracle, Searched
+from trt_minimize.verdict.decide import decide
 
 Facts = dict[int, dict[str, Any]]  # the index of a culprit -> fields of `Culprit` that a step has found
 
@@ -40,28 +42,33 @@ class Fault:
 
 @dataclass(frozen=True)
 class Inquiry:
+    """The culprits that have nodes, as they are known at one moment."""
+
     searches: list[Searched]
-    suspects: list[tuple[GraphOracle, Suspect]]  # one for each of the report's culprits
+    suspects: list[tuple[GraphOracle, Suspect]]  # one for each of the culprits
+    culprits: list[Culprit]
     traits: Traits
-    report: Report
-    model_path: str | None
-    input_paths: list[str]
-    progress: Progress
-    guard: Guard
+    files: Files
+
+    @classmethod
+    def of(cls, investigation: Investigation) -> "Inquiry":
+        searches = investigation.searched()
+        failing = (each for each in searches if not each.findings.whole or each.findings.whole.status.failed)
+        suspects = [(each.oracle, suspect) for each in failing for suspect in each.findings.culprits]
+        culprits = decide(investigation.evidence).culprits[: len(suspects)]
+        return cls(
+            searches, suspects[: len(culprits)], culprits, investigation.build.traits, investigation.target.files
+        )
 
     @property
     def settings(self) -> Settings:
         return self.searches[0].oracle.context.settings
 
     def faults(self) -> list[Fault]:
-        index_of = {id(culprit): at for at, culprit in enumerate(self.report.culprits)}
+        index_of = {id(culprit): at for at, culprit in enumerate(self.culprits)}
         found = []
-        for group in faults(self.report.culprits):
+        for group in faults(self.culprits):
             indices = [index_of[id(culprit)] for culprit in group]
             oracle, first = self.suspects[indices[0]]
             found.append(Fault(indices, group[0], oracle, first, nodes_of(self.suspects[at][1] for at in indices)))
         return found
-
-    def adding(self, facts: Facts) -> "Inquiry":
-        culprits = [replace(culprit, **facts.get(at, {})) for at, culprit in enumerate(self.report.culprits)]
-        return replace(self, report=replace(self.report, culprits=culprits))

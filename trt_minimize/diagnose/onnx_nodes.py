@@ -18,7 +18,7 @@ from trt_minimize.trial.context import Context, Failed
 def find_onnx_nodes(inquiry: Inquiry) -> Facts:
     """From the user's own export. Where that does not tell, the fault is exported alone, which gives only op types."""
     made, facts = inquiry.searches[0].oracle.context.case.onnx_nodes(), Facts()
-    for at, culprit in enumerate(inquiry.report.culprits):
+    for at, culprit in enumerate(inquiry.culprits):
         names = dict.fromkeys(node.name for node in culprit.nodes)
         facts[at] = {"onnx_nodes": [each for name in names for each in made.get(name, ())]}
     unknown = [each for each in inquiry.faults() if not (facts[each.indices[0]]["onnx_nodes"] or each.first.drift)]
@@ -43,7 +43,7 @@ def start_exclusions(inquiry: Inquiry, changes: Changes) -> Callable[[], list[st
         return list
     oracle = inquiry.searches[0].oracle
     names = frozenset(oracle.program.origins[name].name for name in changes.fp32_nodes)
-    answer = oracle.verdict.submit(_in_fp32_export, names, inquiry.model_path)
+    answer = oracle.verdict.submit(_in_fp32_export, names, inquiry.files.model)
     return lambda: patterns(answer.result()) if isinstance(answer.result(), list) else []
 
 
@@ -51,7 +51,7 @@ def _in_fp32_export(context: Context, names: frozenset[str], file: str | None) -
     saved = context.case.saved
     if saved.already_cast is not None:  # the user has no model in fp32
         return []
-    saved = replace(saved, cast=None) if saved.module else SavedModel(program=Path(file or ""))
+    saved = replace(saved, cast=None) if saved.has_module else SavedModel(program=Path(file or ""))
     with suppress(Failed), context.lowered_side():
         if isinstance(context.backend, Exporter):
             made = context.backend.onnx_nodes(replace(context.case, saved=saved).load_program())

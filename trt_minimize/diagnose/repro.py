@@ -30,13 +30,15 @@ from trt_minimize.executor.reply import failure, tally
 from trt_minimize.frontend.reads import files_read
 from trt_minimize.frontend.sources import backend_sources, code_files
 from trt_minimize.graph.program import Call
+from trt_minimize.judge.excuses import widened_rules
 from trt_minimize.outcome import Outcome, Status, signature
 from trt_minimize.report.files import new_folder, private_folder
-from trt_minimize.report.model import Report, Repro, worst_of
+from trt_minimize.report.model import Culprit, Repro, worst_of
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import PRELOADED
 from trt_minimize.trial.context import Context
+from trt_minimize.verdict.evidence import Setup
 
 _SEEDS, _MOST_ARGUMENTS = 3, 6
 _MOST_ALONE = 16  # tensors that are tried one by one when they cannot all be random
@@ -144,13 +146,13 @@ def _publish(repro: Repro, links: Sequence[Path], folder: Path) -> Repro:
     return replace(repro, folder=str(folder), private_folder=str(private_folder(folder)))
 
 
-def write_bug_reports(report: Report, written: Sequence[Written]) -> Facts:
-    """`report` has all that the other steps found."""
+def write_bug_reports(culprits: Sequence[Culprit], setup: Setup, written: Sequence[Written]) -> Facts:
+    """The `culprits` have all that the other steps found."""
     facts: Facts = {}
     for each in written:
-        folder, culprit = Path(each.repro.folder), worst_of([report.culprits[at] for at in each.fault.indices])
+        folder, culprit = Path(each.repro.folder), worst_of([culprits[at] for at in each.fault.indices])
         (folder / "REPORT.md").write_text(
-            bug_report(report, culprit, each.repro, each.said, each.ops, each.cures, each.command), encoding="utf-8"
+            bug_report(setup, culprit, each.repro, each.said, each.ops, each.cures, each.command), encoding="utf-8"
         )
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         facts |= each.fault.facts(repro=replace(each.repro, size_bytes=size))
@@ -263,9 +265,7 @@ def _ingredients(
     cut, settings = context.cut(nodes), context.settings
     rules = context.lowering.plan.rules(cut, settings, context.backend.traits.rounding)
     if not context.program.original:
-        read = context.judge.reader(cut, call)
-        rules = context.judge.allowing_for_sums(cut, read, context.judge.run(cut, read))
-        rules = context.judge.allowing_for_steps(cut, read, rules)
+        rules = widened_rules(context.recording.reference(cut, call, cut.graph.outputs), context.backend.traits.rules)
     return context.backend.snippet(settings.cuda_graphs, dynamic), [rules[name] for name in cut.graph.outputs]
 
 

@@ -21,7 +21,7 @@ from trt_minimize.diagnose.specimen import Specimen
 from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref, dtype_name
 from trt_minimize.graph.shapes import opt_shape
 from trt_minimize.judge.parts import labelling
-from trt_minimize.outcome import Gap, Status
+from trt_minimize.outcome import Gap, Status, worst
 from trt_minimize.report.files import PRIVATE, private_folder
 
 _TAKEN = ("self", "torch", "aten", "math", "operator", "float", "complex", "DEVICE")
@@ -111,7 +111,7 @@ def describe_ops(specimen: Specimen) -> str:
 def _comparison() -> str:
     """The source of the hunt's own comparison, from its first constant on."""
     source = inspect.getsource(compare)
-    return f"{inspect.getsource(Gap)}\n\n{source[source.index(chr(10) + '# ') + 1 :]}"
+    return f"{inspect.getsource(Gap)}\n\n{inspect.getsource(worst)}\n\n{source[source.index(chr(10) + '# ') + 1 :]}"
 
 
 def _draw(tensor: Tensor) -> str:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from trt_minimize.backends.base import Traits
 from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.ir import Graph, Node, call, execute, preferring, resolve
 from trt_minimize.graph.layout import flat_storage, storage_of
 from trt_minimize.graph.precision import Dtypes
 from trt_minimize.graph.program import Bounds, Call, boxed
-from trt_minimize.graph.record import exactly
 from trt_minimize.graph.shapes import resized
 from trt_minimize.torch_private import OpOverload, schema
 from trt_minimize.trial.context import Context

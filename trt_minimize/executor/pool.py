@@ -1,8 +1,6 @@
 """Where tasks run: in worker processes that may die, or in this one. All parallelism lives here. Imports no torch."""
 
 import os
-import shutil
-import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -23,6 +21,7 @@ from trt_minimize.executor.reply import OutOfMemory, Reply, run_task
 from trt_minimize.executor.slot import SetUp, Slot
 from trt_minimize.executor.task import Task, out_of_memory
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.scratch import Scratch
 
 T = TypeVar("T")
 
@@ -35,12 +34,13 @@ _ABANDONED = Outcome(Status.UNKNOWN, message="the hunt had ended")
 class Pool(ABC):
     """A task's future holds its value or, if the task never returned one, an `Outcome` that says why."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, inside: Path | None = None) -> None:
         self.size = size
         self.builds = self.submitted = 0
         self.cap = UNLIMITED  # the user's, for all the processes together
         self.notes: list[str] = []
-        self.folder = Path(tempfile.mkdtemp(prefix="trt-minimize-"))
+        self._scratch = Scratch(inside)
+        self.folder = self._scratch.path
 
     @abstractmethod
     def submit(
@@ -61,7 +61,7 @@ class Pool(ABC):
         """Drop every task that has not ended, but for the first `since` that were submitted."""
 
     def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._scratch.close()
 
     def __enter__(self) -> "Pool":
         return self
@@ -122,8 +122,8 @@ class _Interruptible(Future[T]):
 class InlinePool(Pool):
     """Runs tasks in this process. Nothing bounds their time, and a crash is this process's own."""
 
-    def __init__(self) -> None:
-        super().__init__(0)
+    def __init__(self, inside: Path | None = None) -> None:
+        super().__init__(0, inside)
 
     def submit(
         self, task: Callable[[], T], timeout: float, need: Memory = NOTHING, timed_from: threading.Event | None = None

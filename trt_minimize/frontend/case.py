@@ -1,13 +1,14 @@
 """What the user would really run: their program, their calls in order, and what PyTorch gives for each."""
 
 import pickle
+import random
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,13 +17,16 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from trt_minimize.errors import InvalidTrial, summarize
+from trt_minimize.frontend import modelopt
 from trt_minimize.frontend.binding import Arguments
-from trt_minimize.frontend.imports import import_module
+from trt_minimize.frontend.imports import find_function, import_module
 from trt_minimize.frontend.mixed import mixed_precision
-from trt_minimize.frontend.moving import export, moved_program
+from trt_minimize.frontend.moving import export, moved_module, moved_program
 from trt_minimize.frontend.pt2 import load_pt2
+from trt_minimize.frontend.results import Results, labelled, with_structure
 from trt_minimize.graph.layout import floats_as, identical
-from trt_minimize.graph.program import Bounds, Call, boxed
+from trt_minimize.graph.program import Bounds, Call
 from trt_minimize.graph.resizing import Axis, Point, inputs_at
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.report.model import OnnxNode
@@ -46,24 +50,33 @@ class SavedModel:
     already_cast: tuple[bool, ...] | None = None  # if the model is in that dtype as given: which inputs are too
     in_fp32: tuple[str, ...] = ()  # these two are for `mixed_precision`, which then takes the place of the cast
     fp32_outputs: tuple[str, ...] = ()
+    in_memory: nn.Module | None = None  # one that cannot be pickled, whose trials must run in this process
 
     def load_module(self) -> nn.Module:
         """As it was saved, with no cast."""
+        if self.in_memory:
+            device = next((x.device for x in self.in_memory.parameters()), torch.device("cpu"))
+            return moved_module(self.in_memory, device, share_parameters=False)
         assert self.module
         sys.path += (entry for entry in self.search_path if entry not in sys.path)
-        for spec in self.code:
-            import_module(spec)
-        module: nn.Module = torch.load(self.module, weights_only=False)
+        with _loading_our_copy():
+            for spec in self.code:
+                import_module(spec)
+            module: nn.Module = torch.load(self.module, weights_only=False)
         return module
+
+    @property
+    def has_module(self) -> bool:
+        return bool(self.module or self.in_memory)
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
     folder: Path
     device: torch.device
-    names: tuple[str, ...]  # of the leaves of a call's arguments
+    names: tuple[str, ...]  # of the leaves of a call's arguments; with none, they are numbered
     calls: tuple[Call, ...] = ()
-    labels: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # by `Call.values`: see `observe`
+    labels: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # by `Call.values`: see `Results`
     dynamic: Mapping[str, Mapping[int, Bounds]] = field(default_factory=dict)
     rounding: torch.dtype = torch.float32  # the lowest precision anywhere in the model
     saved: SavedModel = SavedModel()
@@ -71,6 +84,13 @@ class Case:
     part: bool = False  # one graph of a larger program, which may well give only zeros
     cpu_inputs: tuple[int, ...] = ()  # the arguments of such a graph that the user's build is given on the CPU
     specialized: bool = False  # each value of an integer argument gets a build of its own
+    task: str | Callable[..., Any] | None = None  # it is called with the model, in place of the model
+    is_structured: bool = False  # Python code puts a result together on both sides, so all of it is compared
+    is_stateful: bool = False  # a result depends on the calls before it
+    unquantized: bool = False  # the reference has its quantizers off
+    weight_bytes: int = 0
+    seconds: float = 0.0  # that PyTorch took for all the calls
+    variant: int = 0  # tells apart the cases that `Runner.with_case` makes of one
 
     @property
     def output_modules(self) -> list[str]:
@@ -86,8 +106,29 @@ class Case:
         return self.folder / f"arguments-{call.values}.pt"
 
     def save_arguments(self, call: Call, arguments: Arguments) -> None:
-        with self.arguments_file(call).open("wb") as file:
-            torch.save(arguments, file, pickle_module=cloudpickle)
+        _save(arguments, self.arguments_file(call))
+
+    def save_returned(self, call: Call, truth: Any, value: Any) -> None:
+        """Keep the sample's labels and what the task returned, for the metrics."""
+        if truth is not None or self.task:
+            _save((truth, on_cpu(value) if self.task else None), self.folder / f"returned-{call.values}.pt")
+
+    def returned(self, call: Call) -> tuple[Any, Any]:
+        path = self.folder / f"returned-{call.values}.pt"
+        return torch.load(path, weights_only=False) if path.exists() else (None, None)
+
+    def call(self, model: Callable[..., Any], arguments: Arguments, sample: str) -> tuple[Results, Any]:
+        """Call the model or its task. Gives its results, with the inputs that it wrote to, and what it returned."""
+        inputs = {name: x for name, x in self.named(arguments).items() if isinstance(x, Tensor)}
+        before = {name: tensor.clone() for name, tensor in inputs.items()}
+        if self.task:
+            with _seeded(sample, self.device):
+                task = find_function(self.task) if isinstance(self.task, str) else self.task
+                value = task(model, *arguments[0], **arguments[1])
+        else:
+            value = model(*arguments[0], **arguments[1])
+        written = {f"input {name}": x for name, x in inputs.items() if not identical(x, before[name])}
+        return (with_structure if self.is_structured else labelled)(value) | written, value
 
     def arguments(self, call: Call, cast: bool = False) -> Arguments:
         """A fresh copy, with the strides and the shared storage that the user gave."""
@@ -102,7 +143,8 @@ class Case:
         return cast_ones
 
     def named(self, arguments: Arguments) -> dict[str, Any]:
-        return dict(zip(self.names, pytree.tree_leaves(arguments), strict=True))
+        leaves = pytree.tree_leaves(arguments)
+        return dict(zip(self.names or map(str, range(len(leaves))), leaves, strict=True))
 
     def resized(self, point: Point, axes: Sequence[Axis], cast: bool = False) -> Arguments:
         """The first sample at other sizes."""
@@ -122,8 +164,8 @@ class Case:
         return {label: self.expected(call)[label] for label in self.labels[call.values]}
 
     def kept(self, build: str, index: int) -> TensorStore:
-        """What the build of that name gave in the call at `index`. One without `cpu_inputs` may run beside it."""
-        return TensorStore(self.folder / f"kept-{build}-{len(self.cpu_inputs)}-{index}", self.device)
+        """What the build of that name gave in the call at `index`."""
+        return TensorStore(self.folder / f"kept-{build}-{self.variant}-{index}", self.device)
 
     def keep_onnx_nodes(self, made: Mapping[str, list[OnnxNode]]) -> None:
         """Those of the first export, which is the user's own. They outlast a build that then fails."""
@@ -147,54 +189,62 @@ class Case:
 
     def load_module(self) -> nn.Module:
         saved = self.saved
-        if saved.module is None:
+        if not saved.has_module:
             return self.load_program().module(check_guards=False)
         module = saved.load_module()
         if saved.cast and saved.in_fp32:
             return mixed_precision(module, saved.cast, saved.in_fp32, saved.fp32_outputs)
         return module.to(saved.cast) if saved.cast and saved.already_cast is None else module
 
+    def load_reference(self) -> nn.Module:
+        """The model as PyTorch ran it for the expected results."""
+        saved = self.saved
+        module = replace(self, saved=replace(saved, cast=None)).load_module()
+        module = module if saved.already_cast is None else module.float()
+        return modelopt.switch_off(module) if self.unquantized else module
+
     def load_program(self) -> ExportedProgram:
         saved = self.saved
         if saved.program is None:
             module = self.load_module()
         else:
-            program = moved_program(load_pt2(saved.program, self.device), self.device, True, saved.any_strides)
+            with _loading_our_copy():
+                program = moved_program(load_pt2(saved.program, self.device), self.device, True, saved.any_strides)
             if not saved.ranged:
                 return program
             module = program.module(check_guards=False)
         return export(module, self.example(), (self.dynamic.get(name, {}) for name in self.names))
 
 
-def observe(model: Callable[..., Any], arguments: Arguments, names: Sequence[str]) -> dict[str, Tensor]:
-    """Call a model. Gives its outputs, and the inputs that it wrote to, labelled as "output 0" and "input x"."""
-    inputs = {n: x for n, x in zip(names, pytree.tree_leaves(arguments), strict=True) if isinstance(x, Tensor)}
-    before = {name: tensor.clone() for name, tensor in inputs.items()}
-    outputs = labelled(_opened(model(*arguments[0], **arguments[1]), {}))
-    return outputs | {f"input {name}": x for name, x in inputs.items() if not identical(x, before[name])}
+def on_cpu(value: Any) -> Any:
+    """With a copy of each tensor, since a view would be saved with all that it is a view of."""
+    return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
-def _opened(result: Any, seen: dict[int, Any]) -> list[Any]:
-    """Its leaves. In place of an array, or of an object such as a cache, come the tensors that it holds."""
-
-    def opened(leaf: Any) -> Any:
-        if isinstance(leaf, numpy.ndarray | numpy.generic) and leaf.dtype.kind in "biufc":
-            return torch.from_numpy(numpy.array(leaf))
-        if isinstance(leaf, Tensor | int | float | nn.Module | ModuleType | type | FunctionType) or id(leaf) in seen:
-            return leaf
-        seen[id(leaf)] = leaf
-        names = [each.name for each in fields(leaf)] if is_dataclass(leaf) else sorted(getattr(leaf, "__dict__", ()))
-        items = leaf.values() if isinstance(leaf, dict) else leaf if isinstance(leaf, list | tuple) else ()
-        inside = _opened([*items, *(getattr(leaf, name, None) for name in names)], seen)
-        return [each for each in pytree.tree_leaves(inside) if isinstance(each, Tensor)]
-
-    return list(map(opened, pytree.tree_leaves(result)))
+def _save(value: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        torch.save(value, file, pickle_module=cloudpickle)
 
 
-def labelled(result: Any) -> dict[str, Tensor]:
-    leaves = (x for x in map(boxed, pytree.tree_leaves(result)) if isinstance(x, Tensor))
-    return {f"output {at}": leaf for at, leaf in enumerate(leaves)}
+@contextmanager
+def _loading_our_copy() -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        raise InvalidTrial(f"trt-minimize cannot load its own copy of the model: {summarize(error)}") from error
 
 
-def outputs_among(labels: Any) -> list[str]:
-    return [label for label in labels if label.startswith("output")]
+@contextmanager
+def _seeded(sample: str, device: torch.device) -> Iterator[None]:
+    """A task that draws random numbers gets the same ones for a sample in each run."""
+    seed, before = zlib.crc32(sample.encode()), (random.getstate(), numpy.random.get_state())
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            for set_seed in (torch.manual_seed, random.seed, numpy.random.seed):
+                set_seed(seed)
+            yield
+    finally:
+        random.setstate(before[0])
+        numpy.random.set_state(before[1])

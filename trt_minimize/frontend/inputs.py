@@ -4,7 +4,7 @@ import pickle
 import re
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,11 @@ class Sample:
 
     name: str
     read: Callable[[], Any]
+    truth: Callable[[], Any] = lambda: None  # reads its labels
+    held_out: bool = False
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Sample":
+        return replace(self, read=lambda: change(self.read()))
 
     @classmethod
     def of(cls, name: str, inputs: Any) -> "Sample":
@@ -150,6 +155,8 @@ def _plain(inputs: Any, name: str) -> Any:
             raise InputError(f"{name} holds more than the limit of {MAX_ITEMS:,} items.")
         if isinstance(value, numpy.generic):
             return value.item()
+        if isinstance(value, numpy.ndarray) and value.dtype.kind == "U":
+            return value.tolist()
         if isinstance(value, numpy.ndarray | Tensor):
             if isinstance(value, Tensor) and (value.layout is not torch.strided or value.is_meta or value.is_nested):
                 raise InputError(f"{name} holds a sparse, nested or meta tensor. Only dense tensors can be inputs.")

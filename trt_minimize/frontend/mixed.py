@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ def mixed_precision(
     fp32_outputs: Collection[str] = (),
     parts: Sequence[str] = ("",),
     multiplying: Collection[str] = (),
+    fp32_results: bool = True,
 ) -> torch.nn.Module:
-    """Casts `parts` of an fp32 model in place, but for the modules `in_fp32`. The parts still take and give fp32.
+    """Casts `parts` of an fp32 model in place, but for the modules `in_fp32`. A part is a module or a method of one.
 
+    The parts still take fp32, and give it if `fp32_results`.
     The results of `fp32_outputs` stay wide until they reach narrow weights, or a module whose class is `multiplying`.
     """
 
@@ -36,19 +39,47 @@ def mixed_precision(
         if outputs:
             module.register_forward_hook(lambda _, args, result: cast(result, outputs))
 
-    kept = {name: copy.deepcopy(model.get_submodule(name)).float() for name in in_fp32}
+    def enter(*given: Any) -> Any:
+        running.append(True)
+        return cast(given, dtype)
+
+    def leave(result: Any) -> Any:
+        running.pop()
+        return result if running or not fp32_results else cast(result, torch.float32)
+
+    def call_method(method: Any, *args: Any, **kwargs: Any) -> Any:
+        result, (args, kwargs) = None, enter(args, kwargs)
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            result = leave(result)
+        return result
+
+    running: list[bool] = []  # one part may call another
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kept = {name: copy.deepcopy(modules[name]).float() for name in in_fp32}
     for name in parts:
-        model.get_submodule(name).to(dtype)
+        modules[name if name in modules else name.rpartition(".")[0]].to(dtype)
     for name, module in kept.items():
         model.set_submodule(name, module)
     for name, module in model.named_modules():
         weights = {weight.dtype for weight in module.parameters(recurse=False)}
-        if name in kept:
-            convert(module, torch.float32, None if name in fp32_outputs or name in parts else dtype)
+        if name in kept and name not in parts:
+            convert(module, torch.float32, None if name in fp32_outputs else dtype)
+        elif name in kept:
+            convert(module, torch.float32, None)
+            module.register_forward_hook(lambda _, args, result: cast(result, dtype) if running else result)
         elif any(name.startswith(f"{each}.") for each in kept):
             continue
+        elif name in parts and len(parts) == 1:
+            convert(module, dtype, torch.float32 if fp32_results else None)
         elif name in parts:
-            convert(module, dtype, torch.float32)
+            module.register_forward_pre_hook(lambda _, *given: enter(*given), with_kwargs=True)
+            module.register_forward_hook(lambda _, args, result: leave(result), always_call=True)
         elif fp32_outputs and (dtype in weights or type(module).__name__ in multiplying):
             convert(module, dtype, None)
+    for owner, _, name in (part.rpartition(".") for part in parts if part not in modules):
+        if not any(f"{owner}.".startswith(f"{each}.") for each in kept):
+            module = model.get_submodule(owner)
+            setattr(module, name, functools.partial(call_method, getattr(module, name)))
     return model

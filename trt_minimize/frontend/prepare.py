@@ -16,14 +16,15 @@ from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.frontend import modelopt, saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
-from trt_minimize.frontend.case import Case, SavedModel, outputs_among
+from trt_minimize.frontend.case import Case, SavedModel
 from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.moving import export, moved_module, moved_program
 from trt_minimize.frontend.reference import CannotRun, run_reference
+from trt_minimize.frontend.results import STRUCTURE, outputs_among
 from trt_minimize.frontend.saving import save_for_workers
-from trt_minimize.frontend.subject import NotExportable, Subject
-from trt_minimize.frontend.widening import HALVES, following_casts
+from trt_minimize.frontend.subject import Subject
+from trt_minimize.frontend.widening import HALVES, following_casts, weight_bytes
 from trt_minimize.graph.capture import DTYPES, Capture, capture
 from trt_minimize.graph.functional import calls_of, writes_anything
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
@@ -60,6 +61,7 @@ class Prepared:
     functionalization_error: str = ""
     axes: tuple[Axis, ...] = ()
     resized: Mapping[str, Point] = field(default_factory=dict)  # the samples that were made from `settings.sizes`
+    right_sizes: tuple[Point, ...] = ()  # at which a sweep has found the build right
 
 
 def lowered_precision(subject: Subject, settings: Settings) -> Settings:
@@ -93,9 +95,10 @@ def prepare(
         moving = {name: value for name, value in inputs.items() if name not in own.on_cpu}
         return binder.arguments(inputs | copied(moving, lambda tensor: tensor.to(device)))
 
-    samples = [Sample(sample.name, partial(place, sample)) for sample in subject.samples]
+    samples = [replace(sample, read=partial(place, sample)) for sample in subject.samples]
     dtypes = (leaf.dtype for leaf in pytree.tree_leaves(own.examples) if isinstance(leaf, Tensor))
     case = Case(folder, device, binder.names, rounding=lowest(*dtypes), part=bool(settings.route))
+    case = replace(case, unquantized=quantization == "loss", weight_bytes=weight_bytes(subject.exported))
     if device.type == "cuda" and isinstance(subject.module, fx.GraphModule):
         case = replace(case, cpu_inputs=tuple(subject.module.meta.get(saved_graph.ON_CPU, ())))
     with suppress(NotImplementedError, TypeError):
@@ -112,7 +115,7 @@ def prepare(
     def invent(case: Case) -> dict[str, Arguments]:
         return {name: case.resized(at, symbols.axes()) for name, at in _named(settings, symbols, case).items()}
 
-    run = partial(run_reference, case, samples=samples, stateful=stateful, repeat=repeat, invent=invent)
+    run = partial(run_reference, replace(case, is_stateful=stateful), samples=samples, repeat=repeat, invent=invent)
     case, saved, notes = _with_reference(ways, run)
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
     saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
@@ -120,10 +123,8 @@ def prepare(
     case = replace(case, dynamic=dynamic, saved=save_for_workers(subject, saved, form, settings, folder, notes, narrow))
     if settings.precision and not case.saved.cast:
         notes.append("The model's graph was cast node by node. Casting the module itself may give another result.")
-    if quantization == "loss" and not settings.metrics:
-        settings = replace(settings, metrics=(implied := _default_metrics(case)))
-        said = " and ".join(f"{name}={limit}" for name, limit in implied.items())
-        notes.append(f"No --metric says how much loss is too much, so {said} was used.")
+    if quantization == "loss":
+        settings = with_default_metrics(settings, case, notes)
     settings = replace(settings, imports=tuple(dict.fromkeys((*settings.imports, *_op_modules(own, subject)))))
     on_case(case, settings)
     model, refusal = functionalized()
@@ -177,25 +178,6 @@ def _named(settings: Settings, symbols: Symbols, case: Case) -> dict[str, Point]
     return {", ".join(f"{name} {show(shape)}" for name, shape in its.items()): at for at, its in shapes.items()}
 
 
-def prepare_unexported(refusal: NotExportable, settings: Settings, repeat: bool, folder: Path) -> Prepared:
-    """A model or a graph that torch.export refuses. It has a verdict, and cannot be searched."""
-    device, module = torch.device(settings.device or "cpu"), refusal.module
-    leaves = pytree.tree_leaves(refusal.samples[0].read())
-    dtypes = (x.dtype for x in (*leaves, *module.parameters()) if isinstance(x, Tensor))
-    case = Case(folder, device, tuple(map(str, range(len(leaves)))), rounding=lowest(torch.float32, *dtypes), part=True)
-    case, notes = run_reference(case, partial(moved_module, module, device, True), refusal.samples, False, repeat)
-    saved_graph.save(module, path := folder / "module.pt")
-    cast = DTYPES.get(settings.precision or "")
-    case = replace(
-        case, saved=SavedModel(module=path, code=tuple(refusal.code), search_path=tuple(sys.path), cast=cast)
-    )
-
-    def original() -> Program:
-        raise RuntimeError("torch.export refuses it.")
-
-    return Prepared(case, None, str(refusal).partition("\n")[0], original, True, False, False, settings, notes)
-
-
 def _quantization(model: Capture, subject: Subject, settings: Settings) -> Quantization | None:
     """Which question a hunt of a quantized model answers."""
     ops = [node.op for node in model.graph.nodes if node.is_quantization]
@@ -217,10 +199,15 @@ def _quantization(model: Capture, subject: Subject, settings: Settings) -> Quant
     return "loss"
 
 
-def _default_metrics(case: Case) -> dict[str, float]:
+def with_default_metrics(settings: Settings, case: Case, notes: list[str]) -> Settings:
     """For the loss from quantization: one for the outputs that are floats, and one for those that are labels."""
-    outputs = case.reference(case.calls[0]).values()
-    return {"cosine" if each.is_floating_point() else "top1": _QUANTIZED_AGREEMENT for each in outputs}
+    if settings.metrics:
+        return settings
+    outputs = (each for label, each in case.reference(case.calls[0]).items() if label != STRUCTURE)
+    implied = {"cosine" if each.is_floating_point() else "top1": _QUANTIZED_AGREEMENT for each in outputs}
+    said = " and ".join(f"{name}={limit}" for name, limit in implied.items())
+    notes.append(f"No --metric says how much loss is too much, so {said} was used.")
+    return replace(settings, metrics=implied)
 
 
 def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, str]:
@@ -283,7 +270,7 @@ def _with_reference(
 
 
 def labelled_outputs(program: Program) -> dict[str, str]:
-    """Which of the functional graph's outputs each label of `observe` stands for. A literal has none."""
+    """Which of the functional graph's outputs each label of `Results` stands for. A literal has none."""
     results = [leaf for leaf in program.results if isinstance(leaf, Ref | int | float)]
     labels = {f"output {at}": leaf.name for at, leaf in enumerate(results) if isinstance(leaf, Ref)}
     return labels | {f"input {name}": output for name, output in program.mutations.items()}
@@ -291,14 +278,15 @@ def labelled_outputs(program: Program) -> dict[str, str]:
 
 def _difference(program: Program, case: Case) -> str:
     """How our own graph, run by our own interpreter, departs from the user's model."""
-    names = labelled_outputs(program)
+    names, allocates = labelled_outputs(program), any(node.is_uninitialised for node in program.graph.nodes)
 
     def agrees(call: Call, label: str) -> bool:
         if label not in names or label not in case.labels[call.values]:
             return label in outputs_among(case.labels[call.values])
-        if names[label] in program.nodes and program.nodes[names[label]].is_uninitialised:
-            return True
-        return compare(case.expected(call)[label], program.reader(call)(names[label]), Rule(case.rounding)).ok
+        expected, ours = case.expected(call)[label], program.reader(call)(names[label])
+        if allocates and expected.shape == ours.shape:  # we have zeros wherever nothing was written
+            expected = expected.masked_fill(ours == 0, 0)
+        return compare(expected, ours, Rule(case.rounding)).ok
 
     for call in {call.values: call for call in case.calls}.values():
         for label in dict.fromkeys([*case.labels[call.values], *outputs_among(names)]):

@@ -12,6 +12,7 @@ from trt_minimize.errors import InputError, no_room, summarize
 from trt_minimize.frontend import saved_graph
 from trt_minimize.frontend.binding import Binder
 from trt_minimize.frontend.case import SavedModel
+from trt_minimize.frontend.pt2 import load_pt2
 from trt_minimize.frontend.subject import Subject
 from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.functional import tagged
@@ -47,6 +48,8 @@ def save_for_workers(
         if subject.path is None:
             with tagged(exported.graph), (folder / "program.pt2").open("wb") as file:
                 torch.export.save(with_weights(exported, {**exported.state_dict, **exported.constants}), file)
+            if saved.module:  # torch saves some programs that it cannot load, and the module can then stand in
+                load_pt2(folder / "program.pt2", torch.device("cpu"))
         return replace(saved, module=None, program=subject.path or folder / "program.pt2")
 
     if form is None or (cast and settings.route == "compile" and not given):  # dynamo has written dtypes into its graph

@@ -24,8 +24,8 @@ from trt_minimize.settings import Profile
 from trt_minimize.torch_private import is_traced, pytree
 
 
-class Untraceable(InputError):
-    """The inputs fit, so no other reading of them can help."""
+class NotExportable(InputError):
+    """The model runs in PyTorch, and torch.export refuses it. The inputs fit, so no other reading of them can help."""
 
     reading = 0  # which of `readings` they fit by
 
@@ -48,7 +48,7 @@ def trace(
             call = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(home or tensor.device, copy=True), call)
             static = _export(module, call, first.name)
             break
-        except Untraceable as refusal:
+        except NotExportable as refusal:
             refusal.reading = at
             raise
         except InputError as error:
@@ -62,7 +62,11 @@ def trace(
     examples = {name: x for name, x in binder.bind_call(call, first.name).items() if isinstance(x, Tensor)}
     seen = {name: {tuple(example.shape)} for name, example in examples.items()}
     for sample in samples[1:]:
-        for name, tensor in binder.bind(sample.read(), sample.name).items():
+        try:
+            bound = binder.bind(sample.read(), sample.name)
+        except InputError as error:
+            raise _does_not_fit(module, sample, at, home, error) from None
+        for name, tensor in bound.items():
             seen[name].add(tuple(tensor.shape))
     for name, corners in profile.items():
         if name not in seen:
@@ -80,7 +84,37 @@ def trace(
         dynamic[example] = {dim: Dim.AUTO for dim, size in enumerate(sizes) if len(set(size)) > 1}
         return example
 
-    return _export(module, pytree.tree_map_only(Tensor, largest, call), first.name, dynamic)
+    try:
+        program = _export(module, pytree.tree_map_only(Tensor, largest, call), first.name, dynamic)
+        for name, example in zip(binder.names, Binder(program).examples, strict=True):
+            if name not in profile and not all(_fits(shape, example) for shape in seen.get(name, ())):
+                raise NotExportable(f"the samples differ in a size of {name} that an export of the model fixes.")
+    except NotExportable as refusal:
+        refusal.reading = at
+        raise
+    return program
+
+
+def _fits(shape: Sequence[int], example: Tensor) -> bool:
+    sizes = zip(shape, example.shape, strict=False)
+    return len(shape) == example.dim() and all(given == own for given, own in sizes if isinstance(own, int))
+
+
+def _does_not_fit(
+    module: nn.Module, sample: Sample, reading: int, home: torch.device | None, error: InputError
+) -> InputError:
+    """A sample that the export of the first one cannot take is wrong only if the model itself refuses it too."""
+    try:
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda x: x.to(home or x.device, copy=True), readings(sample.read())[reading]
+        )
+        with torch.no_grad(), _evaluating(own := copy.deepcopy(module)):
+            own(*args, **kwargs)
+    except Exception:
+        return error
+    refusal = NotExportable(f"no one export takes every sample. {' '.join(str(error).split())}")
+    refusal.reading = reading
+    return refusal
 
 
 def _as_dynamo_traced(module: fx.GraphModule, sample: Sample, home: torch.device | None) -> ExportedProgram:
@@ -140,7 +174,7 @@ def _explain(module: nn.Module, call: Arguments, sample: str, error: Exception) 
             f"{sample}: PyTorch itself cannot run the model on these inputs: {summarize(eager_error)}\n"
             f"given {given}{failing_line(eager_error)}"
         )
-    return Untraceable(f"the model cannot be exported: {summarize(error, 300)}{failing_line(error)}")
+    return NotExportable(f"the model cannot be exported: {summarize(error, 300)}{failing_line(error)}")
 
 
 def failing_line(error: Exception) -> str:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.graph.capture import Capture
 from trt_minimize.graph.ir import leaves
-from trt_minimize.graph.layout import copied
+from trt_minimize.graph.layout import copied, storage_of
 from trt_minimize.torch_private import pytree, with_weights
 
 HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -30,12 +30,17 @@ def weights_of(model: nn.Module | ExportedProgram) -> list[Any]:
     return list(model.parameters()) or [*model.buffers()]
 
 
+def weight_bytes(model: nn.Module | ExportedProgram) -> int:
+    """Weights that share their memory count once."""
+    return sum({storage_of(each): each.nbytes for each in weights_of(model) if each.layout is torch.strided}.values())
+
+
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def widened_sample(sample: Sample) -> Sample:
-    return Sample(sample.name, lambda: copied(sample.read(), widened))
+    return sample.mapped(lambda inputs: copied(inputs, widened))
 
 
 def widen_literals(model: nn.Module) -> frozenset[str]:

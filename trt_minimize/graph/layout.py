@@ -4,10 +4,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from trt_minimize.torch_private import pytree
+from trt_minimize.torch_private import is_wrapper, pytree, version
 
 T = TypeVar("T")
 
@@ -47,3 +47,26 @@ def identical(first: Any, second: Any) -> bool:
     if (first.dtype, first.device, first.shape) != (second.dtype, second.device, second.shape):
         return False
     return torch.equal(first, second) or bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+def is_dense(value: Any) -> bool:
+    is_strided = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_strided and not (value.is_nested or is_wrapper(value))
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and is_dense(value)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else version(tensor)
+
+
+def gpus_in_use() -> list[int]:
+    """Those whose random numbers a graph may draw. It does not start CUDA."""
+    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+
+
+def example_of(node: fx.Node) -> Any:
+    """The value that tracing gave a node, under dynamo or under export."""
+    return node.meta.get("example_value", node.meta.get("val"))

@@ -64,14 +64,23 @@ class Dtypes:
         ]
 
     def rules(self, cut: Cut, settings: Settings, floor: torch.dtype | None) -> dict[str, Rule]:
-        """What each output is allowed, by what it has been through in the cut. The backend lowers floats to `floor`."""
+        """What each output is allowed, by what it has been through in the cut. The backend lowers floats to `floor`.
+
+        Where the reference itself computes some values in half precision, the judge measures what that costs.
+        """
         graph = cut.graph
-        rounding = {name: lowest(floor, self.dtype(cut.source(name))) for name in (*graph.inputs, *graph.constants)}
-        for node in graph.nodes:
-            upstream = (rounding[name] for name in node.operands)
-            rounding[node.name] = lowest(floor, self.dtype(cut.source(node.name)), *upstream)
         own = (node.name for node in graph.nodes if node.name in self._program.nodes)
         one_node = not cut.whole and len(self._program.listed(own)) == 1
+
+        def passed_on(name: str) -> torch.dtype:
+            dtype = lowest(self.dtype(source := cut.source(name)))
+            is_measured = dtype.itemsize < 4 and dtype is self._recorded.get(source) and not one_node
+            return lowest(floor, torch.float32 if is_measured else dtype)
+
+        rounding = {name: passed_on(name) for name in (*graph.inputs, *graph.constants)}
+        for node in graph.nodes:
+            rounding[node.name] = lowest(passed_on(node.name), *(rounding[name] for name in node.operands))
+        rounding |= {name: lowest(rounding[name], self.dtype(cut.source(name))) for name in graph.outputs}
         grids = {} if cut.whole else {name: self._round_trip(name, rounding) for name in graph.outputs}
         mixed = set(rounding) if cut.whole else set()  # the values that are more than elementwise in the cut's inputs
         for node in graph.nodes:

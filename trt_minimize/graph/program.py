@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_minimize.graph import ir
 from trt_minimize.graph.capture import ASSERTS, Origin
-from trt_minimize.graph.ir import GETITEM, LAYOUT, RESHAPE, Graph, Node, ancestry, refs
+from trt_minimize.graph.exact import exactly
+from trt_minimize.graph.ir import (
+    GETITEM,
+    LAYOUT,
+    RESHAPE,
+    Graph,
+    Node,
+    ancestry,
+    execute,
+    quantization_is_simulated,
+    refs,
+)
 from trt_minimize.store.log import digest
 from trt_minimize.store.tensors import TensorStore
 
@@ -29,6 +41,7 @@ class Call:
     values: int  # calls with the same number compute the same values, which are stored once
     fresh: bool = False  # the model's state starts anew here
     varied: bool = False  # the sample's values are changed, to show a build that ignores its inputs
+    held_out: bool = False  # no plan of precisions may be tuned to it
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,9 @@ class Program:
     device: torch.device
     precision: torch.dtype | None
     follows: frozenset[str] = frozenset()  # the user's nodes that give the model's own dtype, whatever it is
+    unquantized: bool = False  # its values were recorded with every quantizer off
+    cut_calls: frozenset[int] | None = None  # the indices of the calls on which cuts are tried, if not all
+    spared: frozenset[int] = frozenset()  # those of the calls in which a search counts only a gross error
     original: bool = False  # the user's own graph, with its in-place writes, and not the functional form
     bases: Mapping[str, str] = field(default_factory=dict)  # a value in written memory -> the first value in it
     writes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # a node -> the bases that it overwrites
@@ -222,15 +238,34 @@ class Program:
         return self.store("weights")[self.weights[name]]
 
     def reader(self, call: Call) -> Reader:
-        """Reads the values that were recorded in a call, a fresh copy each time."""
+        """Reads the values of a call, a fresh copy each time. One that was not stored is computed again."""
 
         def read(name: str) -> Tensor:
-            store, key = self.locate(name, call)
-            return store[key]
+            store, key = self._locate(name, call)
+            if key in store or name not in self.nodes:
+                return store[key]
+            with exactly():
+                return next(value for each, value in self._computed(call) if each == name)
 
         return read
 
-    def locate(self, name: str, call: Call) -> tuple[TensorStore, str]:
+    def store_values(self, call: Call) -> None:
+        """Store all the values of a call, for the many trials that will read them."""
+        with exactly():
+            for name, value in self._computed(call):
+                store, key = self._locate(name, call)
+                if key not in store:
+                    store[key] = value
+
+    def _computed(self, call: Call) -> Iterator[tuple[str, Tensor]]:
+        def run_node(node: Node, read: Callable[[str], Any]) -> Any:
+            is_off = self.unquantized and quantization_is_simulated(node.op)
+            return read(node.operands[0]) if is_off else ir.call(node, read)
+
+        values = execute(self.graph.nodes, self.unboxed(self.reader(call)), run_node)
+        return ((name, boxed(value)) for name, value in values if name in self.values)
+
+    def _locate(self, name: str, call: Call) -> tuple[TensorStore, str]:
         if name not in self.constants:
             return self.store(f"values-{call.values}"), name
         return (self.store("weights"), self.weights[name]) if name in self.weights else (self.store("constants"), name)

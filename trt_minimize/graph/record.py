@@ -1,8 +1,6 @@
 """Run the functional graph in PyTorch, one call at a time, and keep every value for the trials to start from."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.graph.capture import DTYPES, Capture
+from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.ir import GETITEM, RESHAPE, Node, call, execute, leaves, quantization_is_simulated
 from trt_minimize.graph.layout import storage_of
 from trt_minimize.graph.program import Call, Program, Reader, Value, boxed, constant_values
@@ -22,22 +21,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 
 Inputs = Mapping[str, Any]
-_FLAGS = threading.RLock()  # TF32 is switched for the whole process
-
-
-@contextmanager
-def exactly() -> Iterator[None]:
-    """Run PyTorch without autograd and without TF32, which cuDNN uses by default."""
-    controls: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    with _FLAGS, torch.no_grad():
-        before = [control.fp32_precision for control in controls]
-        try:
-            for control in controls:
-                control.fp32_precision = "ieee"
-            yield
-        finally:
-            for control, precision in zip(controls, before, strict=True):
-                control.fp32_precision = precision
+STORED_CALLS = 16  # of later calls, only the inputs and the outputs are stored
 
 
 def store_weights(model: Capture, folder: Path, device: torch.device) -> Capture:
@@ -102,6 +86,7 @@ def assemble(
         folder=folder,
         device=torch.device(settings.device or "cpu"),
         precision=DTYPES.get(settings.precision or ""),
+        unquantized=settings.reference == "float",
     )
 
 
@@ -113,6 +98,7 @@ class _Recorder:
         self._model, self._weights, self._folder = model, weights, folder
         self._device = torch.device(settings.device or "cpu")
         self._constants = constant_values(model.graph)
+        self._ends = {*model.graph.inputs, *model.graph.outputs}
         self._checked: RangeCheck | None = None
         self._in_float = settings.reference == "float"
 
@@ -148,7 +134,8 @@ class _Recorder:
         self.values.setdefault(name, Value.of(value))
         if self._checked and tensor is value:
             self._checked.see_value(name, tensor)
-        if self._folder and name not in self._model.graph.constants:
+        is_wanted = each.values < STORED_CALLS or name in self._ends
+        if self._folder and is_wanted and name not in self._model.graph.constants:
             place = "constants" if name in self._constants else f"values-{each.values}"
             TensorStore(self._folder / place, self._device)[name] = tensor
 

@@ -46,13 +46,24 @@ def inputs_at(point: Point, axes: Sequence[Axis], inputs: Mapping[str, Any]) -> 
 
 
 def _along(tensor: Tensor, dim: int, size: int) -> Tensor:
-    """Values are repeated or cropped. But positions go on counting, and no row of a mask is cropped to nothing."""
+    """Values are repeated or cropped. But positions go on counting, and no row of a mask is cropped to nothing.
+
+    Repeats of floats are made smaller at random, or they would make exact ties.
+    """
     length, index = tensor.shape[dim], torch.arange(size, device=tensor.device)
     head = tensor.index_select(dim, index % length)
     if size > length > 1 and not tensor.is_floating_point() and (tensor.long().diff(dim=dim) == 1).all():
         turns = (index - index % length).view(-1, *[1] * (tensor.dim() - 1 - dim))
         return (head + turns).to(tensor.dtype)
+    if size > length and tensor.is_floating_point() and not _is_mask(tensor):
+        repeats, seeded = head.narrow(dim, length, size - length), torch.Generator().manual_seed(dim)
+        repeats.copy_(repeats.double() * (1 - torch.rand(repeats.shape, generator=seeded) / 2).to(head.device))
     if size < length and (tensor.any(dim) & ~head.any(dim)).any():
         order = (tensor == 0).byte().argsort(dim=dim, stable=True)
         return tensor.gather(dim, order).narrow(dim, 0, size).contiguous()
     return head
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    """Whether it holds only whole numbers and infinities, as masks, counts and positions do."""
+    return bool((tensor.double() == tensor.double().round()).all())

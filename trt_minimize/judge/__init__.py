@@ -1,1 +1,1 @@
-"""Deciding whether lowered values are right: the tolerance rule, and its named exceptions."""
+"""The one comparison of a lowered result with its reference: the strict rule, and the excuses for a miss."""

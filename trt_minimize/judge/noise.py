@@ -55,8 +55,8 @@ def concentration(expected: Tensor, noisy: Tensor) -> float:
     return furthest(chunks, size.rms) * size.rms / error.rms if 0 < error.rms < math.inf and size.rms else 0.0
 
 
-def as_tf32(tensor: Tensor) -> Tensor:
+def as_tf32(tensor: Any) -> Any:
     """Rounded to the 10 bits of mantissa that tensor cores multiply."""
-    if tensor.dtype is not torch.float32:
+    if not isinstance(tensor, Tensor) or tensor.dtype is not torch.float32:
         return tensor
     return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)

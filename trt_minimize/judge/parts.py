@@ -1,7 +1,8 @@
-"""A concatenation may join values of unlike scales, such as boxes and scores. Each part is judged on its own."""
+"""One result may hold values of unlike scales, such as boxes and scores. This finds its parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,27 @@ _MOVES = frozenset(
     {"view", "reshape", "flatten", "permute", "transpose", "t", "squeeze", "unsqueeze", "contiguous", "clone"}
 )
 _MOST_PARTS = 64
+_STEP, _MOST_SCALES = 4.0, 4  # the factor between two scales, and how many below the largest are looked at
+
+Part = Callable[[Tensor], Tensor]  # takes its elements out of a tensor of the result's shape
+
+
+def by_label(labels: Tensor) -> Iterator[Part]:
+    for number in labels.unique():
+        yield partial(Tensor.masked_select, mask=labels == number)
+
+
+def by_scale(expected: Tensor) -> Iterator[Part]:
+    """Along each dimension, the groups of slices that a wide gap sets apart from larger ones."""
+    values = expected if expected.itemsize > 1 else expected.float()
+    for dim in (dim for dim, size in enumerate(values.shape) if size > 1):
+        slices = values.unsqueeze(-1)
+        others = [each for each in range(slices.dim()) if each != dim]
+        norms = torch.linalg.vector_norm(slices, dim=others, dtype=torch.promote_types(values.dtype, torch.float32))
+        ordered, order = norms.nan_to_num(0, 0, 0).sort()
+        starts = (ordered[1:] > _STEP * ordered[:-1]).nonzero().flatten() + 1
+        for group in order.tensor_split(starts.tolist())[:-1][-_MOST_SCALES:]:
+            yield partial(Tensor.index_select, dim=dim, index=group)
 
 
 def labelling(graph: Graph, name: str, is_tensor: Callable[[str], bool]) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.ir import Node, Ref, call, leaves, map_leaves
-from trt_minimize.graph.program import Program
 
 _ROUNDING = 2.1e-4  # the RMS relative error of rounding to fp16 once
 _LAST_ROUNDINGS = 2  # steps that stand for rounding the finished score, which is larger than any running sum
@@ -19,16 +18,16 @@ _PRODUCTS_PER_STEP = 16  # a tensor core adds this many exactly, and then rounds
 
 
 class HalfSums:
-    """Runs nodes as `ir.call` does, but gives each of `contractions` the noise of its roundings."""
+    """Runs nodes as `ir.call` does, but gives each contraction that is lowered to fp16 the noise of its roundings."""
 
-    def __init__(self, program: Program, contractions: Iterable[Node]) -> None:
-        self.steps = {node.name: _summing_steps(program, node) for node in contractions}
+    def __init__(self, lowered_dtype: Callable[[str, Tensor], torch.dtype]) -> None:
+        self._lowered_dtype = lowered_dtype
         self.unamplified = 0.0  # what the errors so far add up to, if no later node magnifies them
 
     def __call__(self, node: Node, read: Callable[[str], Any]) -> Any:
-        if node.name not in self.steps:
-            return call(node, read)
         exact = call(node, read)
+        if not node.is_contraction or self._lowered_dtype(node.name, exact) is not torch.float16:
+            return exact
         value = self._noisy(node, read, exact)
         self.unamplified = math.hypot(self.unamplified, compare(exact, value, Rule()).relative_l2 or 0.0)
         return value
@@ -47,7 +46,7 @@ class HalfSums:
                 noisy, *map_leaves(node.args, partial(_value, read)), **map_leaves(node.kwargs, partial(_value, read))
             )
         squares = call(node, lambda name: x.float().square() if isinstance(x := read(name), Tensor) else x)
-        return noisy(exact, squares.abs(), self.steps[node.name])
+        return noisy(exact, squares.abs(), _summing_steps(node, read))
 
 
 def _value(read: Callable[[str], Any], leaf: Any) -> Any:
@@ -78,11 +77,10 @@ def _attention(
     return noisy(weights @ value, weights.square() @ value.square(), _steps(key.shape[-2])).to(dtype)
 
 
-def _summing_steps(program: Program, contraction: Node) -> int:
-    """Sizes are those of the first sample."""
+def _summing_steps(contraction: Node, read: Callable[[str], Any]) -> int:
     args = contraction.args
     operands = (leaf.name for leaf in leaves((args, contraction.kwargs)) if isinstance(leaf, Ref))
-    shapes = [program.values[name].shape for name in operands]
+    shapes = [x.shape for x in map(read, operands) if isinstance(x, Tensor)]
     match name := contraction.kind:
         case "linear" | "matmul" | "mm" | "bmm":
             return _steps(shapes[0][-1])
@@ -90,8 +88,6 @@ def _summing_steps(program: Program, contraction: Node) -> int:
             return _steps(shapes[1][-1])
         case "einsum":
             return _steps(_einsum_products(args[0], shapes))
-        case "scaled_dot_product_attention":  # over a key's elements, then over the keys
-            return sum(map(_steps, shapes[1][-2:]))
         case _:  # a convolution sums over the channels once for each place in its kernel
             transposed = "transpose" in name or (name == "convolution" and args[6])
             return _steps(shapes[1][0 if transposed else 1]) * math.prod(shapes[1][2:])

@@ -7,7 +7,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from trt_minimize.observe import overrides
-from trt_minimize.observe.journal import Build, Record
+from trt_minimize.observe.journal import BuildRequest, Record
 from trt_minimize.observe.lives import Lives
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.program import ProgramWatch, label_of
@@ -19,14 +19,17 @@ def start(
 ) -> ProgramWatch:
     journal = patches.journal
     backend, options = overrides.chosen(journal, backend, options)
-    return ProgramWatch.of(journal, Record(Build(label_of(program), "export", backend, options, device)), program)
+    return ProgramWatch.of(
+        journal, Record(BuildRequest(label_of(program), "export", backend, options, device)), program
+    )
 
 
 def build(patches: Patches, watch: ProgramWatch, make: Callable[[], Any]) -> Any:
     """What `make` gives, or None if it fails. The program is in the journal meanwhile, in case the process dies."""
     journal, record = patches.journal, watch.record
     record.running = True
-    journal.write(record)
+    with journal.guarding(record.build.label):
+        journal.write(record)
     try:
         with patches.building(record) as facts:
             built = make()
@@ -35,7 +38,8 @@ def build(patches: Patches, watch: ProgramWatch, make: Callable[[], Any]) -> Any
         return None
     watch.floor, record.step = facts.rounding or watch.floor, record.step or facts.step
     record.running = False
-    journal.write(record)
+    with journal.guarding(record.build.label):
+        journal.write(record)
     return built
 
 

@@ -4,23 +4,23 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from trt_minimize import torch_private
 from trt_minimize.backends import describe_compiler
-from trt_minimize.compare import worst
-from trt_minimize.frontend.case import labelled
+from trt_minimize.compare import lowest
 from trt_minimize.observe import keeping, overrides
 from trt_minimize.observe.dynamo_graph import GraphWatch, WeightFiles
 from trt_minimize.observe.frames import step_here, this_thread, unobserved
-from trt_minimize.observe.journal import Build, Miss
-from trt_minimize.observe.keeping import Call
+from trt_minimize.observe.function import FunctionCall
+from trt_minimize.observe.journal import BuildRequest, Miss
+from trt_minimize.observe.keeping import LiveCall
 from trt_minimize.observe.patching import Patches
+from trt_minimize.observe.rewritten import Fingerprints
 from trt_minimize.observe.uncompiled import Uncompiled
 from trt_minimize.observe.values import pickled
 from trt_minimize.observe.watch import build_failed
@@ -30,6 +30,7 @@ from trt_minimize.torch_private import Traced
 _STALE = (
     "It runs a graph that was traced in an earlier call, and the code has since changed in a way that no guard saw."
 )
+_REWRITTEN = "The backend changed the model's own weights when it built this graph."
 _MISTRACED = "The graph that torch.compile traced is not what the code computes."
 
 
@@ -39,7 +40,7 @@ class _Entered:
 
     label: str
     number: int
-    ran: list[tuple[Traced, GraphWatch, Call | None]] = field(default_factory=list)  # each call, if it matched
+    ran: list[tuple[GraphWatch, LiveCall | None]] = field(default_factory=list)  # each call, if it matched
     traced: bool = False
 
 
@@ -72,6 +73,10 @@ class _Observer:
                 return written(*args, **kwargs)
             if this_thread.unobserved or _thread.entered or not self._patches.active:
                 return compiled(*args, **kwargs)
+            call = None
+            with self._journal.guarding(label):
+                if self._journal.judges_functions:
+                    call = FunctionCall.rehearsed(written, compiled, args, kwargs)
             entered = _thread.entered = _Entered(label, next(numbers))
             try:
                 results = compiled(*args, **kwargs)
@@ -81,20 +86,23 @@ class _Observer:
                 if entered.number == 1:
                     self._uncompiled.see_model(owner)
                     self._patches.at_end.append(lambda: self._uncompiled.report(self._journal))
-                self._compare(entered, written, owner, (args, kwargs), results)
+                self._judge_whole(entered, call, results)
             return results
 
         return observed
 
     def graph(self, traced: Traced, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         """Have the backend build a graph. If it cannot, PyTorch runs the graph."""
-        entered, journal = _thread.entered, self._journal
-        if entered is None or this_thread.unobserved or not self._patches.active:
+        journal = self._journal
+        if this_thread.unobserved or not self._patches.active or (traced.is_torchs_own and not _thread.entered):
             return traced.build(None)
-        watch = None
+        # A function that was given to torch.compile before the observation began is seen only here.
+        entered, numbers, watch = _thread.entered or _Entered(traced.name, 1), itertools.count(1), None
         with unobserved():
             with journal.guarding(entered.label):
                 watch = self._watch(entered, traced, module, examples)
+                inputs = [*examples, *watch.attributes]
+                weights = [Fingerprints([*(inputs[at] for at in watch.signature.weights), *watch.module.parameters()])]
             if watch is None:
                 return traced.build(None)
             built = self._built(watch, traced, entered.number, [*examples, *watch.attributes])
@@ -103,12 +111,18 @@ class _Observer:
         entered.traced = True
 
         def run(*inputs: Any) -> Any:
+            if this_thread.graphs_in_pytorch:
+                return watch.in_pytorch([*inputs, *watch.attributes])
             if not (self._patches.active and watch.can_judge(inputs)):
                 return built(*inputs)
-            now = _thread.entered or _Entered(watch.build.label, 1)
+            now = _thread.entered or _Entered(watch.build.label, next(numbers))
             results, call = watch.call(functools.partial(built, *inputs), [*inputs, *watch.attributes], now.number)
-            now.ran.append((traced, watch, call))
+            now.ran.append((watch, call))
             with journal.guarding(now.label):
+                if weights:  # a backend may build in the first call
+                    self._check_weights(weights.pop(), watch, now.number)
+                if now is not _thread.entered:
+                    self._judge_whole(now, None, results)
                 self._uncompiled.see_weights([*inputs, *watch.attributes, *watch.module.parameters()])
                 self._note_backward(results, now.label)
             return results
@@ -122,7 +136,7 @@ class _Observer:
         if not isinstance(backend, str):
             backend = "" if journal.chose_backend else pickled(backend, "backend", journal)
         backend, options = overrides.chosen(journal, backend, options)
-        build = Build(entered.label, "compile", backend, options, "cuda" if on_gpu else "cpu")
+        build = BuildRequest(entered.label, "compile", backend, options, "cuda" if on_gpu else "cpu")
         watch = GraphWatch(journal, build, module, examples, self._weight_files)
         watch.guards_outputs = bool(options.get("triton.cudagraphs"))
         return watch
@@ -131,8 +145,11 @@ class _Observer:
         self, watch: GraphWatch, traced: Traced, number: int, examples: Sequence[Any]
     ) -> Callable[..., Any] | None:
         """The graph and its first inputs are kept while it builds, in case the build fails or the process dies."""
-        journal, record, before = self._journal, watch.first, watch.copies(examples)
-        keeping.begin(journal, first := Call(number, examples, before, *watch.place(examples, before, False)))
+        journal, record = self._journal, watch.first
+        first = LiveCall(number, examples, examples, record, None)
+        with journal.guarding(watch.build.label, needed=False):
+            before = watch.copies(examples)
+            keeping.begin(journal, first := LiveCall(number, examples, before, *watch.place(examples, before, False)))
         cache_hits = torch_private.inductor_cache_hits()
         try:
             with self._patches.building(record) as facts:
@@ -145,26 +162,31 @@ class _Observer:
             return None
         watch.step = step_here("engine_cache") if torch_private.inductor_cache_hits() > cache_hits else facts.step
         watch.lowers_to(facts.rounding)
-        keeping.withdraw(journal, first)
+        with journal.guarding(watch.build.label):
+            keeping.withdraw(journal, first)
         return built
 
-    def _compare(self, entered: _Entered, written: Any, owner: Any, arguments: Any, results: Any) -> None:
-        """Call the user's own code too, if dynamo has seen all of it and it changes nothing."""
-        is_one_graph = len(entered.ran) == 1
-        for traced, watch, call in entered.ran:
-            if call is None:
-                continue
-            if is_one_graph and traced.is_all_of(written, owner) and watch.is_pure:
-                with torch.no_grad(), unobserved(uncompiled=True):
-                    expected = labelled(written(*arguments[0], **arguments[1]))
-                    gaps = list(watch.rules.gaps(expected, labelled(results), of_graph=False).values())
-                if not all(gap.ok for gap in gaps):
-                    step = step_here("guard", _MISTRACED if entered.traced else _STALE)
-                    miss = Miss(call.number, Outcome(Status.MISMATCH, worst(gaps)), step=step, proven=True)
-                    keeping.add_proven(self._journal, call, miss)
-            else:
-                call.record.by_graph += 1
-            self._journal.write(call.record)
+    def _check_weights(self, weights: Fingerprints, watch: GraphWatch, number: int) -> None:
+        if gap := weights.change():
+            step = replace(step_here("weights", _REWRITTEN), advice="Give the backend a copy of the model.")
+            miss = Miss(number, Outcome(Status.MISMATCH, gap, _REWRITTEN), step=step, proven=True)
+            keeping.add_proven(self._journal, watch.first, miss)
+
+    def _judge_whole(self, entered: _Entered, call: FunctionCall | None, results: Any) -> None:
+        """Without a rehearsed `call`, or if a graph went wrong, the graphs alone have the verdict."""
+        matched = [each for _, each in entered.ran if each]
+        if call is None or len(matched) < len(entered.ran):
+            for each in matched:
+                each.record.by_graph += 1
+                self._journal.write(each.record)
+        elif matched:
+            narrowest = lowest(*(watch.criteria.narrowest for watch, _ in entered.ran))
+            if gap := call.wrong_capture(results, self._journal.settings, narrowest):
+                step = step_here("guard", _MISTRACED if entered.traced else _STALE)
+                outcome = Outcome(Status.MISMATCH, replace(gap, weight=0))
+                keeping.add_proven(
+                    self._journal, matched[-1].record, Miss(entered.number, outcome, step=step, proven=True)
+                )
 
     def _note_backward(self, results: Any, label: str) -> None:
         said = f"The script ran the compiled backward pass of {label}. Gradients are not judged."

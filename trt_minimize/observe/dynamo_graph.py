@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from trt_minimize.frontend import saved_graph
-from trt_minimize.graph.layout import copied, identical, storage_of
-from trt_minimize.observe.dynamo_inputs import Signature, lifted
+from trt_minimize.frontend.dynamo_inputs import Signature, lifted
+from trt_minimize.graph.layout import copied, identical, is_plain, storage_of, version_of
 from trt_minimize.observe.frames import step_here
-from trt_minimize.observe.journal import Build, Journal, Record, Step
-from trt_minimize.observe.keeping import Call, Inputs, Results
-from trt_minimize.observe.rules import Rules
-from trt_minimize.observe.values import as_reference, is_plain, op_imports, reference_inputs, version_of
+from trt_minimize.observe.journal import BuildRequest, Journal, Record, Step
+from trt_minimize.observe.judging import LiveCriteria
+from trt_minimize.observe.keeping import Inputs, LiveCall, Results
+from trt_minimize.observe.values import as_reference, op_imports, reference_inputs
 from trt_minimize.observe.watch import Watch
 
 _MOST_SETS = 4  # of weights that are stored for calls that went wrong
@@ -33,30 +33,22 @@ class _Case:
 
 class GraphWatch(Watch):
     def __init__(
-        self, journal: Journal, build: Build, module: fx.GraphModule, examples: Inputs, weight_files: WeightFiles
+        self, journal: Journal, build: BuildRequest, module: fx.GraphModule, examples: Inputs, weight_files: WeightFiles
     ) -> None:
         """It takes its own copy of `module`, which the backend may change."""
         super().__init__(journal, build)
         self.module, self.attributes = lifted(module)
         self.signature = Signature(self.module, [*examples, *self.attributes], build.device)
-        self.rules = Rules(self.module, journal.settings, None)
+        self.criteria = LiveCriteria(journal, build, self.module, None)
         self.first = Record(build, imports=op_imports(self.module), nodes=len(self.signature.calls))
         self.step: Step | None = None  # how the build came about, if not afresh
         self._reference = as_reference(self.module, journal.settings)
         self._cases: list[_Case] = []
         self._weight_files = weight_files
 
-    @property
-    def is_pure(self) -> bool:
-        """Whether the code that it came from can be called once more, and is the reference that is asked for."""
-        settings = self.journal.settings
-        is_widened = settings.metrics or settings.reference or settings.precision
-        has_effects = self.signature.written or self.writes or self.draws
-        return not (has_effects or is_widened)
-
     def lowers_to(self, rounding: torch.dtype | None) -> None:
-        if rounding and rounding is not self.rules.floor:
-            self.rules = Rules(self.module, self.journal.settings, rounding)
+        if rounding and rounding is not self.criteria.floor:
+            self.criteria = LiveCriteria(self.journal, self.build, self.module, rounding)
 
     def copies(self, inputs: Inputs) -> Inputs:
         """Parameters are too large to copy, unless the graph writes to them."""
@@ -94,11 +86,12 @@ class GraphWatch(Watch):
         self._cases.append(case := _Case(record, place, versions, {}, self._checksums()))
         with self.journal.guarding(self.build.label, needed=self.journal.keeps_all):
             case.files = {at: self._weight_file(inputs[at], before[at], failed) for at in signature.weights}
-            saved_graph.save(signature.described(before, case.files), path := self.journal.new_file("graph", ".pt"))
+            with self.journal.storing(self.journal.new_file("graph", ".pt")) as path:
+                saved_graph.save(signature.described(before, case.files), path)
             record.model = path.name
         return record, arguments
 
-    def suspect(self, call: Call, expected: Results) -> tuple[Step | None, bool]:
+    def suspect(self, call: LiveCall, expected: Results) -> tuple[Step | None, bool]:
         first = self._cases[0]
         if call.record is first.record:
             return self.step, False
@@ -124,8 +117,8 @@ class GraphWatch(Watch):
             is_part = is_plain(value) and value.untyped_storage().nbytes() > value.nbytes
             with torch.inference_mode(False):
                 alone = value.detach().clone() if is_part or value.is_inference() else value.detach()
-            path = self.journal.new_file("weight", ".pt")
-            torch.save(nn.Parameter(alone, live.requires_grad) if isinstance(live, nn.Parameter) else alone, path)
+            with self.journal.storing(self.journal.new_file("weight", ".pt")) as path:
+                torch.save(nn.Parameter(alone, live.requires_grad) if isinstance(live, nn.Parameter) else alone, path)
             files[key] = path.name
         return files[key]
 

@@ -20,6 +20,7 @@ _LIBRARIES = ("torch", "torch_tensorrt", "trt_minimize")
 class _Thread(threading.local):
     unobserved = False
     uncompiled = False
+    graphs_in_pytorch = False  # a compiled function then runs the graphs that were traced, and not their builds
 
 
 this_thread = _Thread()
@@ -39,15 +40,29 @@ def unobserved(uncompiled: bool = False) -> Iterator[None]:
         this_thread.unobserved, this_thread.uncompiled = before
 
 
+@contextmanager
+def graphs_in_pytorch() -> Iterator[None]:
+    this_thread.graphs_in_pytorch = True
+    try:
+        with unobserved():
+            yield
+    finally:
+        this_thread.graphs_in_pytorch = False
+
+
 def stack() -> Iterator[FrameType]:
     """The innermost first."""
-    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return frames_from(inspect.currentframe())
+
+
+def frames_from(innermost: FrameType | None) -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(innermost))
 
 
 def script_lines() -> list[tuple[str, int]]:
     """The file and line of each frame of the user's own code, the innermost first."""
     frames = (each for each in stack() if str(each.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES)
-    return [(frame.f_code.co_filename, frame.f_lineno) for frame in frames if _is_own(frame.f_code.co_filename)]
+    return [(frame.f_code.co_filename, frame.f_lineno) for frame in frames if is_own_file(frame.f_code.co_filename)]
 
 
 def step_here(stage: Stage, detail: str = "") -> Step:
@@ -57,5 +72,5 @@ def step_here(stage: Stage, detail: str = "") -> Step:
 
 
 @cache
-def _is_own(file: str) -> bool:
+def is_own_file(file: str) -> bool:
     return not file.startswith(("<frozen", "<eval_with_key")) and not is_installed(Path(file).resolve())

@@ -3,9 +3,11 @@
 Imports no torch.
 """
 
+import errno
 import itertools
 import os
 import pickle
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -14,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from trt_minimize.errors import Inconclusive, InputError, summarize
+from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
 from trt_minimize.outcome import Gap, Outcome
 from trt_minimize.registry import describe
 from trt_minimize.report.model import Stage
@@ -22,6 +24,8 @@ from trt_minimize.settings import MAX_CALLS, MAX_MIB, Settings, is_pickled
 
 VARIABLE = "TRT_MINIMIZE_JOURNAL"  # tells a new process the folder
 Id = tuple[int, int]  # a time and a process
+_ROOM_FOR_RECORDS = 2**18  # bytes
+_LOST = "lost.txt"  # an empty file, which a full disk still takes
 _numbers = itertools.count(1)
 
 
@@ -37,6 +41,8 @@ class Step:
     source: str = ""
     code: str = ""
     detail: str = ""
+    advice: str = ""  # in place of the usual one for its stage
+    options: tuple[str, ...] = ()  # those that are at fault
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,16 @@ class Miss:
     call: int
     outcome: Outcome
     sample: str | None = None  # the file of its inputs
-    results: str | None = None  # and of what the build gave
     step: Step | None = None  # what may be at fault, if a fresh build is right
     proven: bool = False  # the call itself has shown that `step` is at fault, and no node
 
+    @property
+    def sample_name(self) -> str:
+        return Path(self.sample or f"call-{max(self.call, 1)}.pt").name
+
 
 @dataclass(frozen=True)
-class Build:
+class BuildRequest:
     """What the script asked of a compiler."""
 
     label: str
@@ -76,7 +85,7 @@ class Build:
 class Record:
     """The calls that one process made of one build, with one set of weights."""
 
-    build: Build
+    build: BuildRequest
     model: str | None = None  # the file of its graph, if that could be saved
     imports: list[str] = field(default_factory=list)
     step: Step | None = None  # how it came from `parent`
@@ -116,8 +125,8 @@ class Record:
     @property
     def failed(self) -> bool:
         """A metric that holds on average holds."""
-        gaps = (miss.outcome.gap for miss in self.misses)
-        return any(not (gap and gap.metric in self.means and self.means[gap.metric].ok) for gap in gaps)
+        holding = {name for name, mean in self.means.items() if mean.ok}
+        return any(miss.proven or not (miss.outcome.gap and miss.outcome.gap.metric in holding) for miss in self.misses)
 
 
 @dataclass
@@ -128,6 +137,7 @@ class Journal:
     keeps_all: bool = False  # calls that match are wanted too, with whatever weights they need
     max_calls: int = MAX_CALLS  # that match, and as many that do not, for each record
     max_bytes: int = MAX_MIB * 2**20  # of the inputs that a process keeps
+    judges_functions: bool = True  # and not only the graphs that `torch.compile` makes of them
     owner: int | None = None  # the process of `run`, for which a script that went wrong waits when it has ended
     spent: int = 0
     _has_missed: bool = False
@@ -142,6 +152,17 @@ class Journal:
 
     def new_file(self, kind: str, suffix: str) -> Path:
         return self.folder / f"{kind}-{os.getpid()}-{next(_numbers)}{suffix}"
+
+    @contextmanager
+    def storing(self, path: Path) -> Iterator[Path]:
+        """For a large file. Raises `OSError` unless it leaves room for the records, which hold the verdicts."""
+        try:
+            yield path
+            if shutil.disk_usage(self.folder).free < _ROOM_FOR_RECORDS:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
 
     def write_file(self, name: str, content: bytes) -> None:
         """Another process never sees a part of it."""
@@ -177,11 +198,16 @@ class Journal:
 
     def unjudged(self, text: str) -> None:
         """Say that something was compiled and not compared, which rules out a pass."""
-        self._append("unjudged.txt", text)
+        try:
+            self._append("unjudged.txt", text)
+        except OSError:
+            with suppress(OSError):
+                (self.folder / _LOST).touch()
 
     def notes(self) -> tuple[list[str], list[str]]:
         """What `unjudged` was told, and what `note` was."""
-        return self._lines("unjudged.txt"), self._lines("notes.txt")
+        lost = ["Some calls were not judged, since TMPDIR is full."] if (self.folder / _LOST).exists() else []
+        return self._lines("unjudged.txt") + lost, self._lines("notes.txt")
 
     @contextmanager
     def guarding(self, label: str, needed: bool = True) -> Iterator[None]:
@@ -190,7 +216,11 @@ class Journal:
             yield
         except Exception as error:
             with suppress(OSError):
-                cause = str(error) if isinstance(error, InputError | Inconclusive) else summarize(error, 200)
+                cause = (
+                    str(error)
+                    if isinstance(error, InputError | Inconclusive)
+                    else no_room(error) or summarize(error, 200)
+                )
                 if needed:
                     self.unjudged(f"Part of {label} was not judged: {cause}")
                 else:
@@ -202,7 +232,7 @@ class Journal:
 
     def clear(self) -> None:
         """Leave only the graphs and their inputs."""
-        for pattern in ("*.entry", "*.draft", "*.txt", "results-*"):
+        for pattern in ("*.entry", "*.draft", "*.txt"):
             for path in self.folder.glob(pattern):
                 path.unlink()
 

@@ -55,7 +55,7 @@ def for_graph(watch: GraphWatch) -> Callable[..., Any]:
 
 def for_program(watch: ProgramWatch) -> fx.GraphModule:
     """A module with the signature of the script's program, which runs the overriding build."""
-    lowered = LoweredModel(watch.placed, watch.examples(), _settings(watch))
+    lowered = LoweredModel(watch.placed, watch.examples(), _settings(watch)).build()
     module = watch.new_module()
     type(module).forward = lambda _, *args, **kwargs: lowered(*args, **kwargs)  # type: ignore[method-assign]
     watch.floor, watch.record.lowered = lowered.rounding, lowered.compiled

@@ -67,11 +67,12 @@ def _end(patches: Patches) -> None:
     with suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
-    journal.put("ended", True)
-    while os.getppid() == journal.owner and not journal.take("release"):
-        if task := journal.take("task"):
-            journal.put("reply", [task()])
-        time.sleep(_POLL_SECONDS)
+    with suppress(OSError):  # on a full disk, the command goes on without this process
+        journal.put("ended", True)
+        while os.getppid() == journal.owner and not journal.take("release"):
+            if task := journal.take("task"):
+                journal.put("reply", [task()])
+            time.sleep(_POLL_SECONDS)
 
 
 class Script:
@@ -93,7 +94,10 @@ class Script:
     def run(self, task: Callable[[], T]) -> T | None:
         """In the script's process. None if that is gone."""
         if self._waits and self._process.poll() is None:
-            self._journal.put("task", task)
+            try:
+                self._journal.put("task", task)
+            except OSError:  # the disk is full
+                return None
             self._lost = True
             while self._process.poll() is None:
                 if reply := self._journal.take("reply"):
@@ -104,7 +108,8 @@ class Script:
 
     def close(self) -> int:
         """End the process. Returns its exit code, or 0 if a task of ours ended it."""
-        self._journal.put("release", True)
+        with suppress(OSError):
+            self._journal.put("release", True)
         grace = _GRACE_SECONDS[1 if self._waits and not self._lost else 0]
         for seconds, stop in ((grace, self._process.terminate), (_GRACE_SECONDS[1], self._process.kill)):
             with suppress(subprocess.TimeoutExpired):

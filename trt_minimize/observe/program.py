@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from trt_minimize.frontend.binding import Arguments, Binder
-from trt_minimize.frontend.case import labelled
 from trt_minimize.frontend.moving import moved_program
+from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.functional import calls_of, writes_anything
-from trt_minimize.graph.layout import copied, identical, storage_of
+from trt_minimize.graph.layout import copied, example_of, identical, is_plain, storage_of
 from trt_minimize.graph.shapes import show
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import Journal, Record, Step
-from trt_minimize.observe.keeping import Call, Inputs, Results
-from trt_minimize.observe.rules import Rules, example_of
-from trt_minimize.observe.values import as_reference, is_plain, op_imports, reference_inputs, snapshot
+from trt_minimize.observe.judging import LiveCriteria
+from trt_minimize.observe.keeping import Inputs, LiveCall, Results
+from trt_minimize.observe.values import as_reference, op_imports, reference_inputs, snapshot
 from trt_minimize.observe.watch import Watch
 from trt_minimize.quiet import hushed
 from trt_minimize.torch_private import pytree, with_weights
@@ -53,7 +53,8 @@ class ProgramWatch(Watch):
         own.example_inputs = program.example_inputs and snapshot(program.example_inputs)
         record.imports, record.nodes = op_imports(own.graph_module), len(calls_of(own.graph))
         with journal.guarding(record.build.label, needed=journal.keeps_all):
-            torch.export.save(own, path := journal.new_file("graph", ".pt2"))
+            with journal.storing(journal.new_file("graph", ".pt2")) as path:
+                torch.export.save(own, path)
             record.model = path.name
         frozen = _map_weights(program, lambda _, x: _like(x, x, torch.device("cpu")))
         frozen.example_inputs = own.example_inputs
@@ -101,8 +102,8 @@ class ProgramWatch(Watch):
         return writes_anything(self.program)
 
     @cached_property
-    def rules(self) -> Rules:  # type: ignore[override]
-        return Rules(self._module, self.journal.settings, self.floor)
+    def criteria(self) -> LiveCriteria:  # type: ignore[override]
+        return LiveCriteria(self.journal, self.build, self.program.graph_module, self.floor)
 
     @cached_property
     def _module(self) -> fx.GraphModule:
@@ -164,16 +165,32 @@ class ProgramWatch(Watch):
         return copied(list(inputs))
 
     def reference(self, inputs: Inputs) -> Any:
+        return self._run(self._module, inputs)
+
+    def reference_from_here(self) -> Callable[[], Callable[[Inputs], Any]]:
+        if not self.is_stateful:
+            return lambda: self.reference
+        state = {name: buffer.clone() for name, buffer in self._module.named_buffers()}
+
+        def with_that_state() -> Callable[[Inputs], Any]:
+            module = as_reference(self.new_module(), self.journal.settings)
+            for name, buffer in module.named_buffers():
+                buffer.copy_(state[name])
+            return partial(self._run, module)
+
+        return with_that_state
+
+    def _run(self, module: fx.GraphModule, inputs: Inputs) -> Any:
         """The caller's autocast does not reach into an engine."""
         with torch.autocast(self.build.device, enabled=False), reference_inputs(inputs, self.journal.settings) as given:
             args, kwargs = self._arguments(given)
-            return self._module.forward(*args, **kwargs)
+            return module.forward(*args, **kwargs)
 
     def place(self, inputs: Inputs, before: Inputs, failed: bool) -> tuple[Record, Any]:
         follows = len(self.record.samples) >= self.record.judged or not self.is_stateful
         return self.record, self._arguments(before) if follows else None
 
-    def suspect(self, call: Call, expected: Results) -> tuple[Step | None, bool]:
+    def suspect(self, call: LiveCall, expected: Results) -> tuple[Step | None, bool]:
         pairs = zip(self._binder.names, call.inputs, strict=True)
         strided = [(name, x) for name, x in pairs if is_plain(x) and not x.is_contiguous()]
         if strided and not self.is_stateful and self._is_right_when_contiguous(expected):
@@ -192,7 +209,7 @@ class ProgramWatch(Watch):
             got = labelled(self._again(Tensor.contiguous))
         except Exception:
             return False
-        return all(gap.ok for gap in self.rules.gaps(expected, got).values())
+        return all(gap.ok for gap in self.criteria.gaps(expected, got, (), None).values())
 
     def _follow_buffers(self, module: nn.Module | None) -> None:
         """What the script writes to a buffer between calls, as when it clears a cache, the reference gets too."""

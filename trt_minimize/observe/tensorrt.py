@@ -13,7 +13,7 @@ from trt_minimize.backends.tensorrt.engine_file import Engine
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.backends.tensorrt.options import converted, ignored, rounding
 from trt_minimize.frontend.binding import by_name_or_position
-from trt_minimize.observe import ahead
+from trt_minimize.observe import ahead, tensorrt_export
 from trt_minimize.observe.files import Files
 from trt_minimize.observe.frames import step_here, this_thread
 from trt_minimize.observe.journal import Step
@@ -27,6 +27,7 @@ _MODES = ("enable_pre_allocated_outputs", "enable_output_allocator", "weight_str
 
 def patch(patches: Patches, trt: ModuleType) -> None:
     observer, files, lives = _Observer(patches, trt), patches.shared(Files), patches.shared(Lives)
+    patches.wrap(trt.dynamo, "trace", observer.trace)
     patches.wrap(trt.dynamo, "compile", observer.compile)
     patches.wrap(trt.dynamo, "convert_exported_program_to_serialized_trt_engine", observer.convert)
     patches.wrap(trt.dynamo, "refit_module_weights", observer.refit)
@@ -48,6 +49,18 @@ class _Observer:
         self._patches, self._journal, self._lives, self._trt = patches, patches.journal, patches.shared(Lives), trt
         self._registries = internals.registries()
         self._modes: dict[str, Step] = {}
+
+    def trace(self, trace: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        """The export that Torch-TensorRT makes of a module is the first step of its build."""
+        try:
+            return trace(module, *args, **kwargs)
+        except Exception as error:
+            program = None
+            with self._journal.guarding(type(module).__name__):
+                program = tensorrt_export.record_failure(self._patches, error, trace, module, (args, kwargs))
+            if program is None:
+                raise
+            return program
 
     def compile(self, compile_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         program, options = _given(compile_, args, kwargs)

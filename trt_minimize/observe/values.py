@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import cloudpickle
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from trt_minimize.backends import versions
 from trt_minimize.errors import InputError
@@ -22,10 +22,10 @@ from trt_minimize.frontend.custom_ops import module_of
 from trt_minimize.frontend.saved_graph import Pickler
 from trt_minimize.frontend.sources import is_installed
 from trt_minimize.frontend.widening import widen_literals, widened
-from trt_minimize.graph.layout import copied, identical, storage_of
-from trt_minimize.observe.journal import Build, Journal
+from trt_minimize.graph.layout import copied, identical, is_dense, storage_of
+from trt_minimize.observe.journal import BuildRequest, Journal
 from trt_minimize.settings import Settings
-from trt_minimize.torch_private import OpOverload, OpOverloadPacket, is_wrapper, pytree, version
+from trt_minimize.torch_private import OpOverload, OpOverloadPacket, pytree
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ def op_imports(module: fx.GraphModule) -> list[str]:
     return sorted(("." not in name and _own_file(name)) or name for name in names)
 
 
-def environment(build: Build) -> dict[str, Any]:
+def environment(build: BuildRequest) -> dict[str, Any]:
     backend = "script's own" if build.backend.endswith(".pickle") else build.backend
     return versions(torch.device(build.device)) | {"backend": backend}
 
@@ -128,24 +128,6 @@ def reference_inputs(inputs: Sequence[Any], settings: Settings) -> Iterator[Sequ
     for narrow, wide in zip(inputs, given, strict=True):
         if wide is not narrow and not identical(wide.to(narrow.dtype), narrow):
             narrow.copy_(wide)
-
-
-def is_dense(value: Any) -> bool:
-    is_strided = isinstance(value, Tensor) and value.layout is torch.strided
-    return is_strided and not (value.is_nested or is_wrapper(value))
-
-
-def is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and is_dense(value)
-
-
-def version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else version(tensor)
-
-
-def gpus_in_use() -> list[int]:
-    """Those whose random numbers a graph may draw. It does not start CUDA."""
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
 
 
 def size_of(inputs: Any) -> int:

@@ -5,38 +5,38 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from trt_minimize.compare import Rule, compare, worst
+from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.reply import OutOfMemory, failure
-from trt_minimize.frontend.case import labelled
-from trt_minimize.graph.layout import identical, storage_of
+from trt_minimize.frontend.results import labelled
+from trt_minimize.graph.layout import gpus_in_use, identical, is_plain, storage_of
 from trt_minimize.observe import keeping
 from trt_minimize.observe.frames import step_here, this_thread, unobserved
-from trt_minimize.observe.journal import Build, Journal, Miss, Record, Step
-from trt_minimize.observe.keeping import Call, Inputs, Results
+from trt_minimize.observe.journal import BuildRequest, Journal, Miss, Record, Step
+from trt_minimize.observe.judging import Again, LiveCriteria, is_evidence
+from trt_minimize.observe.keeping import Inputs, LiveCall, Results
 from trt_minimize.observe.overwrites import Overwrites, Report
-from trt_minimize.observe.rules import Rules
-from trt_minimize.observe.values import gpus_in_use, is_plain
-from trt_minimize.outcome import Gap, Outcome, Status
-from trt_minimize.torch_private import pytree
+from trt_minimize.outcome import Gap, Outcome, Status, worst
+from trt_minimize.torch_private import pytree, saving_nothing_for_backward
 
+_ALL_NAN = "PyTorch itself gives only NaN in every call, so a match shows nothing."
 _CHANGED_INPUT = "It leaves another value in an input than PyTorch does."
 
 
 class Watch(ABC):
     """One build. What goes wrong in judging it is noted in the journal, and never reaches the script."""
 
-    rules: Rules
+    criteria: LiveCriteria
     guards_outputs = False  # the build itself raises when a result that it has overwritten is read
     draws: bool | None = None  # whether PyTorch draws random numbers in it, once that is known
-    writes = False  # PyTorch has been seen to write to one of its inputs
 
-    def __init__(self, journal: Journal, build: Build) -> None:
+    def __init__(self, journal: Journal, build: BuildRequest) -> None:
         self.journal, self.build = journal, build
         self._lock, self._overwrites = threading.RLock(), Overwrites()
 
@@ -53,8 +53,12 @@ class Watch(ABC):
         """The `record` and the `arguments` of a call."""
 
     @abstractmethod
-    def suspect(self, call: Call, expected: Results) -> tuple[Step | None, bool]:
+    def suspect(self, call: LiveCall, expected: Results) -> tuple[Step | None, bool]:
         """What sets a call that went wrong apart from a fresh build's, and whether that is shown to be the cause."""
+
+    def reference_from_here(self) -> Callable[[], Callable[[Inputs], Any]]:
+        """Each call of the result gives a `reference` whose own state is as it is now."""
+        return lambda: self.reference
 
     def in_pytorch(self, inputs: Inputs) -> Any:
         """What the script gets when the build cannot give it anything."""
@@ -75,14 +79,16 @@ class Watch(ABC):
             return False
         return True
 
-    def call(self, real: Callable[[], Any], inputs: Inputs, number: int) -> tuple[Any, Call | None]:
+    def call(self, real: Callable[[], Any], inputs: Inputs, number: int) -> tuple[Any, LiveCall | None]:
         """Returns what the script gets, and the call if it matched."""
         call = matched = None
         with unobserved():
             with self._bookkeeping():
                 before, random_state = self.copies(inputs), [] if self.draws is False else _random_state()
                 held = self._overwrites.before_call([x for x in inputs if is_plain(x)])
-                keeping.begin(self.journal, begun := Call(number, inputs, before, *self.place(inputs, before, False)))
+                keeping.begin(
+                    self.journal, begun := LiveCall(number, inputs, before, *self.place(inputs, before, False))
+                )
                 call = begun
             if call is None:
                 return real(), None
@@ -93,9 +99,10 @@ class Watch(ABC):
             with self._bookkeeping():
                 call.record.running = False
                 self._overwrites.after_call(held, lambda *seen: self._overwritten(call, *seen))
-                expected = self._expected(before, random_state)
+                again = partial(self._repeating, self.reference_from_here(), before, random_state)
+                expected = self._expected(self.reference, self.copies(before), before, random_state)
                 got = _results(leaves, inputs, before, expected)
-                matched = call if self._judge(call, expected, got) else None
+                matched = call if self._judge(call, expected, got, again) else None
                 state = {storage_of(x) for each, x in got.items() if each in expected and self.is_state(expected[each])}
                 handed_over = self._overwrites.handed_over([leaves[at] for at in own], number, state)
                 for at, tensor in zip(own, handed_over, strict=True):
@@ -120,45 +127,54 @@ class Watch(ABC):
             vars(leaves[at]).update(attributes)
         return leaves, layout, own
 
-    def _expected(self, before: Inputs, random_state: list[Tensor]) -> Results:
+    def _expected(
+        self, reference: Callable[[Inputs], Any], inputs: Inputs, before: Inputs, random_state: list[Tensor]
+    ) -> Results:
         """With the random numbers that the real call had, and without using up any of the script's."""
-        inputs = self.copies(before)
         with torch.random.fork_rng(gpus_in_use(), enabled=bool(random_state)), unobserved(uncompiled=True):
             for restore, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), random_state, strict=False):
                 restore(state)
-            outputs = self.reference(inputs)
+            with saving_nothing_for_backward():
+                outputs = reference(inputs)
             if random_state and self.draws is None:
                 self.draws = not all(map(torch.equal, random_state, _random_state()))
-        expected = _results(outputs, inputs, before, {})
-        self.writes |= any(label.startswith("input") for label in expected)
-        return expected
+        return _results(outputs, inputs, before, {})
 
-    def _judge(self, call: Call, expected: Results, got: Results) -> bool:
-        unchanged = {f"input {at}": x for at, x in enumerate(call.before) if f"input {at}" in got}
-        gaps = self.rules.gaps(expected | {k: x for k, x in unchanged.items() if k not in expected}, got)
-        if not (wrong := [label for label, gap in gaps.items() if not gap.ok]):
+    def _repeating(
+        self, references: Callable[[], Callable[[Inputs], Any]], before: Inputs, random_state: list[Tensor]
+    ) -> Callable[[], Results]:
+        return partial(self._expected, references(), self.copies(before), before, random_state)
+
+    def _judge(self, call: LiveCall, expected: Results, got: Results, again: Again) -> bool:
+        gaps = self.criteria.gaps(expected, got, call.before, again)
+        wrong = [label for label, gap in gaps.items() if not gap.ok]
+        if not wrong and not (call.record.judged or is_evidence(expected)):
+            keeping.withdraw(self.journal, call)
+            call.record.refusal = Inconclusive(_ALL_NAN)
+            self.journal.write(call.record)
+        elif not wrong:
+            call.record.refusal = None
             keeping.add_match(self.journal, call.record, gaps)
         elif self.draws:
             keeping.withdraw(self.journal, call)
             raise Inconclusive("it draws random numbers, and the build draws other ones than PyTorch.")
         else:
             said = _CHANGED_INPUT if wrong[0].startswith("input") else ""
-            self._missed(call, Outcome(Status.MISMATCH, worst(list(gaps.values())), said), gaps, expected, got)
+            self._missed(call, Outcome(Status.MISMATCH, worst(list(gaps.values())), said), gaps, expected)
         return not wrong
 
-    def _missed(self, call: Call, outcome: Outcome, gaps: dict[str, Gap], expected: Results, got: Results) -> None:
+    def _missed(self, call: LiveCall, outcome: Outcome, gaps: dict[str, Gap], expected: Results) -> None:
         miss = Miss(call.number, outcome)
         if keeping.is_news(self.journal, call.record, outcome):
             record, arguments = self.place(call.inputs, call.before, True)
             if record is not call.record:
                 keeping.withdraw(self.journal, call)
             call.record, call.arguments = record, arguments
-            got = {label: tensor.clone() for label, tensor in got.items()}  # `suspect` may call the build again
             step, proven = self.suspect(call, expected)
             miss = replace(miss, step=step, proven=proven)
-        keeping.add_miss(self.journal, call, miss, gaps, got)
+        keeping.add_miss(self.journal, call, miss, gaps)
 
-    def _instead(self, call: Call, error: Exception) -> Any:
+    def _instead(self, call: LiveCall, error: Exception) -> Any:
         """The build raised. If PyTorch does not, that is a finding, and the script goes on with PyTorch's result."""
         try:
             if (outcome := failure(error)).status is not Status.CRASH:
@@ -177,14 +193,14 @@ class Watch(ABC):
         with self._bookkeeping():
             if outcome.status is Status.CRASH:  # the GPU is lost, and with it every tensor
                 call.arguments = None
-                keeping.add_miss(self.journal, call, Miss(call.number, outcome), {}, {})
+                keeping.add_miss(self.journal, call, Miss(call.number, outcome), {})
             else:
-                self._missed(call, outcome, {}, labelled(results), {})
+                self._missed(call, outcome, {}, labelled(results))
         if outcome.status is Status.CRASH:
             raise error
         return results
 
-    def _overwritten(self, call: Call, earlier: int, was: Tensor, now: Tensor) -> Report:
+    def _overwritten(self, call: LiveCall, earlier: int, was: Tensor, now: Tensor) -> Report:
         record = call.record
         said = f"Call {call.number} overwrote the result of call {earlier}, which the script still held."
         outcome = Outcome(Status.MISMATCH, replace(compare(was, now, Rule(was.dtype)), ok=False))
@@ -194,7 +210,7 @@ class Watch(ABC):
             with self._bookkeeping():
                 record.misses[:] = (each for each in record.misses if each is not miss)
                 if counts:
-                    keeping.add_proven(self.journal, call, miss)
+                    keeping.add_proven(self.journal, record, miss)
                 else:
                     self.journal.write(record)
 
@@ -212,7 +228,8 @@ def build_failed(journal: Journal, record: Record, error: BaseException, call: i
         raise error from None
     finally:
         record.running = False
-        journal.write(record)
+        with journal.guarding(record.build.label):
+            journal.write(record)
 
 
 def _results(outputs: Any, inputs: Inputs, before: Inputs, also: Results) -> Results:

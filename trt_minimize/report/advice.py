@@ -40,7 +40,7 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
         return
     yield f"{'Fix' if fix.verified else 'The best fix so far, which is NOT verified'}: {fix.description}."
     before = f"Without it: {describe_error(fix.error_before) or 'the build fails'}."
-    if fix.changes.parts:
+    if fix.changes.parts or fix.samples_held_out:
         yield from _scores(fix)
         yield before
     else:

@@ -1,9 +1,10 @@
 """Sorting a report's culprits into new, known and fixed, against an earlier report."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from trt_minimize.errors import InputError
 from trt_minimize.outcome import signature
@@ -11,13 +12,15 @@ from trt_minimize.report.growth import grew, worse_metric
 from trt_minimize.report.matching import Matcher
 from trt_minimize.report.model import Culprit, Report, Suite, entries
 
+Result = TypeVar("Result", bound=Report | Suite)
 _DIAGNOSING = ("explain", "fix", "repro", "save_fix")  # they change no culprit
 _NARROWING = ("start", "end", "skip", "verdict_only")
 _JUDGING = ("rtol", "atol", "metrics", "reference")
 
 
-def compare(old: Report | Suite, new: Report | Suite) -> None:
-    """Mark `new` in place."""
+def compared(old: Report | Suite, given: Result) -> Result:
+    """A copy of the report `given`, which says what is new, known and fixed since the baseline `old`."""
+    new = copy.deepcopy(given)
     if isinstance(old, Suite) != isinstance(new, Suite):
         raise InputError("one report is of a suite and the other of a single hunt, so they cannot be compared.")
     before = {entry.name: entry.report for entry in entries(old)}
@@ -29,6 +32,7 @@ def compare(old: Report | Suite, new: Report | Suite) -> None:
             matcher = Matcher(earlier or Report(), entry.report, same_program=moved is not None)
             _mark(earlier or Report(), entry.report, matcher)
             entry.report.changed = list(dict.fromkeys(_changes(earlier, entry.report, matcher))) if earlier else []
+    return new
 
 
 def _holding_its_lines(old: Report | Suite, new: Report, namesake: Report | None) -> Report | None:

@@ -1,67 +1,104 @@
-"""The hunts of one program's graphs, taken together."""
+"""The reports of one program's graphs, taken together."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from trt_minimize.report.model import Coverage, Culprit, Fix, Report, Stats, Suite
+from trt_minimize.report.model import Coverage, Culprit, Fix, GraphNode, Report, Stats, Suite, Unscanned
 from trt_minimize.report.wording import in_one_line
 
-NOTHING_LOWERED = "Nothing was lowered: the backend left every node to PyTorch, so nothing was tested."
-NO_VERDICT = "There is no verdict yet."
 _CALL = re.compile(r"call-(\d+)(?:\.\d+)?\.pt")
 
 
-def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) -> Report:
-    """One report for all the graphs. Its calls are those of the program: `samples`, or else numbers.
+@dataclass(frozen=True)
+class Merged:
+    """What the graphs add to the report of their program, which has its own `message` and `fix`."""
 
-    `fix` is one of them all. If it is verified, it takes the place of the verified fix of each.
-    """
-    named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
-    reports = [report for _, report in named]
+    reports: Sequence[tuple[str, Report]]
+    message: str
+    fix: Fix | None
 
-    def number(report: Report, index: int | None) -> int | None:
-        return _script_call(report.calls[index - 1]) if index and report.calls else None
+    @property
+    def notes(self) -> list[str]:
+        return [
+            note if self._is_common(note) else f"{in_one_line(graphs)}: {note}" for note, graphs in self._said.items()
+        ]
 
-    def name(sample: str) -> str:
+    @property
+    def notes_on_graphs(self) -> list[str]:
+        return [note for note in self.notes if note not in self._said]
+
+    @property
+    def unscanned(self) -> list[Unscanned]:
+        return [entry for _, each in self.reports for entry in each.unscanned]
+
+    @property
+    def tolerance_rules(self) -> set[str]:
+        return {rule for _, each in self.reports for rule in each.tolerance_rules}
+
+    @property
+    def graph(self) -> list[GraphNode]:
+        return [node for _, each in self.reports for node in each.graph]
+
+    @property
+    def coverage(self) -> Coverage:
+        own = [each.coverage for _, each in self.reports]
+        left = [node for each in own for node in each.in_pytorch]
+        return Coverage(sum(each.nodes for each in own), sum(each.lowered for each in own), left)
+
+    @cached_property
+    def _said(self) -> dict[str, list[str]]:
+        """Each note, and the graphs that have it."""
+        said: dict[str, list[str]] = {}
+        for graph, each in self.reports:
+            notes = [*each.notes, each.regression]
+            if each.verdict == "inconclusive" and each.message != self.message:
+                notes.insert(0, each.message)
+            if each.fix and not (self.fix and self.fix.verified):
+                notes.append(f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}")
+            for note in filter(None, notes):
+                said.setdefault(note, []).append(graph)
+        return said
+
+    def _is_common(self, note: str) -> bool:
+        return len(set(self._said[note])) == len(self.reports)
+
+
+def program_call(calls: Sequence[str], number: int | None) -> int | None:
+    """Which call of the compiled function a graph's call of that number was part of."""
+    return _script_call(calls[number - 1]) if number and calls else None
+
+
+def in_graph(culprit: Culprit, graph: str, calls: Sequence[str] | None, samples: Sequence[str] = ()) -> Culprit:
+    """A graph's culprit, with the program's `samples` and calls in place of the graph's own `calls`."""
+    if calls is None:
+        return replace(culprit, graph=graph, samples=[], first_call=None)
+
+    def named(sample: str) -> str:
         at = _script_call(sample)
         return sample if at is None else samples[at - 1] if at <= len(samples) else f"call {at}"
 
+    return replace(
+        culprit, graph=graph, samples=[*map(named, culprit.samples)], first_call=program_call(calls, culprit.first_call)
+    )
+
+
+def for_display(suite: Suite) -> Report:
+    """A script's suite as one report, so that a terminal shows each fault once. Its exit code is the suite's own."""
+    named = [(entry.name, entry.report or Report(message=entry.error or "")) for entry in suite.hunts]
+    reports = [report for _, report in named]
+    leading, fix = _leading(reports, suite.partial), _one_fix(reports)
+    merged = Merged(named, leading.message, fix)
+
     def listed(section: str) -> list[Culprit]:
-        found: list[tuple[str, Report, Culprit]] = [(n, r, c) for n, r in named for c in getattr(r, section) or ()]
-        return [
-            replace(each, graph=graph, samples=[*map(name, each.samples)], first_call=number(report, each.first_call))
-            for graph, report, each in found
-        ]
+        return [in_graph(each, name, its.calls) for name, its in named for each in getattr(its, section) or ()]
 
-    def earliest(report: Report) -> tuple[int, int]:
-        return ("fail", "inconclusive", "pass").index(report.verdict), number(report, report.first_call) or 0
-
-    leading = min(reports, key=earliest, default=Report(message="No graph was compiled."))
-    if leading.verdict == "pass":
-        leading = max(
-            reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0)
-        )
     last = max((_script_call(sample) or 0 for report in reports for sample in report.calls), default=0)
-    if suite.script:
-        fix = _one_fix(reports)
-    said: dict[str, list[str]] = {}
-    for graph, each in named:
-        is_unjudged = each.verdict == "inconclusive" and each is not leading
-        unjudged = each.message.removesuffix(f" {NO_VERDICT}") if is_unjudged else ""
-        mended = ""
-        if each.fix and not (fix and fix.verified and each.fix.verified):
-            mended = f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}"
-        for note in filter(None, (unjudged, *each.notes, each.regression, mended)):
-            said.setdefault(note, []).append(graph)
-    common = [note for note, graphs in said.items() if len(set(graphs)) == len(named)]
-    notes = [note if note in common else f"{in_one_line(graphs)}: {note}" for note, graphs in said.items()]
     references = {each.compared_with for each in reports}
     complete = all(each.complete for each in reports) and bool(reports) and not suite.partial
     bases = {each.verified_by for each in reports if complete}
-    if suite.partial and leading.verdict == "pass":
-        message = "Every call that was judged matches, but not all of the program was judged."
-        leading = replace(leading, verdict="inconclusive", message=message)
+    seconds = round(sum(each.stats.seconds for each in reports), 2)
     return replace(
         leading,
         complete=complete,
@@ -71,29 +108,40 @@ def as_one(suite: Suite, samples: Sequence[str] = (), fix: Fix | None = None) ->
         latent=listed("latent"),
         suspects=listed("suspects"),
         fixed=None if leading.fixed is None else listed("fixed"),
-        unscanned=[entry for each in reports for entry in each.unscanned],
-        tolerance_rules=sorted({rule for each in reports for rule in each.tolerance_rules}),
+        unscanned=merged.unscanned,
+        tolerance_rules=sorted(merged.tolerance_rules),
         regression="",
         calls_compared=sum(each.calls_compared or 0 for each in reports) or None,
         compared_with=next((each for each in ("graph", "program", "function") if each in references), None),  # type: ignore[arg-type]
         cosine=leading.cosine if len(reports) == 1 else None,
-        first_call=number(leading, leading.first_call),
-        notes=suite.notes + notes,
-        notes_on_graphs=[note for note in notes if note not in common],
+        first_call=program_call(leading.calls, leading.first_call),
+        notes=suite.notes + merged.notes,
+        notes_on_graphs=merged.notes_on_graphs,
         fix=fix,
-        coverage=Coverage(
-            sum(each.coverage.nodes for each in reports),
-            sum(each.coverage.lowered for each in reports),
-            [node for each in reports for node in each.coverage.in_pytorch],
-        ),
+        coverage=merged.coverage,
         sizes=[],
-        samples=list(samples),
-        calls=list(samples) or [f"call {at}" for at in range(1, last + 1)],
-        stats=Stats(
-            sum(r.stats.builds for r in reports), round(sum(r.stats.seconds for r in reports), 2), leading.stats.jobs
-        ),
-        graph=[node for each in reports for node in each.graph] if samples else [],
+        samples=[],
+        calls=[f"call {at}" for at in range(1, last + 1)],
+        stats=Stats(sum(each.stats.builds for each in reports), seconds, leading.stats.jobs),
+        graph=[],
     )
+
+
+def _leading(reports: Sequence[Report], is_partial: bool) -> Report:
+    """The one that fails earliest, or has no verdict, or else has the largest error."""
+
+    def earliest(report: Report) -> tuple[int, int]:
+        return ("fail", "inconclusive", "pass").index(report.verdict), program_call(
+            report.calls, report.first_call
+        ) or 0
+
+    leading = min(reports, key=earliest, default=Report(message="No graph was compiled."))
+    if leading.verdict != "pass":
+        return leading
+    if is_partial:
+        message = "Every call that was judged matches, but not all of the program was judged."
+        return Report(message=message, settings=leading.settings, environment=leading.environment, stats=leading.stats)
+    return max(reports, key=lambda each: (each.error.value or 0, each.error.allowed or 0) if each.error else (0, 0))
 
 
 def _script_call(sample: str) -> int | None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from trt_minimize.outcome import Basis, Gap
+from trt_minimize.outcome import Basis, Gap, Outcome
 
 SCHEMA_VERSION = 1
 
@@ -170,12 +170,16 @@ class Changes:
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
     original: bool = False  # that graph is built, even if none of its nodes is kept in PyTorch
     following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is
-    parts: list[str] = field(default_factory=list)  # the modules that a task calls; the rest is only for such a hunt
+    parts: list[str] = field(
+        default_factory=list
+    )  # the modules and methods that a task calls; the rest is only for such a hunt
     fp32_modules: list[str] = field(default_factory=list)
     fp32_outputs: list[str] = field(default_factory=list)  # those of them whose results are not cast back
     multiplying: list[str] = field(default_factory=list)  # classes of modules that cannot take such a result as it is
     unquantized_modules: list[str] = field(default_factory=list)
     pytorch_sites: list[list[str]] = field(default_factory=list)  # nodes of any graph, by module, op and source line
+    casts_graphs: bool = False  # each graph is cast node by node, so that those sites compute in fp32
+    low_precision_results: bool = False  # the task computes with the weights, so the parts' results are not cast back
 
 
 @dataclass
@@ -362,6 +366,12 @@ def count_of(culprits: list[Culprit]) -> int:
 def worst_of(repeats: list[Culprit]) -> Culprit:
     """The one whose error stands for the fault."""
     return max(repeats, key=lambda culprit: (culprit.error and culprit.error.value) or 0)
+
+
+def culprit_at(stage: Stage, explanation: str, failure: Outcome) -> Culprit:
+    """One that has no nodes."""
+    kind: Any = failure.status.value
+    return Culprit(kind, [], error_of(failure.gap), failure.message, stage=stage, explanation=explanation)
 
 
 def error_of(gap: Gap | None) -> Error | None:

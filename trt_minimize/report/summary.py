@@ -18,10 +18,12 @@ _REFERENCES = {
 _RULES = {
     "ties": "the order of equal values",
     "cancellation": "sums whose terms cancel",
+    "low_precision": "the rounding of the ops that compute in low precision",
+    "unwritten": "elements that nothing writes to",
     "tf32": "the rounding of TF32",
     "fp16_sums": "sums that are kept in fp16",
     "steps": "values on the boundary between two quantization steps",
-    "parts": "the scale of each part of a concatenation",
+    "parts": "the scale of each part of an output",
     "predicate": "the shape of a branch's condition",
 }
 

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trt_minimize.report import advice, brief, summary, wording
-from trt_minimize.report.merge import as_one
+from trt_minimize.report.merge import for_display
 from trt_minimize.report.model import Entry, Report, Suite
 from trt_minimize.report.rows import HEADINGS, Row, sections
 
@@ -52,7 +52,7 @@ def _show(result: Report | Suite, console: Console) -> None:
         graphs = _overview("Graph", [entry for entry in result.hunts if entry not in passing])
         if passing:
             graphs.add_row(wording.plural(len(passing), "graph"), "pass", "0")
-        _show_report(as_one(result), console, graphs if len(result.hunts) > 1 else None)
+        _show_report(for_display(result), console, graphs if len(result.hunts) > 1 else None)
         return
     for entry in result.hunts:
         console.rule(_text(entry.name))

@@ -3,7 +3,8 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from trt_minimize import registry
 from trt_minimize.report.model import Error, Node, Report
@@ -109,7 +110,10 @@ def describe_call(report: Report, number: int) -> str:
 
 
 def backend_name(report: Report) -> str:
-    name = str(report.environment.get("backend") or report.settings.get("backend") or "")
+    return backend_title(str(report.environment.get("backend") or report.settings.get("backend") or ""))
+
+
+def backend_title(name: str) -> str:
     if not name:
         return "the backend"
     return registry.describe(name).title or f"the {name} backend"
@@ -137,3 +141,7 @@ def _verdict(report: Report) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def options_in_words(options: Mapping[str, Any]) -> list[str]:
+    return [f"compile with {key}={value!r}" for key, value in options.items()]

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_minimize.backends.base import Backend, InvalidCut, Lowered, Source
+from trt_minimize.backends.base import Backend, Lowered, Source
 from trt_minimize.backends.generic import Eager
+from trt_minimize.errors import InvalidTrial
 from trt_minimize.executor.reply import tally
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
@@ -112,7 +113,7 @@ class Engine:
                 tally.builds += 1
                 source = self.source(inputs)
                 self._built[signature] = self._backend.lower(source, dict(self._variant.options), self._cuda_graphs)
-            except InvalidCut as error:
+            except InvalidTrial as error:
                 if self._dynamic and not self.cut.whole:
                     self._dynamic, self.static = False, True
                     return self.build(inputs)
@@ -137,7 +138,7 @@ class Engine:
         module = to_module(graph, constants, unwrap=self._backend.unwraps)
         source = Source(module, examples, dynamic, partial=not self.cut.whole, origins=self._program.origins)
         if self._dynamic and not self.cut.whole and not source.stays_dynamic():
-            raise InvalidCut("export fixed a dynamic size")
+            raise InvalidTrial("export fixed a dynamic size")
         if self._variant.decompose:
             split = split_ops(source.exported, self._variant.decompose)
             source = replace(source, module=split.module(check_guards=False))

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from trt_minimize.graph import cuts
+from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.ir import GETITEM, Node, Ref, execute, preferring
 from trt_minimize.graph.program import Program, Reader, boxed
-from trt_minimize.graph.record import exactly
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Variant

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from trt_minimize.backends import open_backend
+from trt_minimize.backends.base import Backend
 from trt_minimize.compare import lowest
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Binder
+from trt_minimize.frontend.device import choose_device
 from trt_minimize.frontend.prepare import lowered_precision
-from trt_minimize.frontend.subject import choose_device, load_subject
+from trt_minimize.frontend.subject import load_subject
 from trt_minimize.frontend.widening import widened
 from trt_minimize.graph.capture import capture
 from trt_minimize.graph.layout import copied
@@ -29,8 +31,16 @@ from trt_minimize.torch_private import pytree
 
 
 class LoweredModel(nn.Module):
+    """The backend builds it in its first call, or in `build`."""
+
     def __init__(
-        self, model: Any, inputs: Any, settings: Settings, changes: Changes | None = None, graph: str = ""
+        self,
+        model: Any,
+        inputs: Any,
+        settings: Settings,
+        changes: Changes | None = None,
+        graph: str = "",
+        backend: Backend | None = None,
     ) -> None:
         super().__init__()
         changes = changes or Changes()
@@ -62,13 +72,20 @@ class LoweredModel(nn.Module):
             if graph not in ("", program.digest) and named:
                 raise InputError("the model has changed since this fix was found.\nHunt it again with --fix.")
             program = replace(program, follows=frozenset(changes.following_casts))
-            lowering = Lowering(program, open_backend(settings), settings.cuda_graphs)
+            lowering = Lowering(program, backend or open_backend(settings), settings.cuda_graphs)
             self.rounding = lowest(program.precision, lowering.backend.traits.rounding)
             variant, held_too = variant_of(program, changes), with_elements(program, held)
             self._hybrid = Hybrid(lowering, held_too, variant, lambda name: weight(program.weights[name]))
-            if not program.state:  # build now, not in the first call
-                with torch.no_grad():
-                    self._hybrid(copied(first))
+        self._first = None if program.state else copied(first)
+
+    @torch.no_grad()
+    def build(self) -> "LoweredModel":
+        """Build it now, unless a call would change its state."""
+        if self._first is not None:
+            with self._on_device():
+                self._hybrid(self._first)
+        self._first = None
+        return self
 
     @property
     def compiled(self) -> bool:
@@ -77,7 +94,7 @@ class LoweredModel(nn.Module):
     @torch.no_grad()
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._binder.bind_call(copied((args, kwargs), widened) if self._widens else (args, kwargs), "the call")
-        inputs = self._admit(given, "the call")
+        inputs, self._first = self._admit(given, "the call"), None
         with self._on_device():
             results = self._hybrid(inputs)
         for name in self._hybrid.written:

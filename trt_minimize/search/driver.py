@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, partial
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.classify import classify
 from trt_minimize.search.copies import find_copies
 from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.findings import Findings, context, findings_of, is_reproduced, standing, without_search
@@ -73,8 +72,7 @@ class Search:
         self._settle(search_on=True)
 
     def _is_settled(self) -> bool:
-        found = findings_of(self.evidence)
-        return bool(classify(found.whole, [found]).verified_by)
+        return findings_of(self.evidence).is_settled
 
     def _scan(self, nodes: Sequence[int]) -> None:
         early = True
@@ -111,11 +109,11 @@ class Search:
         self._get_verdict()
         self._settle(search_on=False)
 
-    def attribute_loss(self, simulator: Simulator) -> None:
+    def attribute_loss(self, simulator: Simulator, wants_room: bool) -> None:
         """Find the layers whose quantization makes the model miss its metric, and look for no fault of the backend."""
         self._get_verdict()
         if self._whole.result().status is Status.MISMATCH:
-            for suspect in find_lossy_layers(simulator, self._asker, self._progress):
+            for suspect in find_lossy_layers(simulator, self._asker, self._progress, wants_room):
                 self._propose(suspect)
         self.evidence.finished = True
 

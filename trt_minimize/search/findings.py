@@ -36,6 +36,13 @@ class Findings:
     verified_by: Basis | None = None  # what showed that this graph has no other culprit
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the graph matches, or is shown to have no other culprit."""
+        if self.whole and self.whole.status is Status.MATCH:
+            return True
+        return self.verified_by is not None and self.alike is not False
+
 
 def findings_of(evidence: Evidence) -> Findings:
     suspects, whole = standing(evidence), evidence.outcome("whole")

@@ -109,8 +109,6 @@ class Oracle(Protocol):
 class Progress:
     """Told how a hunt is going. This one keeps it to itself."""
 
-    stopped = False  # a signal or the time limit has ended a hunt
-
     def step(self, doing: str, done: int = 0, total: int | None = None) -> None:
         pass
 

@@ -27,8 +27,7 @@ def assert_matches(module: Any, inputs: Any = None, **settings: Any) -> None:
     chosen = _joined(as_settings(TensorRTMinimizerSetting(**own)), settings_from(flags))
     outputs = Outputs(flags | {"save_fix": chosen.save_fix}, ())
     with hushed(), paused(), open_session(flags, outputs.guard) as session:
-        report = session.hunt(module, inputs, chosen)
-    outputs.compare(report)
+        report = outputs.compared(session.hunt(module, inputs, chosen))
     if kept := outputs.write(report):
         warnings.warn(kept, stacklevel=2)
     if session.exit_code(0):

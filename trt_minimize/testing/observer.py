@@ -1,31 +1,32 @@
 """One observation of a whole pytest process, taken apart by test. A build may outlive the test that made it."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from trt_minimize.cli.alarm import Alarm
 from trt_minimize.cli.outputs import Outputs
-from trt_minimize.cli.script import forget_files, journal_from
+from trt_minimize.cli.script import journal_from
 from trt_minimize.cli.session import Session
-from trt_minimize.config.suite_file import Plan
 from trt_minimize.errors import InputError, Stopped
 from trt_minimize.executor.pool import Pool, default_jobs, open_pool
-from trt_minimize.hunt.observed import Observation
+from trt_minimize.hunt.script import ScriptHunts
+from trt_minimize.observe.graphs import CapturedGraphs
 from trt_minimize.observe.journal import Id, Record
 from trt_minimize.observe.patching import observing, paused
 from trt_minimize.observe.process import child_environment
 from trt_minimize.quiet import hushed
-from trt_minimize.report.model import Entry, Suite
+from trt_minimize.report.model import Suite
+from trt_minimize.scratch import Scratch
 from trt_minimize.search.problem import Progress
+from trt_minimize.settings import Settings
 from trt_minimize.store.cache import NodeCache
 from trt_minimize.store.log import TrialLog
+from trt_minimize.verdict.evidence import Evidence
 
 
 class Observer(ExitStack):
@@ -36,8 +37,8 @@ class Observer(ExitStack):
             raise InputError(f"--{name} does not work in pytest.")
         self.outputs = Outputs(flags, (), of_suite=True)
         self._flags, self._processes, self._cache = flags, processes, NodeCache(flags["cache"])
-        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="trt-minimize-"))
-        self._journal = journal_from(flags, Path(folder))
+        folder = self.enter_context(Scratch())
+        self._journal = journal_from(flags, folder)
         self._patches = self.enter_context(observing(self._journal))
         self._seen: dict[Id, Record] = {}
 
@@ -51,12 +52,10 @@ class Observer(ExitStack):
 
     def judge(self, name: str) -> Suite | None:
         """Hunt in what went wrong since the last time. None if nothing compiled was called."""
-        observation = Observation(self._journal, list(self._take_records()))
-        suite = observation.suite(name, self._hunt, self._hunt_here, self._flags["scan"])
+        hunts = ScriptHunts(CapturedGraphs(self._journal, list(self._take_records())), name, keeps_files=False)
+        gathered = hunts.gather(self._gather, self._gather_here, self._flags["scan"])
+        suite = self.outputs.compared(hunts.suite([(f"{name}: {graph}", evidence) for graph, evidence in gathered]))
         self._journal.clear_notes()
-        forget_files(suite)
-        suite.hunts = [replace(entry, name=f"{name}: {entry.name}") for entry in suite.hunts]
-        self.outputs.compare(suite)
         return suite if suite.hunts or suite.partial else None
 
     def _take_records(self) -> Iterator[Record]:
@@ -70,11 +69,11 @@ class Observer(ExitStack):
             if not news.is_unused:
                 yield news
 
-    def _hunt(self, plan: Plan) -> Entry:
+    def _gather(self, model: str, inputs: Any, settings: Settings, evidence: Evidence) -> Evidence:
         with self._session() as session:
-            return plan.run(session.hunt)
+            return session.gather(model, inputs, settings, evidence)
 
-    def _hunt_here(self, task: Callable[[], Entry]) -> Entry | None:
+    def _gather_here(self, task: Callable[[], Evidence]) -> Evidence | None:
         with self._session() as session, suppress(Stopped), session.stoppable():
             return task()
         return None

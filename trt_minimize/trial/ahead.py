@@ -12,6 +12,7 @@ from trt_minimize.executor.pool import Pool
 from trt_minimize.outcome import Outcome
 from trt_minimize.settings import PLAIN
 from trt_minimize.trial import budget, direct
+from trt_minimize.trial.calls import USERS
 from trt_minimize.trial.context import Context
 
 _POLL_SECONDS = 0.02
@@ -42,7 +43,7 @@ def _whole(early: Context, path: Path, need: Memory) -> Outcome:
         return context
 
     _ = early.backend
-    outcome = direct.judged_build(early, PLAIN, direct.USERS, recorded)
+    outcome = direct.judged_build(early, PLAIN, USERS, recorded)
     budget.release(need)
     _ = recorded().backend  # an op that this worker does not know is no fault of the build
     return outcome

@@ -1,17 +1,15 @@
 """How much memory each trial needs, and how much a hunt may use."""
 
 import gc
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
-from torch import Tensor
 
 from trt_minimize.errors import Inconclusive
 from trt_minimize.executor.memory import GIB, UNLIMITED, Memory
 from trt_minimize.executor.pool import Pool, free_memory
-from trt_minimize.graph.layout import storage_of
-from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
+from trt_minimize.trial.context import Context
 
 _PROCESS = Memory(0.5 * GIB, 0.6 * GIB)  # torch, the backend and a CUDA context
 _VALUE_COPIES = 8  # of a cut's inputs: they and as many outputs, in both dtypes, on both sides
@@ -20,10 +18,11 @@ _LEAST = Memory(12 * GIB, 12 * GIB)  # or this much, so that small models keep e
 _LARGE = GIB // 4
 
 
-def need(program: Program | None, names: Collection[str] | None, settings: Settings) -> Memory:
+def need(context: Context, names: Collection[str] | None) -> Memory:
     """Of a build of these nodes, or with None of the whole model."""
+    program, settings = context.searched, context.settings
     if program is None:
-        return Memory()
+        return _need(context.case.weight_bytes, 0, settings)
     inside = program.nodes.keys() if names is None else set(names)
     read = {operand for name in inside for operand in program.nodes[name].operands} - inside
     weights, values = program.nbytes(read & program.constants), _VALUE_COPIES * program.nbytes(read - program.constants)
@@ -36,9 +35,8 @@ def _need(weights: int, values: int, settings: Settings) -> Memory:
     return Memory(*settings.compiler.weight_copies) * weights + Memory(0, values)
 
 
-def check_weights(pool: Pool, weights: Iterable[Tensor], settings: Settings) -> Memory:
-    """What a build needs for the weights alone. Raises `Inconclusive` if the user's cap is too small for that."""
-    size = sum({storage_of(each): each.nbytes for each in weights if each.layout is torch.strided}.values())
+def check_weights(pool: Pool, size: int, settings: Settings) -> Memory:
+    """What a build needs for so many bytes of weights. Raises `Inconclusive` if the user's cap is too small."""
     _check(pool, (need := _need(size, 0, settings)) + _process(torch.device(settings.device or "cpu")))
     return need
 

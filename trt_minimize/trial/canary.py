@@ -3,7 +3,7 @@
 import gc
 import itertools
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -37,6 +37,7 @@ class Canary:
         self._ask = lambda op: pool.submit(partial(_try_op, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
         self._first = self._ask(_OPS[0])
 
+    @cached_property
     def traits(self) -> Traits:
         """Raises `InputError` if the backend's name or options are wrong, and `Inconclusive` if it does not work."""
         answers = itertools.chain([self._first], map(self._ask, _OPS[1:]))

@@ -2,29 +2,35 @@
 
 import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import torch
+from torch import nn
 
-from trt_minimize.backends.base import Backend, InvalidCut
+from trt_minimize.backends.base import Backend
+from trt_minimize.backends.one_op import OrderingOps
 from trt_minimize.compare import Rule, lowest
-from trt_minimize.errors import InputError
+from trt_minimize.errors import InputError, InvalidTrial
 from trt_minimize.executor.reply import failure
 from trt_minimize.frontend.case import Case
+from trt_minimize.frontend.prepare import labelled_outputs
 from trt_minimize.frontend.saved_graph import Pickler
 from trt_minimize.graph import cuts
 from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import Graph, Node, resolve
 from trt_minimize.graph.precision import Dtypes
-from trt_minimize.graph.program import Program, Reader
+from trt_minimize.graph.program import Call, Program, Reader
 from trt_minimize.judge.hooks import Hooks
-from trt_minimize.judge.judge import Judge, Values
+from trt_minimize.judge.judge import Criteria, as_expected, judge
+from trt_minimize.judge.metrics import Returned
+from trt_minimize.judge.recorded import CutReference, Recording, run_cut
+from trt_minimize.judge.reference import Values
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Settings, Variant
@@ -65,7 +71,8 @@ class Context:
         """Of the graph, the calls and the settings that change a trial's outcome."""
         graph = self.searched.graph if self.searched else None
         nodes = [(node.name, node.op, repr((node.args, node.kwargs))) for node in graph.nodes] if graph else []
-        return digest([nodes, self.case.calls, self.settings.for_trials()])
+        focus = (self.searched.cut_calls, self.searched.spared) if self.searched else ()
+        return digest([nodes, self.case.calls, self.case.variant, focus, self.settings.for_trials()])
 
     @property
     def program(self) -> Program:
@@ -75,7 +82,7 @@ class Context:
     @property
     def builds_our_graph(self) -> bool:
         """Whether the verdict comes from a graph of ours, as it does for a plug-in or for an export under a cast."""
-        return self.case.saved.program is None and self.case.saved.module is None
+        return self.case.saved.program is None and not self.case.saved.has_module
 
     @cached_property
     def backend(self) -> Backend:
@@ -94,10 +101,48 @@ class Context:
         return Lowering(self.program, self.backend, self.settings.cuda_graphs)
 
     @cached_property
-    def judge(self) -> Judge:
+    def recording(self) -> Recording:
         assert self.functional
-        plan = self.lowering.plan if self.functional is self.searched else Dtypes(self.functional)
-        return Judge(self.functional, plan, self.settings, self.hooks, self.backend.traits, self._alone)
+        dtypes = self.lowering.plan if self.functional is self.searched else Dtypes(self.functional)
+        return Recording(self.functional, dtypes, self.settings, self.backend.traits.rounding, self.hooks.reference)
+
+    @cached_property
+    def criteria(self) -> Criteria:
+        return Criteria(
+            metrics=self.settings.metrics,
+            compare_fn=self.hooks.compare,
+            excuses=self.backend.traits.rules,
+            run_alone=OrderingOps(lambda: self.backend),
+            narrow=tuple(filter(None, self._narrow)),
+            returns_to_python=self.case.part,
+        )
+
+    @cached_property
+    def given_model(self) -> nn.Module:
+        """With its quantizers on, and with no cast. Nothing may change it."""
+        return self.case.saved.load_module()
+
+    @cached_property
+    def reference_model(self) -> nn.Module:
+        """For a model without a state, one copy serves every call."""
+        return self.case.load_reference()
+
+    def gaps(self, cut: Cut, call: Call, got: Values) -> dict[str, Gap]:
+        """The judge's gaps for those of a cut's outputs that are in `got`, by their names.
+
+        Metrics and a `compare_fn` are given all the model's outputs, with the reference's in place of missing ones.
+        """
+        recording, criteria = self.recording, self.criteria
+        if not (cut.whole and (criteria.metrics or criteria.compare_fn)):
+            reference = recording.reference(cut, call, got)
+            return judge(reference, {name: got[name] for name in reference.results}, criteria, call.varied)
+        names = labelled_outputs(recording.program)
+        names = {
+            label: name for label, name in names.items() if label.removeprefix("input ") not in recording.program.state
+        }
+        reference = CutReference(recording, cut, call, names)
+        labelled = {label: got.get(name, reference.results[label]) for label, name in names.items()}
+        return judge(reference, labelled, criteria, call.varied, Returned(self.case.returned(call)[0]))
 
     @cached_property
     def judged(self) -> list[str]:
@@ -112,7 +157,7 @@ class Context:
     def widened(self, got: Values, expected: Values) -> dict[str, Any]:
         """The results that are `expected`. The lowered side may give a float in its own precision."""
         pairs = ((label, got[label], x) for label, x in expected.items())
-        return {k: y.to(x.dtype) if y.dtype in self._narrow and x.is_floating_point() else y for k, y, x in pairs}
+        return {label: as_expected(value, wanted, self.criteria) for label, value, wanted in pairs}
 
     @property
     def _narrow(self) -> tuple[torch.dtype | None, ...]:
@@ -131,7 +176,7 @@ class Context:
             with torch.no_grad():
                 yield
             self._synchronize()
-        except InvalidCut as error:
+        except InvalidTrial as error:
             raise Failed(Outcome(Status.UNKNOWN, message=str(error))) from error
         except (Exception, SystemExit) as error:
             raise Failed(failure(error)) from error
@@ -144,7 +189,7 @@ class Context:
     def carry_on(self, nodes: Sequence[Node], outputs: Sequence[str], read: Reader) -> Values:
         """Run nodes in PyTorch on values that the backend gave. If they raise, those values were wrong."""
         try:
-            got = self.judge.run(Cut(Graph((), (), tuple(nodes), tuple(outputs))), read)
+            got = run_cut(self.program, Cut(Graph((), (), tuple(nodes), tuple(outputs))), read)
             self._synchronize()
         except Exception as error:
             detail = f"PyTorch cannot go on from the lowered values: {failure(error).message}"
@@ -154,20 +199,6 @@ class Context:
     def _synchronize(self) -> None:
         if self.case.device.type == "cuda":
             torch.cuda.synchronize(self.case.device)
-
-    @cached_property
-    def _single_engines(self) -> dict[str, Engine]:
-        return {}
-
-    def _alone(self, name: str, read: Reader) -> Values:
-        program = self.functional
-        assert program
-        if name not in self._single_engines:
-            cut = cuts.cut(program, next(unit for unit in program.units if name in unit))
-            self._single_engines[name] = Engine(replace(self.lowering, program=program), cut)
-        with suppress(Failed):
-            return self.run(self._single_engines[name], read)
-        return {}
 
 
 @lru_cache(maxsize=3)

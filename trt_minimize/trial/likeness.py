@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from trt_minimize.compare import compare
+from trt_minimize.frontend.results import Results
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.trial.calls import SHIPPED, USERS, judge_results
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.direct import SHIPPED, USERS, Results, judge_results, name_of
+from trt_minimize.trial.direct import name_of
 
 _HEADROOM = 3.0  # allowances: each of the two builds rounds in its own way
 _SHARE = 0.1  # of the user's error, by which they may also differ where rounding is coarse

@@ -84,6 +84,12 @@ class GraphOracle(ABC):
     @abstractmethod
     def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]: ...
 
+    def verify_on_all(self, held: NodeSet) -> Future[Outcome]:
+        """As `verify`, but the samples that are held out count in full."""
+        program = replace(self.program, spared=frozenset())
+        context = replace(self.context, functional=program, searched=program)
+        return type(self)(Runner(context, self.runner.pool, self.runner.log), self.verdict).verify(held)
+
     def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
         names, built = self.names(nodes | self.given), self._in_place(nodes | self.given)
 
@@ -148,7 +154,7 @@ class FunctionalOracle(GraphOracle):
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         program = self.program
         named = {name: error for unit, error in errors.items() for name in program.units[unit]}
-        found = self.submit(rank, named, program.calls[min(failure.calls, default=0)]).result()
+        found = self.submit(rank, named, program.calls[min(set(failure.calls) - program.spared, default=0)]).result()
         if not isinstance(found, Sensitivity):
             return None
         # A value is rounded unless its readers keep it wide too, so they follow it.

@@ -8,21 +8,24 @@ from functools import cache
 
 from torch import Tensor
 
-from trt_minimize.backends.base import InvalidCut
 from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.errors import InvalidTrial
 from trt_minimize.frontend.case import LATER_CALLS
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.ir import preferring
 from trt_minimize.graph.layout import identical
 from trt_minimize.graph.program import Call, Reader
-from trt_minimize.judge.judge import Values
+from trt_minimize.judge.excuses import widened_rules
+from trt_minimize.judge.reference import Values
+from trt_minimize.judge.rounding import in_double
+from trt_minimize.judge.tally import Tally
 from trt_minimize.outcome import Effect, Gap, Outcome, Status
 from trt_minimize.runtime.engine import Engine
 from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.trial.calls import make_calls
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.direct import in_place
-from trt_minimize.trial.score import Score, make_calls
 
 _MOST_KEPT = 2**30  # bytes of weights that stay on the device between the runs of a verification
 
@@ -124,7 +127,7 @@ class _Cuts:
     def __init__(self, context: Context, engine: Engine, parts: Sequence[Cut]) -> None:
         self._context, self._engine, self._parts = context, engine, parts
         self._program = program = context.program
-        self._scores = [Score(program.calls) for _ in parts]
+        self._tallies = [Tally(program.calls, program.spared if part.whole else ()) for part in parts]
         self._last: tuple[int, Values, list[dict[str, Gap]]] = -1, {}, []
         self._returned: deque[tuple[int, str, Tensor, Tensor]] = deque()  # a model output: as it is, and as it was
         self._followed: set[int] = set()  # the values of the calls whose wrong results were followed to the outputs
@@ -135,6 +138,8 @@ class _Cuts:
         engine, program = self._engine, self._program
 
         def make_call(index: int, call: Call) -> None:
+            if not (program.cut_calls is None or index in program.cut_calls or self._parts[0].whole):
+                return
             self._index, recorded = index, program.reader(call)
             for got in step(call, recorded) if step else [self.engine_on(recorded)]:
                 self._judge(call, got)
@@ -142,14 +147,14 @@ class _Cuts:
         try:
             if broken := make_calls(program.calls, make_call):
                 return replace(broken, static=engine.static)
-        except InvalidCut as error:
+        except InvalidTrial as error:
             return Outcome(Status.UNKNOWN, message=str(error))
         left, outcomes = engine.left(), []
-        for part, score in zip(self._parts, self._scores, strict=True):
+        for part, totals in zip(self._parts, self._tallies, strict=True):
             names = frozenset(node.name for node in part.graph.nodes)
             # An op counts as left if any piece of it is, so for the whole model ask whether the backend took anything.
             lowered = bool(names) and engine.compiled if part.whole else not left.issuperset(program.listed(names))
-            outcomes.append(replace(score.outcome(lowered), static=engine.static, left=names & left))
+            outcomes.append(replace(totals.outcome(lowered), static=engine.static, left=names & left))
         return outcomes
 
     def engine_on(self, read: Reader) -> Values:
@@ -174,25 +179,25 @@ class _Cuts:
     def _damaged(self, index: int, name: str, before: Tensor, after: Tensor, message: str) -> None:
         if not (gap := compare(before, after, Rule(lowest(before.dtype, self._program.precision)))).ok:
             at = int(name.rpartition("_of_")[2]) if name in self._engine.cut.renamed else None
-            for number, (part, score) in enumerate(zip(self._parts, self._scores, strict=True)):
+            for number, (part, totals) in enumerate(zip(self._parts, self._tallies, strict=True)):
                 if len(self._parts) == 1 or number == at or name in part.graph.outputs:
-                    score.add(index, [gap], message)
-                    score.follow(Effect())
+                    totals.add(index, [gap], message)
+                    totals.follow(Effect())
 
     def _judge(self, call: Call, got: Values) -> None:
         values, before, known = self._last
         repeated = values == call.values and all(identical(got[name], before[name]) for name in got)
         context, all_gaps = self._context, []
-        for at, (part, score) in enumerate(zip(self._parts, self._scores, strict=True)):
+        for at, (part, totals) in enumerate(zip(self._parts, self._tallies, strict=True)):
             shown = {name: got[name] for name in context.judged if name in got} if part.whole else got
-            all_gaps.append(gaps := known[at] if repeated else context.judge.gaps(part, call, shown))
-            score.add(self._index, gaps.values())
+            all_gaps.append(gaps := known[at] if repeated else context.gaps(part, call, shown))
+            totals.add(self._index, gaps.values())
             wrong = {name for name, gap in gaps.items() if not gap.ok}
-            is_known = score.is_visible and (len(self._parts) > 1 or call.values in self._followed)
+            is_known = totals.is_visible and (len(self._parts) > 1 or call.values in self._followed)
             if wrong and not (repeated or part.whole or is_known):
                 self._followed.add(call.values)
                 wrong |= {copy for copy, original in part.copies.items() if original in wrong}
-                score.follow(_effect(context, call, {name: got[name] for name in wrong}))
+                totals.follow(_effect(context, call, {name: got[name] for name in wrong}))
         self._last = call.values, got, all_gaps
 
 
@@ -209,7 +214,7 @@ def _effect(context: Context, call: Call, wrong: Values) -> Effect:
         got = context.carry_on(nodes, [*outputs, *readers], preferring(wrong, recorded))
     except Failed:
         return Effect()
-    gaps = context.judge.gaps(context.cut(None), call, {name: got[name] for name in outputs}).values()
+    gaps = context.gaps(context.cut(None), call, {name: got[name] for name in outputs}).values()
     rule = Rule(lowest(context.case.rounding, program.precision))
     return Effect(
         on_readers=not all(compare(recorded(name), got[name], rule).ok for name in readers),
@@ -228,22 +233,22 @@ def only_rounds(context: Context, producers: Collection[str], consumer: Collecti
     together, before = context.engine(both), context.engine(context.cut(producers))
     outputs = set(both.graph.outputs)
 
-    def matches(expected: Values, got: Values, read: Reader) -> bool:
-        if not outputs <= expected.keys():
-            return False
-        same = {name: expected[name].to(program.values[name].dtype) for name in outputs}
-        rules = context.judge.allowing_for_steps(both, read, context.judge.allowing_for_sums(both, read, same))
-        return all(compare(same[name], got[name], rules[name]).ok for name in same)
+    def matches(expected: Values, got: Values, rules: dict[str, Rule]) -> bool:
+        return outputs <= expected.keys() and all(
+            compare(expected[name].to(program.values[name].dtype), got[name], rules[name]).ok for name in outputs
+        )
 
     try:
-        for call in program.calls:
-            recorded, read = program.reader(call), context.judge.reader(both, call)
+        for index, call in enumerate(program.calls):
+            if program.cut_calls is not None and index not in program.cut_calls:
+                continue
+            recorded, reference = program.reader(call), context.recording.reference(both, call, outputs)
             got, fed = (context.run(engine, recorded) for engine in (together, before))
-            carried = context.carry_on(last.graph.nodes, last.graph.outputs, preferring(fed, read))
-            if not matches({**fed, **carried}, got, read) and not matches(
-                context.judge.in_double(both, read), got, read
-            ):
+            read = preferring(fed, context.recording.reader(both, call))
+            carried = context.carry_on(last.graph.nodes, last.graph.outputs, read)
+            rules = widened_rules(reference, context.backend.traits.rules)
+            if not (matches({**fed, **carried}, got, rules) or matches(reference.rerun(in_double), got, rules)):
                 return False
-    except Failed:
+    except (Failed, InvalidTrial):
         return False
     return True

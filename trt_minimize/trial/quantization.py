@@ -1,8 +1,9 @@
 """What quantization costs against the model in float. The recorded values are those with every quantizer off."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,15 +12,18 @@ from torch import Tensor
 from trt_minimize.compare import in_chunks, sizes
 from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
+from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.ir import QUANTIZE, Graph, Node, call
-from trt_minimize.graph.record import exactly
-from trt_minimize.outcome import Outcome
+from trt_minimize.graph.record import STORED_CALLS
+from trt_minimize.judge.recorded import run_cut
+from trt_minimize.judge.tally import Tally
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Variant
+from trt_minimize.trial.calls import run_model
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.direct import partly_lowered, run_model
+from trt_minimize.trial.direct import partly_lowered
 from trt_minimize.trial.oracles import FunctionalOracle
-from trt_minimize.trial.score import Score
 
 _OUTLIER = 10.0  # times the root mean square; the largest of a million normal values is 5 times
 
@@ -44,8 +48,8 @@ class QuantizationOracle(FunctionalOracle):
     def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
         return self.submit(_unquantized, self.quantizers(held), attempt=attempt)
 
-    def simulate(self, quantized: NodeSet) -> Future[Outcome]:
-        return self.submit(_simulate, self.quantizers(quantized))
+    def simulate(self, quantized: NodeSet, calls: Sequence[int] = ()) -> Future[Outcome]:
+        return self.submit(_simulate, self.quantizers(quantized), tuple(calls))
 
     def describe_loss(self, layer: NodeSet) -> str:
         text = self.submit(_describe_loss, self.quantizers(layer)).result()
@@ -54,22 +58,30 @@ class QuantizationOracle(FunctionalOracle):
 
 def _unquantized(context: Context, quantizers: frozenset[str]) -> Outcome:
     """The whole model, built without these quantizers."""
-    return run_model(context, partial(partly_lowered, context, (), Variant(unquantized=quantizers)))[0]
+    outcome = run_model(context, partial(partly_lowered, context, (), Variant(unquantized=quantizers)))[0]
+    if context.program.spared and outcome.searched:
+        return replace(outcome, status=Status.MATCH if outcome.searched.ok else Status.MISMATCH)
+    return outcome
 
 
-def _simulate(context: Context, quantizers: frozenset[str]) -> Outcome:
-    """The model in PyTorch with only these quantizers on. Only what depends on them is computed."""
+def _simulate(context: Context, quantizers: frozenset[str], indices: tuple[int, ...]) -> Outcome:
+    """The model in PyTorch with only these quantizers on, in these calls or else in all those of the search.
+
+    Only what depends on the quantizers is computed.
+    """
     program = context.program
     nodes = cuts.nodes_to_run(program, {*quantizers, *(n.name for n in cuts.downstream(program, quantizers))})
-    changed, score = Cut(Graph((), (), tuple(nodes), tuple(context.judged))), Score(program.distinct_calls)
+    changed, totals = Cut(Graph((), (), tuple(nodes), tuple(context.judged))), Tally(program.calls)
 
     def run_node(node: Node, read: Callable[[str], Any]) -> Any:
         return read(node.operands[0]) if node.quantizes and node.name not in quantizers else call(node, read)
 
-    for index, each in enumerate(program.distinct_calls):
-        got = context.judge.run(changed, program.reader(each), run_node)
-        score.add(index, context.judge.gaps(context.cut(None), each, got).values())
-    return score.outcome(lowered=True)
+    for index in indices or (at for at in map(program.calls.index, program.distinct_calls) if at not in program.spared):
+        each = program.calls[index]
+        is_stored = each.values < STORED_CALLS or index in (program.cut_calls or ())
+        got = run_cut(program, changed if is_stored else context.cut(None), program.reader(each), run_node)
+        totals.add(index, context.gaps(context.cut(None), each, got).values())
+    return totals.outcome(lowered=True)
 
 
 def _describe_loss(context: Context, quantizers: frozenset[str]) -> str:
@@ -84,7 +96,7 @@ def _measure(context: Context, node: Node) -> tuple[float, str]:
     is_weight = node.name in program.constants
     signal = noise = clipping = peak = 0.0
     count = clipped = 0
-    for each in program.distinct_calls[: 1 if is_weight else None]:
+    for each in program.distinct_calls[: 1 if is_weight else STORED_CALLS]:
         read = program.unboxed(program.reader(each))
         value: Tensor = read(node.operands[0])
         size, error = sizes(in_chunks(value, quantized := call(node, read)))

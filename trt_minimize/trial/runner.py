@@ -4,6 +4,7 @@ A trial is a function of a `Context` and of frozen data, which is all that a wor
 """
 
 import inspect
+import itertools
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable
@@ -18,6 +19,9 @@ from trt_minimize.graph.program import Program
 from trt_minimize.store.log import TrialLog, digest
 from trt_minimize.trial import budget
 from trt_minimize.trial.context import Context
+
+_variants = itertools.count(1)
+_SLOWDOWN = 20  # a build may take --timeout, and the calls of a task this many times as long as in PyTorch
 
 
 class Runner:
@@ -35,9 +39,11 @@ class Runner:
     def with_case(self, **changes: Any) -> "Runner":
         """One whose case has these changes. The same changes give the same runner, and so the same builds."""
         if (key := tuple(changes.items())) not in self._changed:
-            context, case = self.context, replace(self.context.case, **changes)
+            context, case = self.context, replace(self.context.case, variant=next(_variants), **changes)
             programs = filter(None, {context.searched, context.functional})
-            same: Any = {each: replace(each, calls=case.calls) for each in programs}.get
+            same: Any = {
+                each: replace(each, calls=case.calls, cut_calls=None, spared=frozenset()) for each in programs
+            }.get
             context = replace(context, case=case, functional=same(context.functional), searched=same(context.searched))
             self._changed[key] = Runner(context, self.pool, self.log)
         return self._changed[key]
@@ -65,9 +71,10 @@ class Runner:
 
         with self._lock:
             if key not in self._futures or self._futures[key].cancelled():
-                started, need = time.monotonic(), budget.need(context.searched, lowers, context.settings)
+                started, need = time.monotonic(), budget.need(context, lowers)
+                timeout = context.settings.timeout + (_SLOWDOWN * context.case.seconds if context.case.task else 0)
                 task = partial(_run, trial, bound.args, need)
-                self._futures[key] = begun or self.pool.submit(task, context.settings.timeout, need)
+                self._futures[key] = begun or self.pool.submit(task, timeout, need)
                 self._futures[key].add_done_callback(log)
             return self._futures[key]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from trt_minimize.compare import compare, lowest, rms
+from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.ir import Node, call, execute, preferring
 from trt_minimize.graph.program import Call
-from trt_minimize.graph.record import exactly
 from trt_minimize.judge import ties
 from trt_minimize.report.wording import EXACT_TIE
 from trt_minimize.trial.context import Context
@@ -50,7 +50,7 @@ class _Simulation:
     def __init__(self, context: Context, measured: Mapping[str, float], each: Call) -> None:
         self._context, self._program = context, context.program
         self._read = self._program.unboxed(self._program.reader(each))
-        self._rules = context.judge.rules(context.cut(None))
+        self._rules = context.lowering.plan.rules(context.cut(None), context.settings, context.backend.traits.rounding)
         self._errors = {}
         for name, error in measured.items():
             recorded = self._program.values[name].dtype if self._program.is_tensor(name) else torch.bool
@@ -66,11 +66,7 @@ class _Simulation:
         generator, flipped = torch.Generator(self._program.device).manual_seed(seed), list[Node]()
 
         def noisy(node: Node, read: Callable[[str], Any]) -> Any:
-            if (
-                break_ties
-                and ties.free_indices(self._program, node)
-                and (keys := read(node.operands[0])).is_floating_point()
-            ):
+            if break_ties and ties.may_reorder(node) and (keys := read(node.operands[0])).is_floating_point():
                 ulps = torch.randint(-1, 2, keys.shape, generator=generator, device=generator.device).to(keys)
                 read = preferring({node.operands[0]: keys * (1 + ulps * torch.finfo(keys.dtype).eps)}, read)
             value = call(node, read)

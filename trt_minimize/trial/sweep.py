@@ -4,8 +4,9 @@ import bisect
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,25 @@ from torch import Tensor
 
 from trt_minimize.compare import compare
 from trt_minimize.executor.reply import OutOfMemory, tally
-from trt_minimize.frontend.case import labelled
 from trt_minimize.frontend.indices import CheckedIndices
 from trt_minimize.frontend.prepare import labelled_outputs
+from trt_minimize.frontend.results import labelled
 from trt_minimize.graph import cuts
-from trt_minimize.graph.ir import ancestry, preferring
+from trt_minimize.graph.ir import Node, ancestry, call, preferring
 from trt_minimize.graph.layout import copied
 from trt_minimize.graph.resizing import Axis, Point, inputs_at, shapes_at
+from trt_minimize.judge.recorded import run_cut
+from trt_minimize.judge.rounding import in_double
 from trt_minimize.judge.varied import on_varied_call
 from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.torch_private import pytree
+from trt_minimize.trial.calls import Model
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.direct import Model, partly_lowered, users_build
+from trt_minimize.trial.direct import partly_lowered, users_build
 
 _MOST_ELEMENTS, _MOST_GROWTH = 2**26, 64  # an input may pass one of these
 _MOST_OF_OWN = 4.0  # times the error on the first sample, which a metric or a named rule may allow
+_CHOOSING = ("argmax", "argmin", "max", "min", "topk", "sort", "argsort", "kthvalue", "median")
 _WRITES_BY_INDEX = re.compile(r"aten\.(index_put|index_copy|scatter|put)\.")
 
 
@@ -109,7 +115,7 @@ class _Build:
 
     def expected(self, point: Point) -> dict[str, Tensor] | None:
         """None if PyTorch refuses the inputs, or if its own result is left to chance or to rounding."""
-        program, judge = self._program, self._context.judge
+        program = self._program
         for name, shape in shapes_at(point, self._axes, self._given).items():
             if math.prod(shape) > max(_MOST_ELEMENTS, _MOST_GROWTH * self._given[name].numel()):
                 return None
@@ -121,13 +127,25 @@ class _Build:
         labels = {label: name for label, name in labelled_outputs(program).items() if label.startswith("output")}
         try:
             with CheckedIndices() if program.device.type == "cuda" else nullcontext():
-                values = judge.run(cuts.whole(program), read)
+                values = run_cut(program, cuts.whole(program), read)
         except Exception:
             return None
         expected = {label: values[name] for label, name in labels.items() if program.is_tensor(name)}
-        exact = judge.in_double(cuts.whole(program), read) or values
-        is_sound = self._agrees(expected, {label: exact[labels[label]].to(x.dtype) for label, x in expected.items()})
-        return expected if is_sound and not any(x.isnan().any() for x in expected.values()) else None
+        if any(x.isnan().any() for x in expected.values()):
+            return None
+        with suppress(RuntimeError, AssertionError):  # an op may refuse float64
+            exact = run_cut(program, cuts.whole(program), read, in_double)
+            if not self._agrees(expected, {label: exact[labels[label]].to(x.dtype) for label, x in expected.items()}):
+                return None
+        if any(node.kind in _CHOOSING for node in program.graph.nodes):
+            first, last = (
+                run_cut(program, cuts.whole(program), read, partial(_breaking_ties, sign)) for sign in (1, -1)
+            )
+            if not self._agrees(
+                {label: first[labels[label]] for label in expected}, {label: last[labels[label]] for label in expected}
+            ):
+                return None
+        return expected
 
     def _agrees(self, expected: dict[str, Tensor], got: dict[str, Any]) -> bool:
         """Only a gross error counts, and only if the user's own sample is far from having it."""
@@ -141,6 +159,18 @@ class _Build:
             return bool(is_as_given) or on_varied_call(gap, x, got[label], rule).ok
 
         return all(is_slight(label, x) for label, x in expected.items())
+
+
+def _breaking_ties(sign: int, node: Node, read: Callable[[str], Any]) -> Any:
+    """Run a node, with every exact tie among the values that it chooses from broken in one of two opposite ways."""
+    if node.kind not in _CHOOSING or not (keys := read(node.operands[0])).is_floating_point():
+        return call(node, read)
+    seeded = torch.Generator(keys.device).manual_seed(0)
+    moved = keys.double() * (
+        1 + sign * 1e-12 * torch.rand(keys.shape, generator=seeded, device=keys.device, dtype=torch.float64)
+    )
+    result = call(node, preferring({node.operands[0]: moved}, read))
+    return pytree.tree_map_only(Tensor, lambda x: x.to(keys.dtype) if x.is_floating_point() else x, result)
 
 
 def _repeats(value: Any) -> int:

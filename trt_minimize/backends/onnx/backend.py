@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +23,7 @@ from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case
 from trt_minimize.report.model import OnnxNode, Stage
+from trt_minimize.scratch import Scratch
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
 
@@ -97,15 +97,15 @@ class Onnx(Exporter):
     def onnx_nodes(self, program: ExportedProgram) -> Mapping[str, list[OnnxNode]]:
         if not self._options.get("dynamo", True):
             return {}
-        with tempfile.TemporaryDirectory() as folder:
+        with Scratch() as folder:
             return export(program, ((), {}), (), self._options, Path(folder, "model.onnx")).made
 
     def op_types(self, source: Source) -> list[OnnxNode]:
-        with tempfile.TemporaryDirectory() as folder:
+        with Scratch() as folder:
             return stages.op_types(export(*_parts(source), self._options, Path(folder, "model.onnx")).path)
 
     def stage_at_fault(self, source: Source, is_right: IsRight) -> tuple[Stage, str]:
-        with tempfile.TemporaryDirectory() as folder:
+        with Scratch() as folder:
 
             def exported(optimize: bool) -> Exported:
                 options = {"optimize": optimize} | self._options | ({} if optimize else {"optimize": False})
@@ -129,8 +129,8 @@ class Onnx(Exporter):
         merged = {**self._options, **options}
         if any(dynamic) and not merged.get("dynamo", True) and _reads_sizes(model):
             return _AsCalled(self, as_module(model), options, generalizes=False)
-        folder = tempfile.TemporaryDirectory(prefix="trt-minimize-")
-        exported = export(model, example, dynamic, merged, Path(folder.name, "model.onnx"))
+        folder = Scratch()
+        exported = export(model, example, dynamic, merged, folder.path / "model.onnx")
         keep(exported.made)
         runtime = self.open(exported.path, options, _profile(exported, example, dynamic))
 

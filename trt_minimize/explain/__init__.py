@@ -1,0 +1,40 @@
+"""Explaining a failure with instruments. Each is trusted only once it has shown the same failure.
+
+To add an explainer, write a function of the investigation and put it into `EXPLAINERS`.
+"""
+
+from collections.abc import Callable
+
+from trt_minimize.explain import arguments, fresh_build, graphs, modules, nodes, options, original_graph, races
+from trt_minimize.explain.investigation import Investigation, Next
+from trt_minimize.target.builds import Build, CompileBuild, ExportBuild
+
+
+def explain(investigation: Investigation) -> None:
+    """Give each explainer its turn. Whatever ends that, the evidence gets what they have found."""
+    try:
+        for kind, explainer in EXPLAINERS:
+            if isinstance(investigation.build, kind) and explainer(investigation) is Next.STOP:
+                break
+        investigation.finish()
+    finally:
+        investigation.record()
+
+
+def _unless_verdict_only(investigation: Investigation) -> Next:
+    return Next.STOP if investigation.build.settings.verdict_only else Next.GO_ON
+
+
+EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
+    (Build, _unless_verdict_only),
+    (Build, fresh_build.compare),  # a stale file, or a step in the life of a script's build
+    (ExportBuild, arguments.find_refused),  # errors that end a build before it comes to any node
+    (ExportBuild, nodes.scan),
+    (ExportBuild, options.behind_build_errors),
+    (ExportBuild, races.measure),
+    (ExportBuild, nodes.search),
+    (ExportBuild, original_graph.search),
+    (ExportBuild, options.behind_the_rest),
+    (CompileBuild, modules.plan_precision),
+    (CompileBuild, lambda investigation: graphs.search(investigation, explain)),
+)

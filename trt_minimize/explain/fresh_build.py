@@ -1,0 +1,67 @@
+"""For a shipped file or a script's own build: whether a fresh build fails in the same way."""
+
+from dataclasses import replace
+
+from trt_minimize.explain.investigation import Cause, Investigation, Next
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Culprit, culprit_at
+from trt_minimize.search.findings import without_search
+from trt_minimize.target.builds import ExportBuild
+from trt_minimize.trial.likeness import file_resembles
+from trt_minimize.verdict.evidence import Finding
+
+_STALE = "So the file is stale, was changed afterwards, or was made with other settings. Build it again."
+_UNLIKE_FILE = (
+    "A fresh build fails too, but not as the built file does. So the file may also be stale, or made with other "
+    "settings."
+)
+_ONLY_IN_SCRIPT = (
+    "A fresh build of this graph is right on the calls that were kept, so no node is blamed. The fault may need the "
+    "calls before it, which a larger --max-calls keeps."
+)
+_UNLIKE_SCRIPT = "A fresh build of this graph fails in another way, so it cannot show which node is at fault."
+
+
+def compare(investigation: Investigation) -> Next:
+    """If the fresh build is right, what sets the user's apart from it is the culprit."""
+    evidence, shipped = investigation.evidence, investigation.target.shipped
+    if investigation.is_fresh or evidence.observed is None:
+        return Next.GO_ON
+    observed = evidence.observed.outcome
+    if observed.status.right:  # a script's graph is searched for latent faults, and any whose match is in doubt
+        return Next.STOP if shipped and without_search(observed).status.right else Next.GO_ON
+    if not without_search(observed).status.failed:
+        return Next.STOP
+
+    investigation.step("building the graph afresh")
+    fresh = investigation.build.whole.result()
+    if fresh.status is Status.UNKNOWN:
+        evidence.notes.append(f"A fresh build gave no result: {fresh.message}")
+        return Next.STOP
+    if fresh.status.right:
+        evidence.setup.fresh_build = "right"
+        if culprit := _stale_file(investigation, observed) if shipped else evidence.script_step:
+            investigation.causes.append(Cause(culprit, explains_all=True))
+        else:
+            evidence.notes.append(_ONLY_IN_SCRIPT)
+        return Next.STOP
+    if fresh.status.broke != observed.status.broke:
+        evidence.setup.fresh_build = "different"
+        evidence.notes.append(_UNLIKE_FILE if shipped else _UNLIKE_SCRIPT)
+        return Next.STOP
+
+    evidence.setup.fresh_build = "same"
+    if shipped and observed.status is Status.MISMATCH and not _gives_the_same(investigation, observed):
+        evidence.findings.append(Finding(leaves_doubt=True, notes=[_UNLIKE_FILE]))
+    return Next.GO_ON
+
+
+def _gives_the_same(investigation: Investigation, observed: Outcome) -> bool:
+    if not isinstance(build := investigation.build, ExportBuild):
+        return False
+    return build.runner.submit(file_resembles, observed.calls, lowers=()).result() is True
+
+
+def _stale_file(investigation: Investigation, observed: Outcome) -> Culprit:
+    said = f"A fresh build with {investigation.build.settings.backend} is right on the same inputs. {_STALE}"
+    return replace(culprit_at("built_file", said, observed), source=str(investigation.target.shipped))

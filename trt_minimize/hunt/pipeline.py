@@ -1,0 +1,84 @@
+"""One hunt from start to finish: load, observe, explain, fix, decide, report. Every way in comes through here."""
+
+import time
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from trt_minimize.backends import versions
+from trt_minimize.backends.built import external_weights
+from trt_minimize.diagnose import diagnosing
+from trt_minimize.errors import Inconclusive, Stopped
+from trt_minimize.explain import explain
+from trt_minimize.explain.graphs import observe_graphs
+from trt_minimize.explain.investigation import observe
+from trt_minimize.explain.nodes import functional_oracle
+from trt_minimize.explain.scope import find_scope
+from trt_minimize.fix import fix, offer_best_so_far
+from trt_minimize.frontend.sources import files_named
+from trt_minimize.frontend.workload import input_paths, load_workload
+from trt_minimize.outcome import Outcome
+from trt_minimize.report.model import Report
+from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.target.builds import ExportBuild, Target
+from trt_minimize.target.choose import Workspace, choose_target
+from trt_minimize.target.resources import Resources
+from trt_minimize.trial import probes
+from trt_minimize.verdict.evidence import Evidence
+from trt_minimize.verdict.report import conclude
+
+
+def hunt(model: Any, inputs: Any, settings: Settings, resources: Resources) -> Report:
+    """Raises `InputError`. Every other end gives a report, with what was found by then."""
+    return conclude(gather(model, inputs, settings, Evidence.of(model, settings), resources))
+
+
+def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, resources: Resources) -> Evidence:
+    """Add to `evidence` all that can be found out. It may already hold what a script's own calls have shown."""
+    pool, builds = resources.pool, resources.pool.builds
+    with suppress(Stopped), evidence.keeping_errors(), ExitStack() as stack:
+        workspace = _open(model, inputs, settings, resources, stack)
+        evidence.setup.environment = versions(workspace.device) | evidence.setup.environment
+        target = _load(model, inputs, workspace)
+
+        investigation = observe(target, evidence, resources, stack)
+        observe_graphs(investigation)
+        try:
+            explain(investigation)
+        except Stopped:
+            offer_best_so_far(investigation)
+            raise
+        with diagnosing(investigation):
+            fix(investigation)
+
+    stats = evidence.setup.stats
+    stats.builds, stats.jobs = pool.builds - builds, pool.size
+    stats.seconds = round(time.monotonic() - evidence.started, 2)
+    evidence.notes, pool.notes = evidence.notes + pool.notes, []
+    return evidence
+
+
+def run_range(model: Any, inputs: Any, settings: Settings, resources: Resources, every_value: bool) -> Outcome:
+    """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
+    with ExitStack() as stack:
+        build = _load(model, inputs, _open(model, inputs, settings, resources, stack), builds_now=False).build
+        if not isinstance(build, ExportBuild) or (oracle := functional_oracle(build)) is None:
+            raise Inconclusive(f"The nodes cannot be cut out: {build.prepared.problem or 'a task has no one graph'}.")
+        names = oracle.names(frozenset(find_scope(oracle.program, build.prepared.user_nodes, settings).nodes))
+        outcome: Outcome = oracle.submit(probes.probe, names, PLAIN, names if every_value else ()).result()
+        return outcome
+
+
+def _open(model: Any, inputs: Any, settings: Settings, resources: Resources, stack: ExitStack) -> Workspace:
+    resources.guard.protect(files_named(model, input_paths(inputs), settings))
+    if settings.built and settings.compiler.exports:
+        resources.guard.protect(external_weights(settings.built), f"the weights of {settings.built}")
+    if settings.save_fix:
+        resources.guard.check("--save-fix", settings.save_fix)
+    return Workspace.open(settings, resources, stack)
+
+
+def _load(model: Any, inputs: Any, workspace: Workspace, builds_now: bool = True) -> Target:
+    workspace.resources.progress.step("loading the model")
+    with workspace.resources.guard.protecting_reads():
+        workload = load_workload(model, inputs, workspace.settings, workspace.device, workspace.folder)
+    return choose_target(workload, workspace, builds_now)

@@ -1,0 +1,1 @@
+"""What the user runs: an export build, a `torch.compile` build, or a file that they ship."""

@@ -1,0 +1,103 @@
+"""The two ways in which a model is built afresh, and the target that holds one of them."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trt_minimize.backends.base import Traits
+from trt_minimize.frontend.case import Case
+from trt_minimize.frontend.census import Census, take_census
+from trt_minimize.frontend.parts import WHOLE_MODEL
+from trt_minimize.frontend.prepare import Prepared
+from trt_minimize.frontend.workload import Files
+from trt_minimize.graph.program import Program
+from trt_minimize.outcome import Outcome
+from trt_minimize.report.model import Changes
+from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.trial import direct
+from trt_minimize.trial.canary import Canary
+from trt_minimize.trial.runner import Runner
+
+
+@dataclass(frozen=True)
+class Build:
+    prepared: Prepared
+    runner: Runner
+    canary: Canary
+
+    @property
+    def traits(self) -> Traits:
+        """It waits for the backend's smoke build."""
+        return self.canary.traits
+
+    @property
+    def case(self) -> Case:
+        return self.prepared.case
+
+    @property
+    def settings(self) -> Settings:
+        return self.prepared.settings
+
+    @property
+    def whole(self) -> Future[Outcome]:
+        """The model, built and called as the user would. It is built once, however often this is read."""
+        return self.runner.submit(direct.whole, PLAIN, True)
+
+
+@dataclass(frozen=True)
+class ExportBuild(Build):
+    """The model is one exported graph, whose nodes can be searched."""
+
+    takes_any_graph: bool  # the backend is promised no functional graph
+
+    def with_case(self, **changes: Any) -> "ExportBuild":
+        """The same model, called in another way."""
+        runner, functional = self.runner.with_case(**changes), self.prepared.functional
+        case = runner.context.case
+        prepared = replace(self.prepared, case=case, functional=functional and replace(functional, calls=case.calls))
+        return replace(self, prepared=prepared, runner=runner)
+
+    def with_program(self, program: Program) -> "ExportBuild":
+        """The same build, whose functional graph is tried on other calls."""
+        context = self.runner.context
+        searched = program if context.searched is context.functional else context.searched
+        runner = Runner(replace(context, functional=program, searched=searched), self.runner.pool, self.runner.log)
+        runner.submit(direct.whole, PLAIN, True, begun=self.whole)
+        return replace(self, prepared=replace(self.prepared, functional=program), runner=runner)
+
+
+@dataclass(frozen=True)
+class CompileBuild(Build):
+    """The model is lowered as it is called, through `torch.compile` or an exporter. It may have many graphs."""
+
+    @cached_property
+    def census(self) -> Census:
+        return take_census(self.case)
+
+    @cached_property
+    def unchanged(self) -> Changes:
+        """The changes that only say what is lowered."""
+        if not self.case.task:
+            return Changes(parts=[WHOLE_MODEL])
+        reads_weights = self.census.reads_weights and bool(self.settings.precision)
+        return Changes(parts=self.census.parts, low_precision_results=reads_weights)
+
+    @property
+    def whole(self) -> Future[Outcome]:
+        takes_the_module = self.settings.compiler.form_on("compile") == "module" and not self.runner.context.hooks.lower
+        if takes_the_module and not self.case.task:
+            return super().whole
+        return self.changed(self.unchanged)
+
+    def changed(self, changes: Changes) -> Future[Outcome]:
+        """The model as `apply_fix` gives it, on every sample."""
+        return self.runner.submit(direct.compiled_parts, changes)
+
+
+@dataclass(frozen=True)
+class Target:
+    build: ExportBuild | CompileBuild
+    files: Files
+    shipped: Path | None = None  # the file that the user runs. A fresh build only explains what that does.

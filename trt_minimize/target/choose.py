@@ -1,0 +1,160 @@
+"""A workload -> its target, chosen from facts about the model. The number of samples and --fix are none of them."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.executor.pool import InlinePool
+from trt_minimize.frontend.case import Case
+from trt_minimize.frontend.device import choose_device
+from trt_minimize.frontend.prepare import Prepared, prepare
+from trt_minimize.frontend.subject import Subject, export_workload
+from trt_minimize.frontend.tracing import NotExportable
+from trt_minimize.frontend.uncaptured import prepare_uncaptured
+from trt_minimize.frontend.widening import weight_bytes
+from trt_minimize.frontend.workload import Workload
+from trt_minimize.graph.functional import calls_of
+from trt_minimize.registry import Form
+from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.target.builds import CompileBuild, ExportBuild, Target
+from trt_minimize.target.checks import between, check_metrics
+from trt_minimize.target.resources import Resources
+from trt_minimize.target.sweep import Swept, sweep_sizes
+from trt_minimize.trial import budget, direct
+from trt_minimize.trial.ahead import Ahead
+from trt_minimize.trial.canary import Canary
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.runner import Runner
+
+_LABELS_HINT = "If a part of each sample is its labels, name that part with --labels."
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where one model is built: its device, its folder and its workers, which start while the model loads."""
+
+    settings: Settings
+    resources: Resources
+    folder: Path
+    canary: Canary
+
+    @classmethod
+    def open(cls, settings: Settings, resources: Resources, stack: ExitStack) -> "Workspace":
+        """It lasts as long as `stack`."""
+        pool, device = resources.pool, choose_device(settings)
+        settings = replace(settings, device=str(device))
+        if settings.cuda_graphs and device.type != "cuda":
+            raise Inconclusive("CUDA graphs need a CUDA GPU, and this hunt would run on the CPU.")
+        stack.callback(shutil.rmtree, folder := Path(tempfile.mkdtemp(dir=pool.folder)), ignore_errors=True)
+        stack.callback(pool.abandon, pool.submitted)
+        if device.type == "cuda":  # as it is in a worker, since trials may run here
+            stack.enter_context(torch.cuda.device(device))
+        canary = Canary(settings, resources.hooks, pool)
+        budget.limit_workers(pool, device)
+        return cls(settings, resources, folder, canary)
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.settings.device or "cpu")
+
+    @property
+    def form(self) -> Form | None:
+        """In which the backend takes the user's model."""
+        return None if self.resources.hooks.lower else self.settings.compiler.form_on(self.settings.route)
+
+
+def choose_target(workload: Workload, workspace: Workspace, builds_now: bool = True) -> Target:
+    """A task, and a model that cannot be exported, are lowered as they are called. Any other model is exported.
+
+    When this returns, nothing in the result holds the weights of a model that came from a file.
+    """
+    settings = workspace.settings
+    build: ExportBuild | CompileBuild
+    try:
+        with workspace.resources.guard.protecting_reads():
+            exported = None if settings.task else export_workload(workload, settings, workspace.device)
+        if isinstance(exported, Subject):
+            build = _export_build(exported, workspace, builds_now and not settings.built)
+        else:
+            build = _compile_build(workload, exported, workspace)
+    except InputError as error:
+        if workload.may_hold_labels:
+            raise InputError(f"{error}\n{_LABELS_HINT}") from error
+        raise
+    check_metrics(build.case, build.settings)
+    return Target(build, workload.files, settings.built)
+
+
+def _export_build(subject: Subject, workspace: Workspace, builds_now: bool) -> ExportBuild:
+    settings, swept = workspace.settings, Swept()
+    between(list(calls_of(subject.graph)), settings.start, settings.end, settings.skip)
+    if settings.sweep:
+        swept = sweep_sizes(_prepared_build(subject, workspace, settings, False), workspace.resources.progress)
+    build = _prepared_build(subject, workspace, replace(settings, sizes=swept.doubted), builds_now)
+    prepared = replace(build.prepared, notes=[*build.prepared.notes, *swept.notes], right_sizes=swept.right)
+    return replace(build, prepared=prepared)
+
+
+def _prepared_build(subject: Subject, workspace: Workspace, settings: Settings, builds_now: bool) -> ExportBuild:
+    """The user's own build begins while the model is still being recorded, if there is the memory for both."""
+    pool, hooks, ahead = workspace.resources.pool, workspace.resources.hooks, list[Ahead]()
+    need = budget.check_weights(pool, weight_bytes(subject.exported), settings)
+
+    def begin(case: Case, implied: Settings) -> None:
+        early = Context(case, implied, hooks, None, None)
+        if builds_now and not early.builds_our_graph and budget.fits_beside_recording(pool, need, case.device):
+            ahead.append(Ahead(early, pool, need))
+
+    workspace.resources.progress.step("running the model in PyTorch")
+    folder = Path(tempfile.mkdtemp(dir=workspace.folder))
+    prepared = prepare(subject, settings, workspace.form, not hooks.builds_on_each_run, folder, begin)
+    agreeing = None if prepared.problem else prepared.functional
+    context = Context(prepared.case, prepared.settings, hooks, agreeing, prepared.functional)
+    if context.builds_our_graph and workspace.form and prepared.has_effects:
+        context = replace(context, searched=prepared.original())
+    if context.builds_our_graph and context.searched is None:
+        raise Inconclusive(f"A plug-in takes functional graphs, and {prepared.problem}")
+    runner = Runner(context, pool, workspace.resources.log)
+    if ahead:
+        runner.submit(direct.whole, PLAIN, True, begun=ahead[0].judged_by(context))
+    return ExportBuild(prepared, runner, workspace.canary, takes_any_graph=workspace.form is not None)
+
+
+def _compile_build(workload: Workload, refusal: NotExportable | None, workspace: Workspace) -> CompileBuild:
+    settings, resources = workspace.settings, workspace.resources
+    if settings.route and workspace.form != "module":  # it is one graph already
+        raise Inconclusive(f"This backend takes only exported graphs, and {refusal}")
+    if settings.task and resources.hooks.reference:
+        raise InputError("run_a takes one graph at a time, so it cannot be the reference of a task.")
+    budget.check_weights(resources.pool, weight_bytes(workload.model), settings)
+    resources.progress.step("running the task in PyTorch" if settings.task else "running the model in PyTorch")
+    with resources.guard.protecting_reads():
+        prepared = prepare_uncaptured(
+            workload, refusal, settings, not resources.hooks.builds_on_each_run, workspace.folder
+        )
+    own = prepared.settings if settings.route else prepared.settings.under_compile()
+    pool = resources.pool if prepared.case.saved.module else InlinePool(resources.pool.folder)
+    build = CompileBuild(
+        _with_notes(prepared),
+        Runner(Context(prepared.case, own, resources.hooks, None, None), pool, resources.log),
+        workspace.canary,
+    )
+    if not build.unchanged.parts:
+        raise InputError("the task never calls the model that it is given, or any module of it.")
+    return build
+
+
+def _with_notes(prepared: Prepared) -> Prepared:
+    settings, notes = prepared.settings, list(prepared.notes)
+    if prepared.problem and (settings.route or settings.built or settings.compiler.exports):
+        notes.append(f"The search of the functional graph could not run: {prepared.problem}.")
+    elif prepared.problem:
+        notes.insert(0, f"It was built by torch.compile, graph by graph, because {prepared.problem}")
+    if settings.sweep:
+        notes.append("--sweep tried no other size, since the model has no declared range.")
+    return replace(prepared, notes=notes)
