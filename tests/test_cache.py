@@ -56,8 +56,8 @@ def test_new_inputs_show_a_fault_in_a_node_that_was_right():
 
 PLUG_IN = """import json, os, planted
 def backend(gm, inputs):
-    is_canary = any(node.name == "canary" for node in gm.graph.nodes)
-    return gm if is_canary else planted.backend(gm, inputs, {"faults": json.loads(os.environ["FAULTS"])})
+    is_smoke_build = any(node.name == "smoke" for node in gm.graph.nodes)
+    return gm if is_smoke_build else planted.backend(gm, inputs, {"faults": json.loads(os.environ["FAULTS"])})
 """
 
 

@@ -269,7 +269,7 @@ def test_node_that_changes_a_dtype_inside_the_network_is_named():
     model = Net(lambda self, mask: self.table((mask.cumsum(1) * mask - 1) + 2), table=nn.Embedding(16, 8))
     result = process(*save(model, torch.ones(2, 6, dtype=torch.long)), "--jobs", 1)
     if result.code == 0:
-        pytest.skip("this version has mended it")
+        pytest.skip("this version has repaired it")
     (departure,) = result.field("departure")
     assert (departure["node"], departure["got"], departure["rejected_by"]) == ("cumsum", "float32", "embedding")
 

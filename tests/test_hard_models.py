@@ -280,8 +280,8 @@ def test_wrong_in_place_op_is_found_behind_a_build_error():
     assert (result.names(), result.report["complete"]) == ([["neg"], ["mul_"]], True)
 
 
-def test_wrong_constant_is_followed_through_a_held_one():
-    """Held alone, `tanh` would seem to mend the model if `neg` ran on its recorded input."""
+def test_wrong_constant_is_followed_through_one_in_pytorch():
+    """Alone in PyTorch, `tanh` would seem to fix the model if `neg` ran on its recorded input."""
     model = Net(lambda m, x: x * m.weight.sin().tanh().neg().exp(), weight=nn.Parameter(torch.rand(8) + 0.5))
     hunt(model, *planted({"at": "sin", "with": ["exp"]}, "tanh")).found(["sin", "exp"], "tanh")
 
@@ -365,9 +365,9 @@ def tied():
     return Tied(), torch.ones(8)
 
 
-def test_rule_that_excuses_a_graph_does_not_pass_the_whole_model():
+def test_rule_that_excuses_a_graph_excuses_the_whole_model():
     result = run("test_hard_models:tied", "--backend", "planted:reversed_ties")
-    assert result.code == 3 and "a named rule (ties)" in result.out, result.out
+    assert (result.code, result.report["tolerance_rules"]) == (0, ["ties"]), result.out
 
 
 def slightly_off(gm, example_inputs):

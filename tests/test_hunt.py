@@ -341,7 +341,7 @@ def test_backend_that_always_raises_blames_nobody():
     hunt(chain, "--backend", "planted:always_raises").inconclusive("this install is broken")
 
 
-def test_fault_in_the_canarys_own_op_is_still_a_culprit():
+def test_fault_in_the_smoke_builds_own_op_is_still_a_culprit():
     hunt(lambda x: x.sigmoid() + 1, *planted({"at": "sigmoid", "how": "raise"})).found("sigmoid", kind="build_error")
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import onnx_cases as cases
 from support import Net, chain, cli, hunt, run, run_script, save
-from trt_minimize.backends.onnx.session import Session
+from trt_minimize.backends.onnx.session import RuntimeSession
 
 ORT, OLD = ("--backend", "onnxruntime"), ("--option", "dynamo=False")
 BACKENDS = [ORT, pytest.param(("--backend", "onnx-tensorrt", "--device", "cuda"), marks=pytest.mark.onnx_tensorrt)]
@@ -50,7 +50,7 @@ def test_exporter_fault_gets_its_line_nodes_stage_fix_file_and_reproducer(backen
     assert culprit["stage"] == "exporter" and "self.first(x).tanh()" in culprit["nodes"][0]["code"]
     assert "In ONNX: Sinh node_tanh" in result.out and "dynamo=False" in result.report["fix"]["recipe"]
     model, inputs = cases.gated()
-    (got,) = Session("fixed.onnx").run({"x": inputs["x"], "gate": inputs["gate"]})
+    (got,) = RuntimeSession("fixed.onnx").run({"x": inputs["x"], "gate": inputs["gate"]})
     torch.testing.assert_close(got, model(**inputs)["scores"])
 
 
@@ -91,9 +91,9 @@ def test_real_fault_from_a_public_report_is_traced_to_its_line(op):
     model, x = runpy.run_path(file)["build"]()
     with suppress(Exception):
         if torch.allclose(
-            Session(export(model, (x,), dynamo=dynamo, input_names=["x"])).run({"x": x})[0], model(x), atol=1e-4
+            RuntimeSession(export(model, (x,), dynamo=dynamo, input_names=["x"])).run({"x": x})[0], model(x), atol=1e-4
         ):
-            pytest.skip("these versions have mended it")
+            pytest.skip("these versions have repaired it")
     result = run(f"{file}:build", *ORT, "--option", f"dynamo={dynamo}", "--explain")
     assert (result.names(), result.field("stage"), result.report["complete"]) == ([[op]], ["exporter"], True), (
         result.out

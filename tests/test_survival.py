@@ -155,7 +155,7 @@ def test_signals_keep_what_was_found_and_leave_nothing(number, jobs):
         until(logged)
         family = psutil.Process(command.pid).children(recursive=True)
         command.send_signal(number)
-    assert len(family) == 2 * jobs
+    assert len(family) == 1 + 2 * jobs  # one process removes the files if the command is killed
     if number == signal.SIGKILL:
         until(lambda: gone(family))
     else:

@@ -13,6 +13,8 @@ import task_cases as cases
 from support import TESTS, cli, planted, process, run
 from trt_minimize import InputError, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
 from trt_minimize.errors import Stopped
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search import module_tree
 from trt_minimize.search.planner import Planner
 
 FP16, SPELL = ("--precision", "fp16"), ("task_cases:speller", "--task", "task_cases:spell")
@@ -59,7 +61,8 @@ def test_healthy_task_passes_and_a_build_that_raises_does_not():
 @pytest.mark.parametrize("metric", ["accuracy=0.01", "task_cases:wrong_share=0.01"])
 def test_labels_of_a_data_loader_and_the_saved_fix(metric):
     saving = ["--save-fix", "fixed.pt2"] if metric.startswith("accuracy") else []
-    result = run("task_cases:classifier", *FP16, "--labels", 1, "--metric", metric, *saving).found("1")
+    result = run("task_cases:classifier", *FP16, "--labels", 1, "--metric", metric, *saving)
+    assert {node["module"] for node in result.found(["pow_1", "mean", "rsqrt"]).field("nodes")[0]} == {"1"}
     assert len(result.report["samples"]) == 16
     if saving:
         assert "against the reference's 100.00%" in result.out and "4 samples held out" in result.out
@@ -78,12 +81,12 @@ def test_fix_that_misses_on_the_held_out_samples_is_not_verified():
     samples[3][:, 0] = 300
     model = Model(nn.Linear(8, 8), cases.Norm()).eval()
     model[0].weight.data *= 900
-    found = report(model, iter(samples), precision="fp16", fix=True)
+    found = report(model, iter(samples), task=lambda model, x: model(x), precision="fp16", fix=True)
     assert (found.verdict, found.complete, found.culprits, found.fix.verified) == ("fail", False, [], False)
     assert found.fix.error_after.value < 8e-3 and found.fix.error_held_out.metric == "non_finite"
 
 
-def test_folder_of_samples_is_split_for_a_fix_unless_the_model_has_a_state():
+def test_folder_of_samples_is_split_for_a_fix_and_a_state_carries_over():
     Path("samples").mkdir()
     for number in range(8):
         torch.save(torch.randn(2, 8), f"samples/{number}.pt")
@@ -98,7 +101,7 @@ def test_folder_of_samples_is_split_for_a_fix_unless_the_model_has_a_state():
             return self.total.add_(x.abs()) * 1
 
     assert report(Summing(), "samples", precision="fp16", fix=True).verdict == "pass"
-    assert "when it is run again" in report(Summing(), "samples", holdout=0.25).message
+    assert report(Summing(), "samples", holdout=0.25).verdict == "pass"
 
 
 def test_stopped_hunt_shows_its_ranking_and_its_best_fix(monkeypatch):
@@ -121,6 +124,10 @@ def test_quantized_layers_are_ranked_on_labels():
     samples = [{"input": each, "y": model(each).argmax(-1)} for each in x.split(16)]
     mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda model: model(x))
     found = report(model, samples, reference="float", labels="y", metrics={"accuracy": 0.1}, fix=True)
+    assert found.fix.verified and "'1.input_quantizer'" in found.fix.recipe and "'0." not in found.fix.recipe
+
+    task = {"task": lambda model, input: model(input)}
+    found = report(model, samples, reference="float", labels="y", metrics={"accuracy": 0.1}, fix=True, **task)
     assert (found.fix.verified, found.fix.changes.unquantized_modules) == (True, ["1"])
     assert "'1.input_quantizer'" in found.fix.recipe
 
@@ -144,7 +151,6 @@ def test_task_in_a_suite_that_returns_text():
         (["--labels", "label"], "--labels label is not in sample 1"),
         (["--holdout", "1"], "less than 1"),
         (["--task", "spell"], "names no function"),
-        (["--task", "task_cases:iterate", "--labels", 1, "--start", "x"], "Drop --start"),
         ([], "name that part with --labels"),
     ],
 )
@@ -172,15 +178,15 @@ def test_plan_is_the_overflowing_modules(faults):
     gross = {f"{i}.{j}" for i, j in faults}
 
     def within(path, outer):
-        return path == outer or modules.is_inside(path, outer)
+        return path == outer or module_tree.is_inside(path, outer)
 
-    errors = dict(modules.measure(paths, lambda path: 1 if any(within(g, path) for g in gross) else 1e-3, 8))
-    ordered = modules.plans(errors, {path: sum(within(each, path) for each in paths) for path in paths})
+    def simulate(plan):
+        holds = all(any(within(each, path) for path in plan) for each in gross)
+        return Outcome(Status.MATCH if holds else Status.MISMATCH)
 
-    def holds(plan):
-        return all(any(within(each, path) for path in plan) for each in gross)
-
-    assert set(modules.pruned(ordered[modules.smallest(ordered, holds)], errors, holds)) == gross
+    tree = module_tree.ModuleTree(paths)
+    errors = dict(tree.measure(lambda path: 1 if any(within(each, path) for each in gross) else 1e-3, 8))
+    assert set(Planner(tree.ladder(errors, tree.sizes), simulate, 4, most_pruned=8).plans()[0]) == gross
 
 
 @pytest.mark.tensorrt

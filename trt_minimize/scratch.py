@@ -65,4 +65,4 @@ def _remove(folder: Path, janitor: "subprocess.Popen[str] | None", owner: int) -
     shutil.rmtree(folder, ignore_errors=True)
     if janitor:
         with suppress(OSError), janitor:
-            janitor.kill()
+            janitor.terminate()

@@ -73,6 +73,11 @@ def saving_nothing_for_backward() -> Iterator[None]:
         yield
 
 
+def stops_recomputation(error: BaseException) -> bool:
+    """Checkpointing raises this through a function once it has all the tensors that it needs of it."""
+    return isinstance(error, _find("torch.utils.checkpoint", "_StopRecomputationError"))
+
+
 def set_is_compiling(value: bool) -> None:
     torch.compiler._is_compiling_flag = value
 

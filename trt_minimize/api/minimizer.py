@@ -20,7 +20,6 @@ from trt_minimize.errors import Inconclusive, InputError, unknown
 from trt_minimize.executor.pool import open_pool
 from trt_minimize.frontend.device import choose_device
 from trt_minimize.frontend.subject import load_subject
-from trt_minimize.frontend.tracing import NotExportable
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.hunt.pipeline import hunt, run_range
 from trt_minimize.judge.hooks import Hooks
@@ -162,18 +161,17 @@ class TensorRTMinimizer:
             return set()
         if report.verdict == "inconclusive":
             raise Inconclusive(report.message)
-        nodes = [node for culprit in report.culprits for node in culprit.nodes]
-        if self.settings.traverse_method != "auto":  # a classic traversal asks only whether a node is wrong alone
-            nodes += (node for each in report.latent + report.suspects for node in each.nodes)
-        elif report.verdict == "fail" and not (nodes or start or end or skip_nodes):
-            raise Inconclusive("The model fails, but no node is at fault. Call report() for what was found.")
-        try:
-            users = self._nodes() if nodes else {}
-        except NotExportable as refusal:
+        if any(culprit.graph for culprit in report.culprits):
             raise InputError(
                 "the model cannot be exported, so its culprits are not nodes of one graph. "
                 "Call report() in place of minimize()."
-            ) from refusal
+            )
+        nodes = [node for culprit in report.culprits for node in culprit.nodes]
+        if self.settings.traverse_method != "auto":  # a classic traversal asks only whether a node is wrong alone
+            nodes += (node for each in report.latent + report.suspects if not each.graph for node in each.nodes)
+        elif report.verdict == "fail" and not (nodes or start or end or skip_nodes):
+            raise Inconclusive("The model fails, but no node is at fault. Call report() for what was found.")
+        users = self._nodes() if nodes else {}
         return {users[node.name] for node in nodes if node.name in users}
 
     def report(

@@ -95,13 +95,13 @@ class Traits:
     on_build_error: str = ""  # a note for a hunt whose build fails
     call: Callable[[Mapping[str, Any]], str] | None = None  # the code by which users build a model with some options
     notes: tuple[str, ...] = ()  # on the options that it was given
-    remedies: tuple[tuple[str, Any], ...] = ()  # compile options that cure some faults, cheapest first
-    rounding_remedies: tuple[str, ...] = ()  # those of them that make it round less
+    workarounds: tuple[tuple[str, Any], ...] = ()  # compile options that fix some faults, cheapest first
+    rounding_workarounds: tuple[str, ...] = ()  # those of them that make it round less
     for_fp32: tuple[str, ...] = ()  # and those without which it computes fp32 no better than fp16
     exclusion_option: str | None = None  # the option that lists ops to leave to PyTorch
     fp32_option: str | None = None  # the option that lists patterns of modules which its autocast leaves alone
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
-    for_races: tuple[tuple[str, Any], ...] = ()  # options that may cure a fault which only some calls show
+    for_races: tuple[tuple[str, Any], ...] = ()  # options that may fix a fault which only some calls show
     defaults: tuple[tuple[str, Any], ...] = ()  # of the options that the user has changed
 
 
@@ -140,10 +140,10 @@ class Backend(ABC):
         example: Any,
         names: Sequence[str],
         options: Mapping[str, Any],
-        held: Collection[str],
+        fallback: Collection[str],
         path: Path,
     ) -> None:
-        """Write `program`, with the nodes tagged `held` in PyTorch. `names` are those of the model's flat inputs."""
+        """Write `program`, with the nodes tagged `fallback` in PyTorch. `names` are those of its flat inputs."""
         torch.export.save(program, path)
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet | None:

@@ -164,7 +164,7 @@ def marking(function: Callable[..., Any], dynamic: Sequence[Iterable[int]]) -> C
                 torch_private.mark_dynamic(tensor, dim)
         return function(*args, **kwargs)
 
-    return marked
+    return marked if any(dynamic) else function
 
 
 CAPTURE = (

@@ -29,7 +29,7 @@ def doctor(backend: str) -> int:
 
         from trt_minimize.frontend.device import choose_device
         from trt_minimize.judge.hooks import Hooks
-        from trt_minimize.trial.canary import Canary
+        from trt_minimize.trial.smoke_build import SmokeBuild
 
         installed = {dist.name.replace("_", "-"): dist.version for dist in reversed(list(metadata.distributions()))}
         versions = {name: installed[name] for name in _PACKAGES if name in installed}
@@ -40,15 +40,15 @@ def doctor(backend: str) -> int:
         facts["nvFuser"] = next((f"{n} {v}" for n, v in installed.items() if n.startswith("nvfuser")), "not installed")
         settings = Settings(backend=backend)
         try:
-            traits = Canary(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits
-            facts |= {key: str(value) for key, value in traits.environment.items()} | {"canary": "passed"}
+            traits = SmokeBuild(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits
+            facts |= {key: str(value) for key, value in traits.environment.items()} | {"smoke build": "passed"}
         except Inconclusive as error:
-            facts["canary"] = f"FAILED. {str(error).partition(chr(10))[0]}"
+            facts["smoke build"] = f"FAILED. {str(error).partition(chr(10))[0]}"
     for name, fact in facts.items():
         click.echo(inert(printable(f"{name + ':':20}{fact}")))
     for advice in mismatches(versions) if settings.compiler.library == "torch_tensorrt" else ():
         click.echo(f"Advice: {advice}")
-    return 0 if facts["canary"] == "passed" else 3
+    return 0 if facts["smoke build"] == "passed" else 3
 
 
 def mismatches(

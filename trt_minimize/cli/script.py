@@ -19,7 +19,7 @@ from trt_minimize.frontend.imports import absolute
 from trt_minimize.hunt.script import ScriptHunts
 from trt_minimize.observe.graphs import CapturedGraphs
 from trt_minimize.observe.journal import Journal
-from trt_minimize.observe.process import Script
+from trt_minimize.observe.process import ScriptProcess
 from trt_minimize.report.model import Suite
 from trt_minimize.scratch import Scratch
 from trt_minimize.settings import MAX_CALLS, MAX_MIB
@@ -94,7 +94,7 @@ def _observe(
     script: tuple[str, ...], journal: Journal, output: tuple[int, int], session: Session, scan: bool, save: bool
 ) -> Suite:
     """After Ctrl-C, the hunt goes on with what was observed."""
-    process, ending = Script(script, journal, output), ""
+    process, ending = ScriptProcess(script, journal, output), ""
     hunts = ScriptHunts(CapturedGraphs(journal), " ".join(script), keeps_files=save)
     for handle in output:
         os.close(handle)
@@ -124,7 +124,7 @@ def _observe(
     return result
 
 
-def _in_script(process: Script, session: Session, task: Callable[[], Evidence]) -> Evidence | None:
+def _in_script(process: ScriptProcess, session: Session, task: Callable[[], Evidence]) -> Evidence | None:
     try:
         with session.stoppable():
             session.progress.step("hunting in the script's process")

@@ -78,7 +78,7 @@ class Session:
 
         def open_backend() -> None:
             from trt_minimize.frontend.device import choose_device
-            from trt_minimize.trial.canary import warm_up
+            from trt_minimize.trial.smoke_build import warm_up
 
             with suppress(InputError, Inconclusive, StopIteration):
                 warm_up(replace(settings := likely(), device=str(choose_device(settings))), pool)

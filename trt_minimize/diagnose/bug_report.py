@@ -14,14 +14,14 @@ _PRIVATE_STAGES = {  # their own explanations name the model's tensors
 
 
 def bug_report(
-    setup: Setup, culprit: Culprit, repro: Repro, said: str, ops: str, cures: list[str], command: str
+    setup: Setup, culprit: Culprit, repro: Repro, said: str, ops: str, workarounds: list[str], command: str
 ) -> str:
-    """`said` is what the reproducer printed, `ops` is its code, and `cures` are the arguments that matter."""
+    """`said` is what the reproducer printed, `ops` is its code, and `workarounds` are the arguments that matter."""
     backend = PurePath(str(setup.environment.get("backend", ""))).name  # a plug-in's folder is the user's own affair
     environment = setup.environment | {"backend": backend}
     names = ", ".join(dict.fromkeys(node.op for node in culprit.nodes))
     lines = [f"# {escape(names)} fails in {escape(wording.backend_title(backend))}", "", "## The graph", ""]
-    lines += [fenced(ops, "python"), "", *(f"The fault is gone when {cure}.\n" for cure in cures)]
+    lines += [fenced(ops, "python"), "", *(f"The fault is gone when {each}.\n" for each in workarounds)]
 
     lines += ["## What goes wrong", "", fenced(f"$ python repro.py\n{said}" if said else culprit.message), ""]
     if not repro.verified:

@@ -5,7 +5,7 @@ from typing import Any
 
 from trt_minimize.diagnose.faults import Facts, Inquiry
 from trt_minimize.graph.shapes import show
-from trt_minimize.search.evidence import Suspect
+from trt_minimize.search.log import Suspect
 from trt_minimize.settings import Variant
 from trt_minimize.trial.options import needed_options
 from trt_minimize.trial.oracles import GraphOracle

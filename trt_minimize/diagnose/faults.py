@@ -8,7 +8,7 @@ from trt_minimize.explain.investigation import Investigation
 from trt_minimize.frontend.workload import Files
 from trt_minimize.graph.program import Call
 from trt_minimize.report.model import Culprit, faults
-from trt_minimize.search.evidence import Suspect, nodes_of
+from trt_minimize.search.log import Suspect, nodes_of
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import Settings
 from trt_minimize.trial.oracles import GraphOracle, Searched
@@ -52,8 +52,10 @@ class Inquiry:
 
     @classmethod
     def of(cls, investigation: Investigation) -> "Inquiry":
-        searches = investigation.searched()
-        failing = (each for each in searches if not each.findings.whole or each.findings.whole.status.failed)
+        searches = [each.result() for each in investigation.searches]
+        failing = (
+            each for each in investigation.searched() if not each.findings.whole or each.findings.whole.status.failed
+        )
         suspects = [(each.oracle, suspect) for each in failing for suspect in each.findings.culprits]
         culprits = decide(investigation.evidence).culprits[: len(suspects)]
         return cls(

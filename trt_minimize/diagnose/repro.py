@@ -24,9 +24,9 @@ from trt_minimize.backends.generic import import_line
 from trt_minimize.compare import Rule
 from trt_minimize.diagnose.bug_report import bug_report
 from trt_minimize.diagnose.faults import Facts, Fault, Inquiry
+from trt_minimize.diagnose.reduced_case import ReducedCase, take_case
 from trt_minimize.diagnose.script import Script, describe_ops
-from trt_minimize.diagnose.specimen import Specimen, take_specimen
-from trt_minimize.executor.reply import failure, tally
+from trt_minimize.executor.reply import counters, failure
 from trt_minimize.frontend.reads import files_read
 from trt_minimize.frontend.sources import backend_sources, code_files
 from trt_minimize.graph.program import Call
@@ -52,7 +52,7 @@ class Written:
     repro: Repro
     said: str  # what the script printed in a new process
     ops: str  # its code
-    cures: list[str]  # each is a change to one argument with which the fault is gone
+    workarounds: list[str]  # each is a change to one argument with which the fault is gone
     command: str  # of `Snippet`
 
 
@@ -91,7 +91,7 @@ def write_reproducers(inquiry: Inquiry) -> tuple[list[Written], list[str]]:
 def _start_draft(inquiry: Inquiry, fault: Fault, stack: ExitStack) -> _Draft:
     process = stack.enter_context(_new_process(inquiry.settings))
     stack.callback(process.kill)
-    script, specimen, symptom, cures = _smallest(inquiry, fault)
+    script, reduced, symptom, workarounds = _smallest(inquiry, fault)
     scratch = fault.oracle.runner.pool.folder
     folder, sources = Path(tempfile.mkdtemp(dir=scratch)), backend_sources(inquiry.settings)
     for source in sources:
@@ -103,11 +103,11 @@ def _start_draft(inquiry: Inquiry, fault: Fault, stack: ExitStack) -> _Draft:
             if not (link := _place(folder, place)).exists():
                 link.symlink_to(file.resolve())
                 links.append(link)
-    print(json.dumps(str(script.write(specimen, folder))), file=process.stdin, flush=True)
+    print(json.dumps(str(script.write(reduced, folder))), file=process.stdin, flush=True)
     copied, needs = [source.name for source in sources], list(dict.fromkeys(file.name for file in needed))
-    repro = Repro(str(folder), False, list(specimen.real), copied=copied, needs=needs)
+    repro = Repro(str(folder), False, list(reduced.real), copied=copied, needs=needs)
     return _Draft(
-        Written(fault, repro, "", describe_ops(specimen), cures, script.snippet.command), symptom, process, links
+        Written(fault, repro, "", describe_ops(reduced), workarounds, script.snippet.command), symptom, process, links
     )
 
 
@@ -152,7 +152,8 @@ def write_bug_reports(culprits: Sequence[Culprit], setup: Setup, written: Sequen
     for each in written:
         folder, culprit = Path(each.repro.folder), worst_of([culprits[at] for at in each.fault.indices])
         (folder / "REPORT.md").write_text(
-            bug_report(setup, culprit, each.repro, each.said, each.ops, each.cures, each.command), encoding="utf-8"
+            bug_report(setup, culprit, each.repro, each.said, each.ops, each.workarounds, each.command),
+            encoding="utf-8",
         )
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         facts |= each.fault.facts(repro=replace(each.repro, size_bytes=size))
@@ -171,25 +172,25 @@ runpy.run_path(path, run_name="__main__")"""
     return subprocess.Popen([sys.executable, "-B", "-c", code], errors="replace", **pipes)
 
 
-def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, Specimen, str | None, list[str]]:
+def _smallest(inquiry: Inquiry, fault: Fault) -> tuple[Script, ReducedCase, str | None, list[str]]:
     """Drift, and a fault in the original graph, may show only at the whole model's outputs."""
     may_need_all = fault.first.drift or fault.oracle.program.original
     for nodes in (fault.first.witness, None) if may_need_all else (fault.first.witness,):
-        script, specimen = _first_draft(inquiry, fault, nodes)
+        script, reduced = _first_draft(inquiry, fault, nodes)
         if script.status is Status.TIMEOUT:  # each try would cost the whole time limit
             break
-        shrinker = _Shrinker(fault, script, specimen)
+        shrinker = _Shrinker(fault, script, reduced)
         if shrinker.symptom:
-            cures = shrinker.start_cures(small := shrinker.small(specimen))
-            return script, shrinker.anonymous(small), shrinker.symptom, list(cures)
-    return script, specimen, None, []
+            workarounds = shrinker.start_workarounds(small := shrinker.small(reduced))
+            return script, shrinker.anonymous(small), shrinker.symptom, list(workarounds)
+    return script, reduced, None, []
 
 
-def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple[Script, Specimen]:
+def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple[Script, ReducedCase]:
     oracle = fault.oracle
     names = None if nodes is None else oracle.names(nodes)
-    specimen = take_specimen(oracle.context, names, fault.call, bool(fault.entry.needs_dynamic), inquiry.traits)
-    snippet, rules = oracle.submit(_ingredients, names, fault.call, bool(specimen.dynamic)).result()
+    reduced = take_case(oracle.context, names, fault.call, bool(fault.entry.needs_dynamic), inquiry.traits)
+    snippet, rules = oracle.submit(_ingredients, names, fault.call, bool(reduced.dynamic)).result()
     imports = [line for spec in inquiry.settings.imports for line in ("import importlib", import_line(spec))]
     script = Script(
         snippet=replace(snippet, imports=(*imports, *snippet.imports)),
@@ -199,55 +200,55 @@ def _first_draft(inquiry: Inquiry, fault: Fault, nodes: NodeSet | None) -> tuple
         timeout=inquiry.settings.timeout,
         calls=_FLAKY_CALLS if fault.entry.flaky else _CALLS,
     )
-    return script, specimen
+    return script, reduced
 
 
 class _Shrinker:
-    """Accepts a candidate only if its script shows the same symptom as the first specimen's."""
+    """Accepts a candidate only if its script shows the same symptom as the first case's."""
 
-    def __init__(self, fault: Fault, script: Script, specimen: Specimen) -> None:
+    def __init__(self, fault: Fault, script: Script, reduced: ReducedCase) -> None:
         self._oracle, self._script = fault.oracle, script
-        self.symptom = next(self._symptoms([specimen]))
+        self.symptom = next(self._symptoms([reduced]))
 
-    def small(self, specimen: Specimen) -> Specimen:
+    def small(self, reduced: ReducedCase) -> ReducedCase:
         """Shrink each size wherever it occurs, so that dimensions which must agree still do."""
-        if specimen.views:
-            return specimen
-        shapes = [(name, tensor.shape) for name, tensor in specimen.tensors.items()]
-        dynamic = {shape[dim] for name, shape in shapes for dim in specimen.dynamic.get(name, ())}
+        if reduced.views:
+            return reduced
+        shapes = [(name, tensor.shape) for name, tensor in reduced.tensors.items()]
+        dynamic = {shape[dim] for name, shape in shapes for dim in reduced.dynamic.get(name, ())}
         for size in sorted({size for _, shape in shapes for size in shape} - dynamic, reverse=True):
             targets = sorted(target for target in {2, size // 8, size // 2} if 2 <= target < size)
-            candidates = [specimen.resized(size, target) for target in targets]
-            specimen = self._first([each for each in candidates if each.runs()]) or specimen
-        return specimen
+            candidates = [reduced.resized(size, target) for target in targets]
+            reduced = self._first([each for each in candidates if each.runs()]) or reduced
+        return reduced
 
-    def anonymous(self, specimen: Specimen) -> Specimen:
-        def with_random(names: Sequence[str]) -> Specimen | None:
-            more = replace(specimen, random=specimen.random.union(names))
+    def anonymous(self, reduced: ReducedCase) -> ReducedCase:
+        def with_random(names: Sequence[str]) -> ReducedCase | None:
+            more = replace(reduced, random=reduced.random.union(names))
             return self._first([replace(more, seed=seed) for seed in range(_SEEDS)])
 
-        largest = sorted(specimen.tensors, key=lambda name: -specimen.tensors[name].nbytes)
+        largest = sorted(reduced.tensors, key=lambda name: -reduced.tensors[name].nbytes)
         if everything := with_random(largest):
             return everything
         for name in largest[:_MOST_ALONE] if len(largest) > 1 else ():
-            specimen = with_random([name]) or specimen
-        return specimen
+            reduced = with_random([name]) or reduced
+        return reduced
 
-    def start_cures(self, specimen: Specimen) -> Iterator[str]:
+    def start_workarounds(self, reduced: ReducedCase) -> Iterator[str]:
         """The arguments that matter. Their builds start now, and are waited for when the result is read."""
-        changed = [pair for pair in specimen.with_defaults().items() if pair[1].runs()][:_MOST_ARGUMENTS]
+        changed = [pair for pair in reduced.with_defaults().items() if pair[1].runs()][:_MOST_ARGUMENTS]
         answers = self._start([each for _, each in changed])
         return (words for (words, _), answer in zip(changed, answers, strict=True) if answer.result() == "")
 
-    def _start(self, candidates: Sequence[Specimen]) -> list[Future[Any]]:
+    def _start(self, candidates: Sequence[ReducedCase]) -> list[Future[Any]]:
         folders = (Path(tempfile.mkdtemp(dir=self._oracle.program.folder)) for _ in candidates)
         return [self._oracle.submit(_run_script, path) for path in map(self._script.write, candidates, folders)]
 
-    def _first(self, candidates: Sequence[Specimen]) -> Specimen | None:
+    def _first(self, candidates: Sequence[ReducedCase]) -> ReducedCase | None:
         pairs = zip(candidates, self._symptoms(candidates), strict=True)
         return next((candidate for candidate, symptom in pairs if symptom == self.symptom), None)
 
-    def _symptoms(self, candidates: Sequence[Specimen]) -> Iterator[str | None]:
+    def _symptoms(self, candidates: Sequence[ReducedCase]) -> Iterator[str | None]:
         answers = self._start(candidates)
         try:
             for answer in answers:
@@ -271,7 +272,7 @@ def _ingredients(
 
 def _run_script(context: Context, path: Path) -> str | None:
     """Gives the signature of what the script finds, which does not change as it shrinks; "" if the fault is gone."""
-    tally.builds += 1
+    counters.builds += 1
     try:
         with torch.random.fork_rng(devices=[]):
             said = runpy.run_path(str(path))["check"]()

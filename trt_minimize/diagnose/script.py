@@ -1,4 +1,4 @@
-"""A specimen of a fault as a stand-alone script."""
+"""A reduced of a fault as a stand-alone script."""
 
 import inspect
 import itertools
@@ -17,7 +17,7 @@ from torch import Tensor
 from trt_minimize import compare
 from trt_minimize.backends.base import Snippet
 from trt_minimize.compare import Rule
-from trt_minimize.diagnose.specimen import Specimen
+from trt_minimize.diagnose.reduced_case import ReducedCase
 from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref, dtype_name
 from trt_minimize.graph.shapes import opt_shape
 from trt_minimize.judge.parts import labelling
@@ -36,7 +36,7 @@ _TEMPLATES = jinja2.Environment(
 
 @dataclass(frozen=True)
 class Script:
-    """What stays the same while a specimen shrinks."""
+    """What stays the same while a reduced shrinks."""
 
     snippet: Snippet
     device: torch.device
@@ -45,67 +45,67 @@ class Script:
     timeout: float
     calls: int
 
-    def write(self, specimen: Specimen, folder: Path) -> Path:
+    def write(self, reduced: ReducedCase, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         files = folder
-        if real := specimen.real:
+        if real := reduced.real:
             (files := private_folder(folder)).mkdir()
             torch.save(real, files / "data.pt")
         for name, text in self.snippet.files.items():
             (files / name).write_text(text, encoding="utf-8")
         path = folder / "repro.py"
-        path.write_text(self._render(specimen), encoding="utf-8")
+        path.write_text(self._render(reduced), encoding="utf-8")
         return path
 
-    def _render(self, specimen: Specimen) -> str:
-        names, graph = specimen.names, specimen.graph
-        casts = {names[name]: dtype for name, dtype in specimen.dtypes.items() if name in names}
+    def _render(self, reduced: ReducedCase) -> str:
+        names, graph = reduced.names, reduced.graph
+        casts = {names[name]: dtype for name, dtype in reduced.dtypes.items() if name in names}
         bodies = {"Model": list(_function(graph, names))}
-        if (lowered := list(_function(specimen.lowered, names))) != bodies["Model"]:
+        if (lowered := list(_function(reduced.lowered, names))) != bodies["Model"]:
             bodies["CastModel"] = lowered
-        labels = {at: labelling(graph, name, specimen.is_tensor) for at, name in enumerate(graph.outputs)}
+        labels = {at: labelling(graph, name, reduced.is_tensor) for at, name in enumerate(graph.outputs)}
         if labels := {at: nodes for at, nodes in labels.items() if nodes and not self.rules[at].overridden}:
             nodes = (*graph.nodes, *(node for each in labels.values() for node in each))
             parts = replace(graph, nodes=nodes, outputs=tuple(each[-1].name for each in labels.values()))
             bodies["Parts"] = list(_function(parts, names))
         text = "\n".join(line for body in bodies.values() for line in body)
         imports = ("import operator", *self.snippet.imports) if "operator." in text else self.snippet.imports
-        dynamic = [specimen.dynamic.get(name, {}) for name in graph.inputs] if specimen.dynamic else []
+        dynamic = [reduced.dynamic.get(name, {}) for name in graph.inputs] if reduced.dynamic else []
         return _TEMPLATES.get_template("repro.py.jinja").render(
             script=self,
             imports=dict.fromkeys(imports),
             bodies=bodies,
             tensors={
-                new: _draw(specimen.tensors[old]) if old in specimen.random else f'data["{new}"]'
+                new: _draw(reduced.tensors[old]) if old in reduced.random else f'data["{new}"]'
                 for old, new in names.items()
-                if old in specimen.tensors
+                if old in reduced.tensors
             },
-            views={names[name]: (names[base], *layout) for name, (base, *layout) in specimen.views.items()},
+            views={names[name]: (names[base], *layout) for name, (base, *layout) in reduced.views.items()},
             inputs=[names[name] for name in graph.inputs],
-            parameters={names[name]: needs_gradient for name, needs_gradient in specimen.parameters.items()},
+            parameters={names[name]: needs_gradient for name, needs_gradient in reduced.parameters.items()},
             joined=list(labels),
-            narrow=specimen.narrow,
+            narrow=reduced.low_dtypes,
             comparison=_comparison(),
-            has_data=bool(specimen.real),
+            has_data=bool(reduced.real),
             private=PRIVATE,
-            seed=specimen.seed,
+            seed=reduced.seed,
             casts=casts,
             dynamic=dynamic,
-            examples=[opt_shape(specimen.shape(name), dims) for name, dims in zip(graph.inputs, dynamic, strict=False)],
+            examples=[opt_shape(reduced.shape(name), dims) for name, dims in zip(graph.inputs, dynamic, strict=False)],
             guarded=self.status in (Status.CRASH, Status.TIMEOUT),
         )
 
 
-def describe_ops(specimen: Specimen) -> str:
+def describe_ops(reduced: ReducedCase) -> str:
     """The script's ops with their arguments, under the dtype and shape of each tensor."""
     tensors = {
-        name: specimen.tensors[specimen.views[name][0] if name in specimen.views else name] for name in specimen.names
+        name: reduced.tensors[reduced.views[name][0] if name in reduced.views else name] for name in reduced.names
     }
     shapes = [
-        f"# {specimen.names[name]}: {dtype_name(specimen.dtypes.get(name, tensor.dtype))}{specimen.shape(name)}"
+        f"# {reduced.names[name]}: {dtype_name(reduced.dtypes.get(name, tensor.dtype))}{reduced.shape(name)}"
         for name, tensor in tensors.items()
     ]
-    return "\n".join([*shapes, *_function(specimen.lowered, specimen.names)])
+    return "\n".join([*shapes, *_function(reduced.lowered, reduced.names)])
 
 
 def _comparison() -> str:

@@ -20,14 +20,14 @@ class OutOfMemory(Exception):
 
 
 @dataclass
-class Tally:
+class Counters:
     """What happened in this process during the current task."""
 
     builds: int = 0
     corrupted: bool = False  # the CUDA context can no longer be trusted
 
 
-tally = Tally()
+counters = Counters()
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,18 @@ def failure(error: BaseException) -> Outcome:
     if isinstance(error, OutOfMemory) or _NO_MEMORY.search(message):
         raise OutOfMemory(message) from error
     if _STICKY.search(message):
-        tally.corrupted = True
+        counters.corrupted = True
         return Outcome(Status.CRASH, message=message.partition("\n")[0])
-    tally.corrupted |= bool(_BROKEN_CAPTURE.search(message))
+    counters.corrupted |= bool(_BROKEN_CAPTURE.search(message))
     return Outcome(Status.ERROR, message=message)
 
 
 def run_task(task: Callable[[], Any]) -> Reply:
-    tally.builds, tally.corrupted = 0, False
+    counters.builds, counters.corrupted = 0, False
     value, failed = None, None
     try:
         value = task()
     except Exception as error:
         no_memory = not isinstance(error, InputError | Inconclusive) and _NO_MEMORY.search(summarize(error))
         failed = OutOfMemory(str(error)) if no_memory else error
-    return Reply(value, failed, tally.builds, tally.corrupted)
+    return Reply(value, failed, counters.builds, counters.corrupted)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trt_minimize.executor.reply import tally
+from trt_minimize.executor.reply import counters
 from trt_minimize.explain.investigation import Cause, Investigation, Next, Workaround
 from trt_minimize.explain.options import with_options
 from trt_minimize.graph import cuts
@@ -128,7 +128,7 @@ def _build_and_call(context: Context, function: Callable[..., Any], seconds: lis
     try:
         with context.lowered_side():
             if build := context.backend.just_in_time(function):
-                tally.builds += 1
+                counters.builds += 1
                 for second in seconds:
                     build.run(torch.ones(4, device=context.case.device), second)
     except Failed as failed:

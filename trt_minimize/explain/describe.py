@@ -8,8 +8,8 @@ from trt_minimize.graph.program import Program
 from trt_minimize.graph.resizing import Axis
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report import model
-from trt_minimize.search.evidence import Suspect
 from trt_minimize.search.findings import Findings
+from trt_minimize.search.log import Suspect
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.target.builds import Build, CompileBuild
 from trt_minimize.trial.oracles import Searched
@@ -141,7 +141,7 @@ def culprit(program: Program, suspect: Suspect) -> model.Culprit:
 
 
 def _rounding(program: Program, units: NodeSet) -> NodeSet:
-    """A view or a dropout is held only so that a wide value can pass through it."""
+    """A view or a dropout runs in PyTorch only so that an fp32 value can pass through it."""
     return (
         frozenset(at for at in units if not all(program.nodes[name].only_moves for name in program.units[at])) or units
     )

@@ -7,7 +7,7 @@ from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Culprit, culprit_at
 from trt_minimize.search.findings import without_search
 from trt_minimize.target.builds import ExportBuild
-from trt_minimize.trial.likeness import file_resembles
+from trt_minimize.trial.same_failure import file_fails_alike
 from trt_minimize.verdict.evidence import Finding
 
 _STALE = "So the file is stale, was changed afterwards, or was made with other settings. Build it again."
@@ -59,7 +59,7 @@ def compare(investigation: Investigation) -> Next:
 def _gives_the_same(investigation: Investigation, observed: Outcome) -> bool:
     if not isinstance(build := investigation.build, ExportBuild):
         return False
-    return build.runner.submit(file_resembles, observed.calls, lowers=()).result() is True
+    return build.runner.submit(file_fails_alike, observed.calls, lowers=()).result() is True
 
 
 def _stale_file(investigation: Investigation, observed: Outcome) -> Culprit:

@@ -1,4 +1,4 @@
-"""The graphs of `torch.compile`. All are judged before any is searched, and a fault that several share is searched once."""
+"""The graphs of `torch.compile`. All are judged before any is searched, and a shared fault is searched once."""
 
 import tempfile
 from collections.abc import Callable, Hashable, Sequence
@@ -213,7 +213,7 @@ def _kind(graph: Investigation) -> Hashable:
 
 
 def _explained_by(searched: Investigation, name: str, alike: dict[str, Investigation]) -> list[str]:
-    """Those of the `alike` graphs that match with the culprits of the searched one in PyTorch. They get its culprits."""
+    """Those of the `alike` graphs that match with the searched one's culprits in PyTorch. They get those culprits."""
     found = decide(searched.evidence)
     if not (found.verified_by and (nodes := [node.aten_name for each in found.culprits for node in each.nodes])):
         return []

@@ -19,7 +19,7 @@ from trt_minimize.judge.judge import Criteria, judge
 from trt_minimize.judge.recorded import Recording
 from trt_minimize.outcome import Status
 from trt_minimize.runtime.engine import Engine, Lowering
-from trt_minimize.search.evidence import Asker, Evidence
+from trt_minimize.search.log import Asker, SearchLog
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.search.scan import scan
 from trt_minimize.settings import LEVELS, RULES
@@ -44,7 +44,7 @@ def refine(oracle: FunctionalOracle, nodes: NodeSet | None, level: str, breaks: 
             finer, parents = _decomposed(oracle, nodes, step, whole)
         units, keep = finer.program.units, set()
         new = [at for at, unit in enumerate(units) if unit[0] in parents]
-        for at, outcome in scan(new, Asker(finer, Evidence(finer.topology()))):
+        for at, outcome in scan(new, Asker(finer, SearchLog(finer.topology()))):
             cannot_run = outcome.status in (Status.NOT_LOWERED, Status.UNKNOWN) or (outcome.status.broke and not breaks)
             if cannot_run and units[at][0] not in finer.program.constants:
                 keep.add(parents[units[at][0]])

@@ -38,7 +38,7 @@ class LowPrecision(ABC):
 
     @abstractmethod
     def undone(self, changes: Changes, plan: Plan, gross: Collection[str]) -> list[Changes]:
-        """The ways to keep these modules precise, the most exact first. Only the last is sure to run."""
+        """The ways to keep these modules in fp32 or unquantized, the most exact first. Only the last is sure to run."""
 
     @abstractmethod
     def kind(self, is_gross: bool) -> Kind: ...
@@ -62,9 +62,9 @@ class Cast(LowPrecision):
 
     @contextmanager
     def only(self, reference: nn.Module, path: str) -> Iterator[nn.Module]:
-        wide = reference.get_submodule(path)
+        in_fp32 = reference.get_submodule(path)
         parts = [name.removeprefix(path).lstrip(".") for name in self.census.parts if is_inside(name, path)]
-        low = mixed_precision(copy.deepcopy(wide), self.dtype, parts=["", *parts])
+        low = mixed_precision(copy.deepcopy(in_fp32), self.dtype, parts=["", *parts])
         if not path:
             yield low
             return
@@ -72,10 +72,10 @@ class Cast(LowPrecision):
         try:
             yield reference
         finally:
-            reference.set_submodule(path, wide)
+            reference.set_submodule(path, in_fp32)
 
     def undone(self, changes: Changes, plan: Plan, gross: Collection[str]) -> list[Changes]:
-        """A result that is kept precise should not be rounded at once, unless it goes into a product anyway."""
+        """A result that is kept in fp32 should not be rounded at once, unless it goes into a product anyway."""
         uses = self.census.modules
 
         def is_multiplied(path: str) -> bool:
@@ -87,7 +87,10 @@ class Cast(LowPrecision):
         exact = [path for path in plan if path in large or not (path in gross or is_multiplied(path))]
         products = sorted({each.node.op for each in uses.values() if each.multiplies and not each.has_weights})
         changes = replace(changes, fp32_modules=list(plan))
-        return [replace(changes, fp32_outputs=wide, multiplying=products if wide else []) for wide in (exact, large)]
+        return [
+            replace(changes, fp32_outputs=in_fp32, multiplying=products if in_fp32 else [])
+            for in_fp32 in (exact, large)
+        ]
 
     def kind(self, is_gross: bool) -> Kind:
         return "wrong_value" if is_gross else "drift"

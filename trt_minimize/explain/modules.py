@@ -1,4 +1,4 @@
-"""If PyTorch itself misses in low precision: the fewest modules that must stay precise. Builds confirm the plan."""
+"""The fewest modules that must stay in fp32 or unquantized, where PyTorch itself misses in low precision."""
 
 import itertools
 import math

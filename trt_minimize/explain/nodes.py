@@ -14,8 +14,8 @@ from trt_minimize.graph.record import STORED_CALLS
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.driver import Search
-from trt_minimize.search.evidence import nodes_of
 from trt_minimize.search.findings import standing, without_search
+from trt_minimize.search.log import nodes_of
 from trt_minimize.search.problem import NodeSet
 from trt_minimize.store.log import digest
 from trt_minimize.target.builds import ExportBuild
@@ -77,7 +77,7 @@ def search(investigation: Investigation) -> Next:
         current.search.check(traverse(settings, scope.steps, scope.skipped, oracle))
 
     found = current.search.findings()
-    if oracle.program.spared and found.verified_by and not oracle.verify_on_all(found.held).result().status.right:
+    if oracle.program.spared and found.verified_by and not oracle.verify_on_all(found.fallback).result().status.right:
         investigation.evidence.findings.append(Finding(leaves_doubt=True, notes=[_MISSES_HELD_OUT]))
     if settings.level != "aten" and found.whole and found.whole.status.failed != build.whole.result().status.failed:
         state = "wrong" if found.whole.status.failed else "right"
@@ -109,7 +109,7 @@ def _begin(investigation: Investigation) -> None:
 
 
 def _with_calls_chosen(build: ExportBuild) -> ExportBuild:
-    """Among many samples, cuts are tried on the first and the worst. A plan of precisions is not shown those held out."""
+    """Among many samples, cuts are tried on the first and the worst. No plan is tuned to those held out."""
     program, settings, calls = build.runner.context.functional, build.settings, build.case.calls
     assert program
     is_tuned = settings.fix and (settings.precision or settings.reference or settings.holdout) and not settings.thorough

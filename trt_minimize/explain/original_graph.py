@@ -97,5 +97,5 @@ def _oracle(
         never_built = any(cause.culprit.stage == "functionalization" for cause in investigation.causes)
         return (RebuiltOracle if never_built else OriginalOracle)(investigation.original, build.runner)
     oracle, origins = OriginalOracle(investigation.original, build.runner), functional.program.origins
-    oracle.given = oracle.made_from({origins[name].name for name in functional.names(found.held)})
+    oracle.given = oracle.made_from({origins[name].name for name in functional.names(found.fallback)})
     return oracle

@@ -48,6 +48,7 @@ def _candidates(investigation: Investigation) -> Candidates | None:
         has_found = investigation.graphs or investigation.modules
         return parts.candidates(investigation) if has_found else None
     inquiry, is_complete = Inquiry.of(investigation), decide(investigation.evidence).verified_by is not None
-    if inquiry.culprits or (investigation.causes and is_complete and inquiry.searches):
+    is_in_the_export = any(cause.culprit.stage == "functionalization" for cause in investigation.causes)
+    if inquiry.culprits or (is_in_the_export and is_complete):
         return nodes.candidates(inquiry, investigation)
     return None

@@ -35,8 +35,8 @@ class Assessment:
 def assess(context: Context, changes: Changes) -> Assessment | Outcome:
     """Gives an `Assessment` if the model matches with these changes, and otherwise how it fails."""
     program = context.program
-    held = with_elements(program, [*changes.pytorch_nodes, *changes.original_nodes])
-    outcome, model = run_model(context, partial(partly_lowered, context, held, variant_of(program, changes)))
+    fallback = with_elements(program, [*changes.pytorch_nodes, *changes.original_nodes])
+    outcome, model = run_model(context, partial(partly_lowered, context, fallback, variant_of(program, changes)))
     if outcome.status not in (Status.MATCH, Status.NOT_LOWERED) or not (model and model.hybrid):
         return outcome
     return Assessment(outcome, model.hybrid.in_pytorch(), _latency(context, model))

@@ -16,7 +16,7 @@ from trt_minimize.fix.workarounds import Curve, workarounds_for
 from trt_minimize.graph.program import Program
 from trt_minimize.report.model import Changes
 from trt_minimize.report.wording import folded, in_one_line, modules_in_words, options_in_words, plural, short_op
-from trt_minimize.search.evidence import nodes_of
+from trt_minimize.search.log import nodes_of
 from trt_minimize.trial.oracles import GraphOracle
 from trt_minimize.verdict.decide import decide
 

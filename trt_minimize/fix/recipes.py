@@ -63,11 +63,11 @@ def in_fp32(program: Program, names: frozenset[str]) -> frozenset[str]:
     """
     paths = {name: f"{origin.module}." for name, origin in program.origins.items() if name in program.nodes}
     modules = ({name for name in paths if paths[name].startswith(path)} for path in {paths[n] for n in names} - {"."})
-    wide = set(names.union(*(inside for inside in modules if len(inside) <= _SMALL_MODULE)))
+    chosen = set(names.union(*(inside for inside in modules if len(inside) <= _SMALL_MODULE)))
     for node in program.graph.nodes:
-        if any(operand in wide and _is_large(program, operand) for operand in node.operands):
-            wide.add(node.name)
-    return frozenset(wide)
+        if any(operand in chosen and _is_large(program, operand) for operand in node.operands):
+            chosen.add(node.name)
+    return frozenset(chosen)
 
 
 def _is_large(program: Program, name: str) -> bool:

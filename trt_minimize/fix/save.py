@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from trt_minimize.executor.reply import tally
+from trt_minimize.executor.reply import counters
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.ir import QUANTIZE
@@ -91,11 +91,13 @@ def _how_to_use(context: Context, changes: Changes) -> Iterator[str]:
 def _save_fix(context: Context, changes: Changes, path: Path) -> Outcome:
     program, case = context.program, context.case
     variant, results = variant_of(program, changes), path.parent.with_suffix(".results")
-    tally.builds += 1
+    counters.builds += 1
     try:
         with context.lowered_side():
-            held = with_elements(program, changes.pytorch_nodes)
-            context.backend.save(*fixed_program(program, case, variant), case.names, dict(variant.options), held, path)
+            fallback = with_elements(program, changes.pytorch_nodes)
+            context.backend.save(
+                *fixed_program(program, case, variant), case.names, dict(variant.options), fallback, path
+            )
     except Failed as failed:
         return failed.outcome
     if context.settings.compiler.exports:

@@ -1,4 +1,4 @@
-"""The changes that may cure one fault. Most are first tried on that fault alone, which is quick."""
+"""The changes that may fix one fault. Most are first tried on that fault alone, which is quick."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -17,7 +17,7 @@ from trt_minimize.graph.program import Call
 from trt_minimize.outcome import TRIES, Status, merge_tries
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.hybrid import variant_of
-from trt_minimize.search.evidence import nodes_of
+from trt_minimize.search.log import nodes_of
 from trt_minimize.search.planner import Planner
 from trt_minimize.trial.context import Context, Failed
 
@@ -27,7 +27,7 @@ Curve = list[list[float]]  # the share of the nodes in fp32 and the model's erro
 
 
 def workarounds_for(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]:
-    """What cures this fault, cheapest first: all nodes lowered and code unchanged, down to nodes left in PyTorch."""
+    """What fixes this fault, cheapest first: all nodes lowered and code unchanged, down to nodes left in PyTorch."""
     oracle, program, first, names = fault.oracle, fault.oracle.program, fault.first, fault.names
     if first.source == "quantization":
         for plan in _planner(inquiry, fault).plans() if program.spared else [tuple(fault.nodes)]:
@@ -41,7 +41,7 @@ def workarounds_for(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Ch
         return
     if first.drift:
         yield from _against_drift(inquiry, fault, curve)
-    elif first.outcome.rate:  # any other change would cure it in some build
+    elif first.outcome.rate:  # any other change would fix it in some build
         yield from _that_fix_it(fault, [Changes(options=dict([each])) for each in inquiry.traits.for_races], 2 * TRIES)
         yield from _excluding_its_ops(inquiry, fault)
     else:
@@ -51,8 +51,8 @@ def workarounds_for(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Ch
 
 
 def _against_drift(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]:
-    """Only the whole model shows drift. If it is the only fault, the next remedies are built beside the plans."""
-    candidates = _options(inquiry, fault, inquiry.traits.rounding_remedies)
+    """Only the whole model shows drift. If it is the only fault, the next workarounds are built beside the plans."""
+    candidates = _options(inquiry, fault, inquiry.traits.rounding_workarounds)
     for each in (*candidates, Changes(pytorch_nodes=fault.names)) if len(inquiry.suspects) == 1 else ():
         fault.oracle.submit(assess, each)
     if _is_in_low_precision(fault):
@@ -61,7 +61,7 @@ def _against_drift(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Cha
 
 
 def _candidates(inquiry: Inquiry, fault: Fault) -> list[Changes]:
-    program, candidates = fault.oracle.program, _options(inquiry, fault, dict(inquiry.traits.remedies))
+    program, candidates = fault.oracle.program, _options(inquiry, fault, dict(inquiry.traits.workarounds))
     splittable = set(map(op_name, decompositions("prims")))
     if ops := sorted(splittable.intersection(program.nodes[name].op for name in fault.names)):
         candidates.append(Changes(decompose=ops))
@@ -71,8 +71,8 @@ def _candidates(inquiry: Inquiry, fault: Fault) -> list[Changes]:
 
 
 def _options(inquiry: Inquiry, fault: Fault, names: Collection[str]) -> list[Changes]:
-    """The one that keeps its modules out of the backend's autocast, and the backend's remedies of these `names`."""
-    candidates = [Changes(options={name: value}) for name, value in inquiry.traits.remedies if name in names]
+    """The one that keeps its modules out of the backend's autocast, and the backend's workarounds of these `names`."""
+    candidates = [Changes(options={name: value}) for name, value in inquiry.traits.workarounds if name in names]
     if option := inquiry.traits.fp32_option:
         patterns = {f"{re.escape(path)}$" for path in modules_of(fault.oracle.program, fault.names)}
         candidates.insert(0, Changes(options={option: sorted(patterns)}))
@@ -121,7 +121,7 @@ def _fewest_in_fp32(inquiry: Inquiry, fault: Fault, curve: Curve) -> list[Change
     """
     oracle, program = fault.oracle, fault.oracle.program
     others = oracle.names(nodes_of(each for its, each in inquiry.suspects if its is oracle and not each.drift))
-    options = {name: value for name, value in inquiry.traits.remedies if name in inquiry.traits.for_fp32}
+    options = {name: value for name, value in inquiry.traits.workarounds if name in inquiry.traits.for_fp32}
     chosen = (in_fp32(program, oracle.names(frozenset(plan))) for plan in _planner(inquiry, fault).plans())
     plans = [Changes(options, fp32_nodes=program.listed(others | names)) for names in dict.fromkeys(chosen)]
     answers = [oracle.submit(assess, plan) for plan in plans]

@@ -137,8 +137,8 @@ class Case:
         if dtype is None:
             return arguments
         leaves, layout = pytree.tree_flatten(arguments)
-        narrow = floats_as(dtype, leaves)
-        chosen = zip(leaves, narrow, self.saved.already_cast or [True] * len(leaves), strict=True)
+        low = floats_as(dtype, leaves)
+        chosen = zip(leaves, low, self.saved.already_cast or [True] * len(leaves), strict=True)
         cast_ones: Arguments = pytree.tree_unflatten([new if is_cast else old for old, new, is_cast in chosen], layout)
         return cast_ones
 

@@ -21,7 +21,7 @@ def mixed_precision(
     """Casts `parts` of an fp32 model in place, but for the modules `in_fp32`. A part is a module or a method of one.
 
     The parts still take fp32, and give it if `fp32_results`.
-    The results of `fp32_outputs` stay wide until they reach narrow weights, or a module whose class is `multiplying`.
+    The results of `fp32_outputs` stay in fp32 until they reach cast weights, or a module whose class is `multiplying`.
     """
 
     def cast(value: Any, to: torch.dtype) -> Any:

@@ -30,7 +30,7 @@ from trt_minimize.graph.functional import calls_of, writes_anything
 from trt_minimize.graph.ir import Ref, quantization_is_simulated, resolve
 from trt_minimize.graph.layout import copied, floats_as
 from trt_minimize.graph.original import original_program
-from trt_minimize.graph.precision import Dtypes, narrow_extreme
+from trt_minimize.graph.precision import Dtypes, clamp_extreme
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import record, store_weights
 from trt_minimize.graph.resizing import Axis, Point, shapes_at
@@ -119,8 +119,8 @@ def prepare(
     case, saved, notes = _with_reference(ways, run)
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
     saved = replace(saved, ranged=bool(dynamic and (settings.profile or subject.module)))
-    narrow = _narrow_export(subject, case, settings)
-    case = replace(case, dynamic=dynamic, saved=save_for_workers(subject, saved, form, settings, folder, notes, narrow))
+    low = _export_in_low_precision(subject, case, settings)
+    case = replace(case, dynamic=dynamic, saved=save_for_workers(subject, saved, form, settings, folder, notes, low))
     if settings.precision and not case.saved.cast:
         notes.append("The model's graph was cast node by node. Casting the module itself may give another result.")
     if quantization == "loss":
@@ -138,12 +138,12 @@ def prepare(
     if model:
         model = store_weights(model, folder, device)
         try:
-            for form_of_model in _with_narrow_masks(model, settings):
+            for form_of_model in _with_low_precision_masks(model, settings):
                 functional = record(form_of_model, inputs_of, read, symbols, case.calls, settings, folder)
                 if not (problem := _difference(functional, case)):
                     break
             assert functional
-            functional = replace(functional, follows=_following(own, narrow, subject, settings))
+            functional = replace(functional, follows=_following(own, low, subject, settings))
         except Inconclusive:
             raise
         except RuntimeError as error:
@@ -219,15 +219,15 @@ def _functional(subject: Subject, settings: Settings) -> tuple[Capture | None, s
         return None, summarize(error, 200)
 
 
-def _with_narrow_masks(model: Capture, settings: Settings) -> list[Capture]:
-    """No cut can pass through a mask of fp32's extreme. So the model is tried first with that of the narrow dtype."""
+def _with_low_precision_masks(model: Capture, settings: Settings) -> list[Capture]:
+    """No cut can pass through a mask of fp32's extreme. So the model is tried first with that of the low precision."""
     if not settings.precision:
         return [model]
-    nodes = tuple(node.mapped(partial(narrow_extreme, DTYPES[settings.precision])) for node in model.graph.nodes)
+    nodes = tuple(node.mapped(partial(clamp_extreme, DTYPES[settings.precision])) for node in model.graph.nodes)
     return [model] if nodes == model.graph.nodes else [replace(model, graph=replace(model.graph, nodes=nodes)), model]
 
 
-def _narrow_export(subject: Subject, case: Case, settings: Settings) -> ExportedProgram | None:
+def _export_in_low_precision(subject: Subject, case: Case, settings: Settings) -> ExportedProgram | None:
     """The model exported in the lowered side's precision, where there is a way to get that."""
     if isinstance(subject.given, ExportedProgram):
         return subject.given
@@ -239,11 +239,11 @@ def _narrow_export(subject: Subject, case: Case, settings: Settings) -> Exported
     return None
 
 
-def _following(wide: Capture, narrow: ExportedProgram | None, subject: Subject, settings: Settings) -> frozenset[str]:
-    if narrow is None:
+def _following(full: Capture, low: ExportedProgram | None, subject: Subject, settings: Settings) -> frozenset[str]:
+    if low is None:
         return subject.widened
-    graph = narrow.graph if subject.graph is subject.exported.graph else subject.graph
-    return following_casts(wide, capture(narrow, graph, settings, functional=False))
+    graph = low.graph if subject.graph is subject.exported.graph else subject.graph
+    return following_casts(full, capture(low, graph, settings, functional=False))
 
 
 def _ways_to_run(subject: Subject, device: torch.device, share: bool) -> Iterator[tuple[Callable[[], Any], SavedModel]]:

@@ -28,13 +28,13 @@ def save_for_workers(
     settings: Settings,
     folder: Path,
     notes: list[str],
-    narrow: ExportedProgram | None,
+    low: ExportedProgram | None,
 ) -> SavedModel:
     """In the form that the backend takes, or in the other if that cannot be saved."""
     cast = DTYPES.get(settings.precision or "")
     given = subject.given if cast is subject.dtype else None
     if given:
-        examples = Binder(narrow).examples if narrow else []
+        examples = Binder(low).examples if low else []
         saved = replace(saved, cast=cast, already_cast=tuple(getattr(x, "dtype", None) is cast for x in examples))
     exported = given if isinstance(given, ExportedProgram) else subject.exported
 

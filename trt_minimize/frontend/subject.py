@@ -66,15 +66,15 @@ def _exported(workload: Workload, settings: Settings, device: torch.device) -> S
     dtype = widening.main_dtype(widening.weights_of(model))
     if dtype not in widening.HALVES or not (settings.reference or settings.precision):
         return replace(_as_subject(model, samples, settings, device, notes, code, path), dtype=dtype)
-    wide = list(map(widening.widened_sample, samples))
+    full = list(map(widening.widened_sample, samples))
     if isinstance(model, ExportedProgram):
         program = widening.widened_program(moved_program(model, device, share_parameters=True, any_strides=True))
         exported = _exported_again(program, widening.widened_sample(_as_exported(samples[0], model)), device, model)
-        return Subject(exported, model.graph, wide, notes, code, path=path, given=model, dtype=dtype)
+        return Subject(exported, model.graph, full, notes, code, path=path, given=model, dtype=dtype)
     given = moved_module(model, device, share_parameters=True)
     given = given.to(dtype) if settings.precision else given  # a cast also takes the buffers that were left in fp32
     widened = widening.widen_literals(in_fp32 := moved_module(model, device, False).float())
-    subject = _as_subject(in_fp32, wide, settings, device, notes, code, path)
+    subject = _as_subject(in_fp32, full, settings, device, notes, code, path)
     return replace(subject, given=given, dtype=dtype, widened=widened)
 
 

@@ -48,8 +48,8 @@ def widen_literals(model: nn.Module) -> frozenset[str]:
     changed = set()
     for module in (each for each in model.modules() if isinstance(each, fx.GraphModule)):
         for node in module.graph.nodes:
-            if any(leaf is not _wide_dtype(leaf) for leaf in pytree.tree_leaves((node.args, node.kwargs))):
-                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _wide_dtype)
+            if any(leaf is not _as_fp32(leaf) for leaf in pytree.tree_leaves((node.args, node.kwargs))):
+                node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _as_fp32)
                 changed.add(node.name)
         module.recompile()
     return frozenset(changed)
@@ -59,12 +59,12 @@ def widened_program(program: ExportedProgram) -> ExportedProgram:
     """`program` is a copy, and is changed. Its nodes' `meta` is out of date afterwards, so it must be traced again."""
     widen_literals(program.graph_module)
     weights = {**program.state_dict, **program.constants}
-    wide = pytree.tree_map_only(Tensor, lambda tensor: widened(tensor.detach()), weights)
-    parameters = {k: nn.Parameter(wide[k], x.requires_grad) for k, x in weights.items() if isinstance(x, nn.Parameter)}
-    return with_weights(program, wide | parameters)
+    full = pytree.tree_map_only(Tensor, lambda tensor: widened(tensor.detach()), weights)
+    parameters = {k: nn.Parameter(full[k], x.requires_grad) for k, x in weights.items() if isinstance(x, nn.Parameter)}
+    return with_weights(program, full | parameters)
 
 
-def following_casts(wide: Capture, narrow: Capture) -> frozenset[str]:
+def following_casts(full: Capture, low: Capture) -> frozenset[str]:
     """The user's nodes whose dtype follows the model's, as `.to(x.dtype)` does, by two exports of one model."""
 
     def named_dtypes(model: Capture) -> dict[object, tuple[str, set[torch.dtype]]]:
@@ -77,29 +77,32 @@ def following_casts(wide: Capture, narrow: Capture) -> frozenset[str]:
                 found[place, seen[place]] = origin.name, dtypes
         return found
 
-    before, after = named_dtypes(wide), named_dtypes(narrow)
+    before, after = named_dtypes(full), named_dtypes(low)
     changed = (before[key] for key in before.keys() & after.keys() if after[key][1] & HALVES.keys())
-    return frozenset(name for name, dtypes in changed if torch.float32 in dtypes) | _cast_only_in(narrow, wide)
+    return frozenset(name for name, dtypes in changed if torch.float32 in dtypes) | _cast_only_in(low, full)
 
 
-def _cast_only_in(narrow: Capture, wide: Capture) -> set[str]:
-    """The nodes of `wide` whose result is cast down only in `narrow`, as by `if weight.dtype == torch.float16`."""
+def _cast_only_in(low: Capture, full: Capture) -> set[str]:
+    """The nodes of `full` whose result is cast down only in `low`, as by `if weight.dtype == torch.float16`."""
 
     def places(model: Capture) -> dict[str, object]:
         origins = ((node, model.origins[node.name]) for node in model.graph.nodes)
         return {node.name: (at.module, at.source, node.op, at.occurrence) for node, at in origins}
 
-    in_narrow, in_wide = places(narrow), {place: wide.origins[name].name for name, place in places(wide).items()}
-    lines = {(origin.module, origin.source) for origin in wide.origins.values()}
-    readers = Counter(operand for node in narrow.graph.nodes for operand in node.operands)
+    places_in_low, places_in_full = (
+        places(low),
+        {place: full.origins[name].name for name, place in places(full).items()},
+    )
+    lines = {(origin.module, origin.source) for origin in full.origins.values()}
+    readers = Counter(operand for node in low.graph.nodes for operand in node.operands)
     found = set()
-    for node in narrow.graph.nodes:
-        origin, dtype = narrow.origins[node.name], getattr(narrow.examples.get(node.name), "dtype", None)
+    for node in low.graph.nodes:
+        origin, dtype = low.origins[node.name], getattr(low.examples.get(node.name), "dtype", None)
         is_added = node.kind in ("to", "type_as") and dtype in HALVES and (origin.module, origin.source) not in lines
-        if is_added and readers[operand := node.operands[0]] == 1 and in_narrow.get(operand) in in_wide:
-            found.add(in_wide[in_narrow[operand]])
+        if is_added and readers[operand := node.operands[0]] == 1 and places_in_low.get(operand) in places_in_full:
+            found.add(places_in_full[places_in_low[operand]])
     return found
 
 
-def _wide_dtype(leaf: Any) -> Any:
+def _as_fp32(leaf: Any) -> Any:
     return torch.float32 if isinstance(leaf, torch.dtype) and leaf in HALVES else leaf

@@ -116,32 +116,34 @@ def pack(islands: Sequence[Cut], program: Program) -> Cut:
 
 @dataclass(frozen=True)
 class Stage:
-    """One step of a model that is partly lowered: an engine, then the held nodes that can run after it."""
+    """One step of a model that is partly lowered: an engine, then the fallback nodes that can run after it."""
 
     lowered: frozenset[str]
     constants: frozenset[str]  # each engine computes the constants that it needs, as the whole model would
-    held: tuple[str, ...]
+    fallback: tuple[str, ...]
 
     def cut(self, program: Program) -> Cut:
         return cut(program, self.lowered, inline=self.constants)
 
 
-def stages(program: Program, held: Collection[str]) -> list[Stage]:
-    """Split the model around the nodes `held` in PyTorch, into as few engines as the dataflow allows."""
+def stages(program: Program, fallback: Collection[str]) -> list[Stage]:
+    """Split the model around the nodes `fallback` in PyTorch, into as few engines as the dataflow allows."""
     level: dict[str, int] = {}
     lowered: dict[int, set[str]] = defaultdict(set)
     after: dict[int, list[str]] = defaultdict(list)
     for node in program.graph.nodes:
         name = node.name
-        follows = [level[o] + (o in held and name not in held) for o in program.predecessors[name] if o in level]
+        follows = [
+            level[o] + (o in fallback and name not in fallback) for o in program.predecessors[name] if o in level
+        ]
         # Level 0 has no inputs: it computes only the constants that PyTorch reads.
-        level[name] = max([int(name not in program.constants and name not in held), *follows])
-        if name in held:
+        level[name] = max([int(name not in program.constants and name not in fallback), *follows])
+        if name in fallback:
             after[level[name]].append(name)
-        elif name not in program.helpers and (name not in program.constants or _is_read_by(program, name, held)):
+        elif name not in program.helpers and (name not in program.constants or _is_read_by(program, name, fallback)):
             lowered[level[name]].add(name)
 
-    foldable = program.constants.difference(held)
+    foldable = program.constants.difference(fallback)
     return [
         Stage(frozenset(lowered[at]), frozenset(_grow(program, lowered[at], foldable) - lowered[at]), tuple(after[at]))
         for at in sorted({*lowered, *after})
@@ -200,8 +202,8 @@ def _is_read_outside(program: Program, name: str, own: Collection[str]) -> bool:
     )
 
 
-def _is_read_by(program: Program, name: str, held: Collection[str]) -> bool:
-    return name in program.graph.outputs or any(user in held for user in program.users[name])
+def _is_read_by(program: Program, name: str, fallback: Collection[str]) -> bool:
+    return name in program.graph.outputs or any(user in fallback for user in program.users[name])
 
 
 def _original(program: Program, name: str, own: Collection[str]) -> str:

@@ -43,7 +43,7 @@ class Dtypes:
         if low := program.precision:
             self._dtype.update({name: low for name in self._recorded if name not in program.nodes})
             for node in program.graph.nodes:
-                self._narrow(node, low)
+                self._cast_down(node, low)
 
     def dtype(self, name: str) -> torch.dtype | None:
         """The dtype that the value has on the lowered side; None for a tuple."""
@@ -92,24 +92,24 @@ class Dtypes:
         }
 
     def _round_trip(self, name: str, inside: Collection[str]) -> torch.dtype | None:
-        """The narrow dtype, if `name` is a cast down and back up. There, rounding is what the model asks for."""
+        """The low precision, if `name` is a cast down and back up. There, rounding is what the model asks for."""
         nodes = self._program.nodes
         if name not in nodes or not nodes[name].op.startswith(_CASTS):
             return None
-        (narrow,), wide = nodes[name].operands[:1], self._dtype.get(name)
-        if narrow not in nodes or not nodes[narrow].op.startswith(_CASTS) or nodes[narrow].operands[0] not in inside:
+        (inner,), outer = nodes[name].operands[:1], self._dtype.get(name)
+        if inner not in nodes or not nodes[inner].op.startswith(_CASTS) or nodes[inner].operands[0] not in inside:
             return None
-        grid = self._dtype.get(narrow)
-        return grid if grid and wide and grid.itemsize < wide.itemsize else None
+        grid = self._dtype.get(inner)
+        return grid if grid and outer and grid.itemsize < outer.itemsize else None
 
     def apply(self, cut: Cut) -> Typed:
         kept = (Node(n.name, _COPY, n.args[:1]) if n.name in self._unquantized else n for n in cut.graph.nodes)
         graph = replace(cut.graph, nodes=tuple(kept))
         if not self._program.precision and not self._widen:
             return Typed(graph, {})
-        wide = {o for node in graph.nodes if node.name in self._widen for o in (node.name, *node.operands)}
+        in_fp32 = {o for node in graph.nodes if node.name in self._widen for o in (node.name, *node.operands)}
         edges = {
-            name: (self._recorded if name in wide else self._dtype)[cut.source(name)]
+            name: (self._recorded if name in in_fp32 else self._dtype)[cut.source(name)]
             for name in (*graph.inputs, *graph.constants, *graph.outputs)
             if cut.source(name) in self._recorded
         }
@@ -130,7 +130,7 @@ class Dtypes:
             if follows:
                 node = node.mapped(lambda leaf: self._program.precision if leaf is torch.float32 else leaf)
             if node.name not in self._widen and (dtype := self._compute.get(node.name) or self._dtype.get(node.name)):
-                node = node.mapped(partial(narrow_extreme, dtype))
+                node = node.mapped(partial(clamp_extreme, dtype))
             in_place = node.name in self._program.writes or node.name in self._program.aliases
             compute = torch.float32 if node.name in self._widen else self._compute.get(node.name)
             computes[node.name] = computes[node.operands[0]] if node.op == GETITEM else compute if floats else None
@@ -149,7 +149,7 @@ class Dtypes:
         program = self._program
         return name in self._recorded and name in program.origins and program.origins[name].name in program.follows
 
-    def _narrow(self, node: Node, low: torch.dtype) -> None:
+    def _cast_down(self, node: Node, low: torch.dtype) -> None:
         values = self._program.values
         floats = [name for name in node.operands if name in self._recorded]
         if any(values[name].dtype.is_complex for name in (node.name, *node.operands) if name in values):
@@ -173,7 +173,7 @@ class Dtypes:
             self._dtype[node.name] = low if self._follows(node.name) else dtype
 
 
-def narrow_extreme(dtype: torch.dtype, value: Any) -> Any:
+def clamp_extreme(dtype: torch.dtype, value: Any) -> Any:
     """An export in fp32 has that type's extreme where the model says `torch.finfo(x.dtype).min`, as most masks do."""
     is_scalar = isinstance(value, Tensor) and value.dtype is torch.float32 and value.numel() == 1
     if dtype.itemsize != 2 or not (is_scalar or type(value) is float) or abs(float(value)) != _FP32_MAX:

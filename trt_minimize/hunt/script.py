@@ -141,7 +141,7 @@ class ScriptHunts:
         return evidence
 
     def _add_misses(self, record: Record, evidence: Evidence) -> None:
-        """A fresh build must show the first error among the misses whose cause is unknown, or else the first of them."""
+        """Of the misses whose cause is unknown, a fresh build must show the first error, or else the first miss."""
         unexplained = [miss for miss in record.misses if not miss.proven]
         shown = min(unexplained or record.misses, key=lambda miss: not miss.outcome.status.broke)
         outcome = replace(shown.outcome, metrics=tuple(record.means.values()))

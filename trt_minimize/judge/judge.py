@@ -26,7 +26,7 @@ class Criteria:
     compare_fn: Callable[..., Any] | None = None
     excuses: tuple[str, ...] | None = ()  # those that the backend claims; with None, a miss gets no second step
     run_alone: RunAlone | None = None
-    narrow: tuple[torch.dtype, ...] = ()  # the build may give a wider float in one of these
+    low_dtypes: tuple[torch.dtype, ...] = ()  # the build may give a wider float in one of these
     returns_to_python: bool = False  # it is a graph of `torch.compile`, whose scalars are sizes and conditions
 
 
@@ -73,6 +73,6 @@ def as_expected(value: Any, expected: Tensor | None, criteria: Criteria) -> Any:
     if not isinstance(value, Tensor) or expected is None:
         return value
     if expected.is_floating_point():
-        return value.to(expected.dtype) if value.dtype in criteria.narrow else value
+        return value.to(expected.dtype) if value.dtype in criteria.low_dtypes else value
     is_scalar = criteria.returns_to_python and not expected.dim() and value.numel() == 1
     return value.reshape(()) if is_scalar else value

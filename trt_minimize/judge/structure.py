@@ -28,7 +28,8 @@ def compare_structure(expected: Mapping[str, Tensor], got: Mapping[str, Any]) ->
 def _differences(expected: Any, got: Any, place: str) -> Iterator[str]:
     if isinstance(expected, dict) and isinstance(got, dict):
         if expected.keys() != got.keys():
-            yield f"{place} has the keys {_shown([*got.keys() - expected.keys()])} in place of {_shown([*expected.keys() - got.keys()])}"
+            added, lost = sorted(got.keys() - expected.keys()), sorted(expected.keys() - got.keys())
+            yield f"{place} has the keys {_shown(added)} in place of {_shown(lost)}"
         for key in (key for key in expected if key in got):
             yield from _differences(expected[key], got[key], f"{place}[{key!r}]")
     elif isinstance(expected, list) and isinstance(got, list):

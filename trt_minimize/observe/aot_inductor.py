@@ -8,14 +8,14 @@ from typing import Any
 from trt_minimize import torch_private
 from trt_minimize.frontend.moving import homes
 from trt_minimize.observe import ahead
-from trt_minimize.observe.files import Files
+from trt_minimize.observe.files import SavedFiles
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.lives import Lives
 from trt_minimize.observe.patching import Patches
 
 
 def patch(patches: Patches, inductor: ModuleType) -> None:
-    lives, files = patches.shared(Lives), patches.shared(Files)
+    lives, files = patches.shared(Lives), patches.shared(SavedFiles)
     patched: set[type] = set()
 
     def packaging(package: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

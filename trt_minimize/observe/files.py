@@ -25,7 +25,7 @@ _ENGINE = "execute_engine"
 
 
 def patch(patches: Patches, _: ModuleType) -> None:
-    files, scripted = patches.shared(Files), torch.jit.RecursiveScriptModule
+    files, scripted = patches.shared(SavedFiles), torch.jit.RecursiveScriptModule
     for owner in (torch, torch.export, torch.jit):
         patches.wrap(owner, "save", files.saving)
         patches.wrap(owner, "load", files.loading)
@@ -35,7 +35,7 @@ def patch(patches: Patches, _: ModuleType) -> None:
     patches.replace(torch.jit.ScriptModule, "__call__", patches.shared(Lives).judging(_call))
 
 
-class Files:
+class SavedFiles:
     def __init__(self, patches: Patches) -> None:
         self._lives, self._journal = patches.shared(Lives), patches.journal
         self._skipped: dict[str, Any] = {}
@@ -65,9 +65,9 @@ class Files:
                     record.misses.append(Miss(0, failure(error), step=step, proven=True))
                     self._journal.write(record)
             raise
-        if watch and (mended := self._unsaved.pop(watch.build.id, None)):
-            mended.misses.clear()
-            self._journal.write(mended)
+        if watch and (repaired := self._unsaved.pop(watch.build.id, None)):
+            repaired.misses.clear()
+            self._journal.write(repaired)
         return result
 
     def skip(self, value: Any, file: Any) -> None:

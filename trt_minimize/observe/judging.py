@@ -38,11 +38,11 @@ class LiveCriteria:
         self._device, self._has_checked_metrics = build.device, False
         self.floor, self.narrowest = floor, _narrowest(module)
         is_widened = settings.reference or settings.precision  # the reference then computes in fp32
-        narrow = (floor, DTYPES.get(settings.precision or ""), self.narrowest if is_widened else None)
+        low_dtypes = (floor, DTYPES.get(settings.precision or ""), self.narrowest if is_widened else None)
         self._criteria = Criteria(
-            settings.metrics, excuses=None, narrow=tuple(filter(None, narrow)), returns_to_python=True
+            settings.metrics, excuses=None, low_dtypes=tuple(filter(None, low_dtypes)), returns_to_python=True
         )
-        self._rule = Rule(lowest(*narrow), rtol=settings.rtol, atol=settings.atol)
+        self._rule = Rule(lowest(*low_dtypes), rtol=settings.rtol, atol=settings.atol)
 
     def gaps(self, expected: Results, got: Results, inputs: Sequence[Any], again: Again | None) -> dict[str, Gap]:
         """`inputs` are those of the call, as they were before it."""

@@ -75,7 +75,7 @@ def _end(patches: Patches) -> None:
             time.sleep(_POLL_SECONDS)
 
 
-class Script:
+class ScriptProcess:
     def __init__(self, command: Sequence[str], journal: Journal, output: tuple[int, int]) -> None:
         self._journal, self._waits, self._lost = journal, False, False
         environment = os.environ | child_environment(replace(journal, owner=os.getpid()))

@@ -14,7 +14,7 @@ from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.backends.tensorrt.options import converted, ignored, rounding
 from trt_minimize.frontend.binding import by_name_or_position
 from trt_minimize.observe import ahead, tensorrt_export
-from trt_minimize.observe.files import Files
+from trt_minimize.observe.files import SavedFiles
 from trt_minimize.observe.frames import step_here, this_thread
 from trt_minimize.observe.journal import Step
 from trt_minimize.observe.lives import Lives
@@ -26,7 +26,7 @@ _MODES = ("enable_pre_allocated_outputs", "enable_output_allocator", "weight_str
 
 
 def patch(patches: Patches, trt: ModuleType) -> None:
-    observer, files, lives = _Observer(patches, trt), patches.shared(Files), patches.shared(Lives)
+    observer, files, lives = _Observer(patches, trt), patches.shared(SavedFiles), patches.shared(Lives)
     patches.wrap(trt.dynamo, "trace", observer.trace)
     patches.wrap(trt.dynamo, "compile", observer.compile)
     patches.wrap(trt.dynamo, "convert_exported_program_to_serialized_trt_engine", observer.convert)

@@ -115,8 +115,8 @@ def as_reference(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     """The graph as the flags want it for a reference: as it is, or else a copy in fp32."""
     if not (settings.reference or settings.precision):
         return module
-    widen_literals(wide := copy.deepcopy(module).float())
-    return cast(fx.GraphModule, modelopt.switch_off(wide)) if settings.reference else wide
+    widen_literals(full := copy.deepcopy(module).float())
+    return cast(fx.GraphModule, modelopt.switch_off(full)) if settings.reference else full
 
 
 @contextmanager
@@ -125,9 +125,9 @@ def reference_inputs(inputs: Sequence[Any], settings: Settings) -> Iterator[Sequ
     widens = settings.reference or settings.precision
     given = [widened(x) if widens and isinstance(x, Tensor) else x for x in inputs]
     yield given
-    for narrow, wide in zip(inputs, given, strict=True):
-        if wide is not narrow and not identical(wide.to(narrow.dtype), narrow):
-            narrow.copy_(wide)
+    for low, full in zip(inputs, given, strict=True):
+        if full is not low and not identical(full.to(low.dtype), low):
+            low.copy_(full)
 
 
 def size_of(inputs: Any) -> int:

@@ -23,7 +23,7 @@ from trt_minimize.observe.judging import Again, LiveCriteria, is_evidence
 from trt_minimize.observe.keeping import Inputs, LiveCall, Results
 from trt_minimize.observe.overwrites import Overwrites, Report
 from trt_minimize.outcome import Gap, Outcome, Status, worst
-from trt_minimize.torch_private import pytree, saving_nothing_for_backward
+from trt_minimize.torch_private import pytree, saving_nothing_for_backward, stops_recomputation
 
 _ALL_NAN = "PyTorch itself gives only NaN in every call, so a match shows nothing."
 _CHANGED_INPUT = "It leaves another value in an input than PyTorch does."
@@ -177,6 +177,8 @@ class Watch(ABC):
     def _instead(self, call: LiveCall, error: Exception) -> Any:
         """The build raised. If PyTorch does not, that is a finding, and the script goes on with PyTorch's result."""
         try:
+            if stops_recomputation(error):
+                raise error
             if (outcome := failure(error)).status is not Status.CRASH:
                 with torch.no_grad():
                     for tensor, value in zip(call.inputs, call.before, strict=True):

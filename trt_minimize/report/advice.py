@@ -47,8 +47,8 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
         yield f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}"
     if (share := fix.lowered_share) is not None:
         nodes = "All nodes" if share == 1 else f"{min(share, 0.99):.0%} of the nodes"
-        wide = f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32" if fix.fp32_share else ""
-        yield f"{nodes} still run in {backend_name(report)}{wide}."
+        in_fp32 = f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32" if fix.fp32_share else ""
+        yield f"{nodes} still run in {backend_name(report)}{in_fp32}."
     if fix.precise_share is not None:
         kept = "unquantized" if fix.changes.unquantized_modules else "in fp32"
         yield f"{fix.precise_share:.1%} of the weights stay {kept}."

@@ -166,7 +166,7 @@ class Changes:
     fp32_nodes: list[str] = field(default_factory=list)  # by `aten_name`
     pytorch_nodes: list[str] = field(default_factory=list)
     unquantized_nodes: list[str] = field(default_factory=list)  # quantizers to leave out
-    functional: bool = False  # the cure is the functional form itself: writes are made outside, inputs made contiguous
+    functional: bool = False  # the fix is the functional form itself: writes are made outside, inputs made contiguous
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
     original: bool = False  # that graph is built, even if none of its nodes is kept in PyTorch
     following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is

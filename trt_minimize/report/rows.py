@@ -50,7 +50,7 @@ _STATUSES = {
     "worse": " It is worse than in the baseline.",
 }
 _SUSPECTS = "Suspects: these nodes fail alone, and are not known to fail in the model"
-_RANKED = "Ranked modules: the error at the model's outputs when only this one is narrow"
+_RANKED = "Ranked modules: the error at the model's outputs when only this one is in low precision"
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ def _does(culprit: Culprit, count: int) -> str:
         return "failed in the baseline"
     verb, rest = _KINDS[culprit.kind]
     if EXACT_TIE in culprit.message:
-        verb, rest = "break", "an exact tie in another way than PyTorch, which no precision can mend"
+        verb, rest = "break", "an exact tie in another way than PyTorch, which no precision can fix"
     return f"{verb}{'' if count > 1 else 's'} {rest}"
 
 
@@ -206,8 +206,8 @@ def _details(group: list[Culprit], report: Report) -> Iterator[str]:
 
 def _reproducer(repro: Repro) -> str:
     shows = "shows the fault when it is run by itself" if repro.verified else "did NOT show the fault when it was run"
-    held = f"copies of your code ({', '.join(repro.copied)}), and " if repro.copied else ""
-    said = f"The reproducer in {repro.folder} {shows}. It holds {held}none of your data."
+    copies = f"copies of your code ({', '.join(repro.copied)}), and " if repro.copied else ""
+    said = f"The reproducer in {repro.folder} {shows}. It holds {copies}none of your data."
     if repro.real_data and not repro.private_folder:  # a report of release 0.1
         said = f"The reproducer in {repro.folder} {shows}. It holds real data ({', '.join(repro.real_data)})."
     if repro.private_folder:

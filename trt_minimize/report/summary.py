@@ -99,16 +99,16 @@ def _sureness(report: Report) -> str:
             "give the same wrong outputs as your build, and each segment of the rest is right."
         )
     if report.quantization == "loss":
-        held = "left unquantized"
+        how = "left unquantized"
     elif any(modules):
-        held = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
+        how = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
     else:
-        held = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
+        how = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
     if not all(each.nodes for each in report.culprits):
-        return f"The list is verified complete: a graph rebuilt from the model matches when these nodes are {held}."
+        return f"The list is verified complete: a graph rebuilt from the model matches when these nodes are {how}."
     these = f"this {noun} is" if count == 1 else f"these {count} {noun}s are"
     is_of_model = report.parts or (report.fix and report.fix.changes.parts) or not any(c.graph for c in report.culprits)
-    return f"The list is verified complete: {'the model' if is_of_model else 'each graph'} matches when {these} {held}."
+    return f"The list is verified complete: {'the model' if is_of_model else 'each graph'} matches when {these} {how}."
 
 
 def _leads(report: Report) -> Iterator[str]:

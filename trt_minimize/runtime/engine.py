@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from trt_minimize.backends.base import Backend, Lowered, Source
 from trt_minimize.backends.generic import Eager
 from trt_minimize.errors import InvalidTrial
-from trt_minimize.executor.reply import tally
+from trt_minimize.executor.reply import counters
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import to_module
 from trt_minimize.graph.layout import copied
-from trt_minimize.graph.precision import Dtypes, narrow_extreme
+from trt_minimize.graph.precision import Dtypes, clamp_extreme
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.settings import PLAIN, Variant
@@ -110,7 +110,7 @@ class Engine:
         signature = self._signature(inputs)
         if signature not in self._built:
             try:
-                tally.builds += 1
+                counters.builds += 1
                 source = self.source(inputs)
                 self._built[signature] = self._backend.lower(source, dict(self._variant.options), self._cuda_graphs)
             except InvalidTrial as error:
@@ -153,7 +153,7 @@ class Engine:
 
     def _cast(self, name: str, tensor: Tensor) -> Tensor:
         dtype = self._typed.edges.get(name, tensor.dtype)
-        narrowed: Tensor = narrow_extreme(dtype, tensor)
+        narrowed: Tensor = clamp_extreme(dtype, tensor)
         return narrowed.to(dtype)
 
     def _signature(self, inputs: dict[str, Tensor]) -> Hashable:

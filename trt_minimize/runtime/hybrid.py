@@ -37,17 +37,21 @@ class Hybrid:
     """It keeps the model's state, and writes to the inputs that the model writes to."""
 
     def __init__(
-        self, lowering: Lowering, held: Collection[str] = (), variant: Variant = PLAIN, weights: Reader | None = None
+        self,
+        lowering: Lowering,
+        fallback: Collection[str] = (),
+        variant: Variant = PLAIN,
+        weights: Reader | None = None,
     ) -> None:
         self._program = program = lowering.program
-        self._weights, self._held = weights or program.weight, frozenset(held)
+        self._weights, self._held = weights or program.weight, frozenset(fallback)
         self.state = {name: self._weights(name).clone() for name in program.state}
         self._constants: dict[str, Tensor] = {}  # those that PyTorch reads, and those that a step has computed
         self._steps: list[tuple[Engine | None, list[Node]]] = []
-        for stage in cuts.stages(program, self._held) if held or program.original else ():
-            cut = stage.cut(program) if held else replace(stage.cut(program), whole=True)
+        for stage in cuts.stages(program, self._held) if fallback or program.original else ():
+            cut = stage.cut(program) if fallback else replace(stage.cut(program), whole=True)
             engine = Engine(lowering, cut, variant, self._constant) if stage.lowered and cut.graph.outputs else None
-            self._steps.append((engine, cuts.nodes_to_run(program, stage.held)))
+            self._steps.append((engine, cuts.nodes_to_run(program, stage.fallback)))
         if self._steps:
             self._steps.append((None, cuts.returned_sizes(program)))
         else:

@@ -65,8 +65,8 @@ class LoweredModel(nn.Module):
                 program = original_program(captured, copied(first), weight, self._symbols, calls, settings, Path())
             else:
                 program = record(captured, lambda _: first, weight, self._symbols, calls, settings, None)
-            held = [*changes.pytorch_nodes, *changes.original_nodes, *_at_sites(program, changes.pytorch_sites)]
-            named = {*changes.fp32_nodes, *changes.unquantized_nodes, *held}
+            fallback = [*changes.pytorch_nodes, *changes.original_nodes, *_at_sites(program, changes.pytorch_sites)]
+            named = {*changes.fp32_nodes, *changes.unquantized_nodes, *fallback}
             for name in named - program.nodes.keys():
                 raise InputError(f"this fix is for another model: {unknown('node', name, program.nodes)}")
             if graph not in ("", program.digest) and named:
@@ -74,7 +74,7 @@ class LoweredModel(nn.Module):
             program = replace(program, follows=frozenset(changes.following_casts))
             lowering = Lowering(program, backend or open_backend(settings), settings.cuda_graphs)
             self.rounding = lowest(program.precision, lowering.backend.traits.rounding)
-            variant, held_too = variant_of(program, changes), with_elements(program, held)
+            variant, held_too = variant_of(program, changes), with_elements(program, fallback)
             self._hybrid = Hybrid(lowering, held_too, variant, lambda name: weight(program.weights[name]))
         self._first = None if program.state else copied(first)
 

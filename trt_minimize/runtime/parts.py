@@ -16,7 +16,7 @@ from trt_minimize import torch_private
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Backend, Lowered
 from trt_minimize.errors import InvalidTrial, no_room, summarize
-from trt_minimize.executor.reply import tally
+from trt_minimize.executor.reply import counters
 from trt_minimize.frontend import modelopt, saved_graph
 from trt_minimize.frontend.device import choose_device
 from trt_minimize.frontend.dynamo_inputs import Signature, lifted
@@ -73,7 +73,7 @@ def for_graphs(settings: Settings, changes: Changes) -> Settings:
 def lowered(
     model: nn.Module, settings: Settings, changes: Changes, backend: Backend | None = None
 ) -> tuple[nn.Module, list[Compiled]]:
-    """The list grows as parts are built, which happens in their first calls. `backend` replaces that of the settings."""
+    """Gives the model, and a list that grows as first calls build its parts. `backend` replaces the settings' own."""
     model, own = in_low_precision(model, settings, changes), for_graphs(settings, changes)
     by_graph = bool(changes.pytorch_sites or changes.functional or own.precision or own.cuda_graphs or backend)
     if not (settings.compiler.compiles or by_graph):
@@ -87,7 +87,7 @@ def lowered(
         in_graphs = torch_private.compile_always(function, backend=lower_graph)
         if by_graph or not (build := compiler.just_in_time(function)):
             return in_graphs
-        tally.builds += 1
+        counters.builds += 1
         builds.append(build)
         if not settings.compiler.exports:
             return build.run
@@ -154,7 +154,7 @@ class _LoweredGraph:
             return self._built[key](*arguments)
 
     def _build(self, module: fx.GraphModule, arguments: tuple[Any, ...]) -> Function:
-        """A graph that cannot be exported has no node that could be left to PyTorch, so the backend gets it as it is."""
+        """A graph that cannot be exported has no node to leave to PyTorch, so the backend gets it as it is."""
         try:
             model = LoweredModel(module, arguments, self._settings, self._changes, backend=self._backend)
         except Exception as error:
@@ -163,7 +163,7 @@ class _LoweredGraph:
             build = self._backend.just_in_time(module) if isinstance(error, NotExportable) else None
             if build is None:
                 raise InvalidTrial(f"a graph cannot be prepared for the backend: {summarize(error)}") from error
-            tally.builds += 1
+            counters.builds += 1
             self._builds.append(build)
             return torch_private.specializing_integers(build.run)
         self._builds.append(model)

@@ -7,7 +7,7 @@ import bisect
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 
-from trt_minimize.search.evidence import Suspect
+from trt_minimize.search.log import Suspect
 from trt_minimize.search.problem import NodeSet, Oracle
 from trt_minimize.settings import Settings
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Asker, Suspect, nodes_of
+from trt_minimize.search.log import Asker, Suspect, nodes_of
 from trt_minimize.search.problem import NodeSet, Topology
 
 _FIRST, _MOST = 3, 128  # places that are tried: the others only if one of the first fails

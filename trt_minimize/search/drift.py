@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trt_minimize.outcome import Gap, Outcome
-from trt_minimize.search.evidence import Asker, Suspect
+from trt_minimize.search.log import Asker, Suspect
 from trt_minimize.search.problem import NodeSet, Ranking
 from trt_minimize.search.shrink import First, shortest_prefix, smallest_of_ranked
 
@@ -14,7 +14,7 @@ _GOALS = (2.0, 1.4, 1.0, 0.7, 0.45)  # times the limit, since the simulation is 
 _KEPT = 3  # ranges that are followed at each width: those that leave the least error
 
 
-def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+def find_drift_by_rank(nodes: Sequence[int], fallback: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
     """If the nodes' own errors, simulated in PyTorch, explain `failure`: the few that matter most, confirmed."""
     scanned = asker.evidence.scanned
     gaps = {node: gap for node in nodes if node in scanned and (gap := scanned[node].gap)}
@@ -28,8 +28,8 @@ def find_drift_by_rank(nodes: Sequence[int], held: NodeSet, failure: Outcome, as
     order = ranked if ranking.exhaustive else list(dict.fromkeys([*ranked, *nodes]))
     asker.evidence.ranking = order
     likely = _likely_lengths(ranking, order, failure.gap)
-    fewest = smallest_of_ranked(order, _matching(held, asker), likely) if order else frozenset()
-    if not (fewest and asker.ask("verify", held).status.failed):
+    fewest = smallest_of_ranked(order, _matching(fallback, asker), likely) if order else frozenset()
+    if not (fewest and asker.ask("verify", fallback).status.failed):
         asker.evidence.ranking = ()
         return None
     return Suspect(fewest, replace(failure, message=ranking.near_tie), "drift")
@@ -46,27 +46,27 @@ def _likely_lengths(ranking: Ranking, order: Sequence[int], gap: Gap | None) -> 
     return sorted({length for length in found if length})
 
 
-def _matching(held: NodeSet, asker: Asker) -> First:
-    """Finds the first set of nodes that makes the model match when it joins `held`."""
+def _matching(fallback: NodeSet, asker: Asker) -> First:
+    """Finds the first set of nodes that makes the model match when it joins `fallback`."""
 
     def first(sets: Sequence[NodeSet]) -> int | None:
-        at = asker.first("verify", [held | more for more in sets], lambda outcome: outcome.status.right)
+        at = asker.first("verify", [fallback | more for more in sets], lambda outcome: outcome.status.right)
         asker.evidence.region = asker.evidence.region if at is None else sets[at]
         return at
 
     return first
 
 
-def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
-    """The shortest range of `nodes` that was found to make the model match when it joins `held`.
+def find_drift(nodes: Sequence[int], fallback: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    """The shortest range of `nodes` that was found to make the model match when it joins `fallback`.
 
     Ranges that match are halved for as long as one of the halves, or the middle, still does. Following several
     keeps a long range that matches early from hiding a short one. At most 9 builds for each halving.
     """
-    first = _matching(held, asker)
+    first = _matching(fallback, asker)
 
     def error(window: Sequence[int]) -> tuple[bool, float]:
-        outcome = asker.ask("verify", held.union(window))
+        outcome = asker.ask("verify", fallback.union(window))
         return not outcome.status.right, outcome.gap.severity[1] if outcome.gap else 0.0
 
     if first([frozenset(nodes)]) is None:
@@ -76,7 +76,7 @@ def find_drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
         asker.evidence.region = frozenset(matching[0])
         windows = list(dict.fromkeys(half for window in matching for half in _halves(window)))
         for window in windows:
-            asker.start("verify", held.union(window))
+            asker.start("verify", fallback.union(window))
         if not (narrower := [window for window in sorted(windows, key=error) if not error(window)[0]]):
             break
         matching = narrower[:_KEPT]

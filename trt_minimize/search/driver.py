@@ -5,10 +5,9 @@ from functools import cache, partial
 
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.copies import find_copies
-from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.findings import Findings, context, findings_of, is_reproduced, standing, without_search
 from trt_minimize.search.interactions import find_cause, start_finding_cause
-from trt_minimize.search.likeness import check_likeness, start_reproducing
+from trt_minimize.search.log import Asker, SearchLog, Suspect, nodes_of
 from trt_minimize.search.necessity import (
     check_necessity,
     in_doubt,
@@ -20,6 +19,7 @@ from trt_minimize.search.necessity import (
 )
 from trt_minimize.search.problem import NONE, NodeSet, Oracle, Progress, Topology
 from trt_minimize.search.quantization import Simulator, find_lossy_layers
+from trt_minimize.search.same_failure import check_same_failure, start_reproducing
 from trt_minimize.search.scan import scan
 from trt_minimize.search.speculation import speculating
 
@@ -39,7 +39,7 @@ class Search:
         on_tried: Callable[[NodeSet, Outcome], None] = lambda *_: None,
         on_hidden: Callable[[Findings], None] = lambda _: None,
     ) -> None:
-        self.evidence = Evidence(topology)
+        self.evidence = SearchLog(topology)
         self._asker = Asker(oracle, self.evidence)
         self._scope, self._progress, self._on_tried = scope, progress, on_tried
         self._on_hidden = on_hidden
@@ -137,7 +137,7 @@ class Search:
                 self._asker.start("reproduce", nodes_of(visible))
             start_necessity(visible, self._asker, nodes_of(visible))
         if only_wrong and any(each.is_non_finite for each in visible):
-            self._on_hidden(Findings(culprits=visible, held=nodes_of(visible)))
+            self._on_hidden(Findings(culprits=visible, fallback=nodes_of(visible)))
         for each in visible:
             self._asker.start("probe", each.witness)
         start_in_context(in_doubt(visible, self._asker), self._asker)
@@ -204,30 +204,32 @@ class Search:
                 self._add(suspect)
 
     def _verify(self, found: Findings) -> bool:
-        """Hold the suspects in PyTorch, and test that each is needed. Returns whether that changed who they are."""
+        """Run the suspects in PyTorch, and test that each is needed. Returns whether that changed who they are."""
         asker = self._asker
         for trial in start_reproducing(found.culprits, asker):
             if asker.ask(*trial).status is Status.UNKNOWN:
                 break
-        if is_reproduced(self.evidence, found.held):
+        if is_reproduced(self.evidence, found.fallback):
             try_in_context(in_doubt(found.culprits, asker), asker)
             return False
-        asker.start("verify", found.held)
+        asker.start("verify", found.fallback)
         if not found.unexplained and found.culprits:
-            start_necessity(found.culprits, asker, found.held)
+            start_necessity(found.culprits, asker, found.fallback)
             if found.whole and found.whole.hides_outputs:
                 self._on_hidden(found)
         start_in_context(in_doubt(found.culprits, asker), asker)
-        is_unexplained = not (found.held or self.evidence.explained)
+        is_unexplained = not (found.fallback or self.evidence.explained)
         if found.whole and found.whole.rate and is_unexplained and asker.ask("verify", NONE).status.right:
             asker.repeat("verify", NONE)  # not every build may have the fault
-        if asker.ask("verify", found.held).status is Status.MISMATCH and found.latent:
-            asker.ask("verify", found.held | nodes_of(found.latent))  # harmless one by one, they may not be together
+        if asker.ask("verify", found.fallback).status is Status.MISMATCH and found.latent:
+            asker.ask(
+                "verify", found.fallback | nodes_of(found.latent)
+            )  # harmless one by one, they may not be together
         if (now := findings_of(self.evidence)).matched:
             check_necessity(now, asker)
         if (now := findings_of(self.evidence)).matched and now.culprits:
-            check_likeness(now, asker)
-        return findings_of(self.evidence).held != found.held
+            check_same_failure(now, asker)
+        return findings_of(self.evidence).fallback != found.fallback
 
     def _search_on(self, found: Findings) -> bool:
         """Look for the cause of a failure that no suspect explains. Returns whether there is a new suspect."""
@@ -235,12 +237,12 @@ class Search:
             self._asker.ask("verify", NONE)
         if findings_of(self.evidence).unexplained and self._find_cause(NONE):
             return True
-        return not found.matched and self._find_cause(found.held | nodes_of(found.latent))
+        return not found.matched and self._find_cause(found.fallback | nodes_of(found.latent))
 
-    def _find_cause(self, held: NodeSet) -> bool:
+    def _find_cause(self, fallback: NodeSet) -> bool:
         self._progress.step("looking for nodes that fail together")
-        failure, nodes = self._asker.ask("verify", held), [node for node in self._scope if node not in held]
-        return failure.status.failed and bool(nodes) and self._add(find_cause(nodes, held, failure, self._asker))
+        failure, nodes = self._asker.ask("verify", fallback), [node for node in self._scope if node not in fallback]
+        return failure.status.failed and bool(nodes) and self._add(find_cause(nodes, fallback, failure, self._asker))
 
     def _add(self, suspect: Suspect | None) -> bool:
         known = {(each.nodes, each.support, each.source) for each in self.evidence.suspects}

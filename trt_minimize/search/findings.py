@@ -1,6 +1,6 @@
 """The evidence of one search -> what each suspect is. It is pure.
 
-A suspect is a culprit if it is among the fewest that were held in PyTorch in a build that matched. Until some build
+A suspect is a culprit if it is among the fewest that ran in PyTorch in a build that matched. Until some build
 has matched, every suspect whose failure would show, and that no build has cleared, counts as one.
 """
 
@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from trt_minimize.outcome import Basis, Outcome, Status
-from trt_minimize.search.evidence import Evidence, Suspect, nodes_of
+from trt_minimize.search.log import SearchLog, Suspect, nodes_of
 from trt_minimize.search.problem import NONE, NodeSet
 
 _SAME_EFFECT = 1e-3  # two errors that differ by less than this share are one error
@@ -26,11 +26,11 @@ class Findings:
     culprits: list[Suspect] = field(default_factory=list)
     latent: list[Suspect] = field(default_factory=list)  # wrong in place, but the outputs do not show it
     unscanned: list[Suspect] = field(default_factory=list)  # it cannot be tried alone
-    obstacles: list[Suspect] = field(default_factory=list)  # it fails only beside nodes that are held in PyTorch
+    obstacles: list[Suspect] = field(default_factory=list)  # it fails only beside nodes that run in PyTorch
     cleared: list[Suspect] = field(default_factory=list)  # it is wrong only when cut out
     undecided: list[Suspect] = field(default_factory=list)  # it fails alone, and no build has shown that it matters
-    held: NodeSet = NONE  # what a verification must keep in PyTorch
-    matched: bool = False  # the model matched with `held` in PyTorch
+    fallback: NodeSet = NONE  # what a verification must keep in PyTorch
+    matched: bool = False  # the model matched with `fallback` in PyTorch
     unexplained: Outcome | None = None  # a failure of the whole model that no culprit has
     alike: bool | None = None  # the graph goes wrong with the outputs of the user's build; None if that is not known
     verified_by: Basis | None = None  # what showed that this graph has no other culprit
@@ -44,7 +44,7 @@ class Findings:
         return self.verified_by is not None and self.alike is not False
 
 
-def findings_of(evidence: Evidence) -> Findings:
+def findings_of(evidence: SearchLog) -> Findings:
     suspects, whole = standing(evidence), evidence.outcome("whole")
     untried = [Suspect(frozenset([n]), o) for n, o in sorted(evidence.scanned.items()) if o.status is Status.UNKNOWN]
     hangs = Status.TIMEOUT.value in evidence.explained.union(each.outcome.signature for each in suspects)
@@ -57,11 +57,11 @@ def findings_of(evidence: Evidence) -> Findings:
 
     # A node that was lowered alone, and that the user's build leaves to PyTorch, is innocent. But a lowering pass may
     # have spoiled it there too, so it stays a suspect if it is the only kind that there is.
-    fallback = [each for each in suspects if _was_lowered(each) and each.nodes <= evidence.left]
-    if whole.status.failed and not any(each.outcome.visible for each in suspects if each not in fallback):
-        fallback = []
-    possible = [each for each in suspects if each not in fallback and not _builds_in_place(each, evidence, whole)]
-    matched = _fewest_that_match(evidence, possible, nodes_of(fallback)) if whole.status.failed else NONE
+    left = [each for each in suspects if _was_lowered(each) and each.nodes <= evidence.left]
+    if whole.status.failed and not any(each.outcome.visible for each in suspects if each not in left):
+        left = []
+    possible = [each for each in suspects if each not in left and not _builds_in_place(each, evidence, whole)]
+    matched = _fewest_that_match(evidence, possible, nodes_of(left)) if whole.status.failed else NONE
     basis: Basis = "rebuilt_graph"
     if matched is None and is_reproduced(evidence, visible := nodes_of(s for s in possible if s.outcome.visible)):
         matched, basis = visible, "reproduction"
@@ -72,11 +72,11 @@ def findings_of(evidence: Evidence) -> Findings:
     blamed = nodes_of(needed)
     rest = [each for each in suspects if each not in needed and not each.nodes <= blamed]
     latent = [each for each in rest if each in possible and _is_latent(each, evidence, matched is not None)]
-    held = blamed | nodes_of(fallback)
+    fallback = blamed | nodes_of(left)
     unexplained = _unexplained(evidence, whole, culprits)
 
     notes = []
-    if (last := evidence.outcome("verify", held)) and last.status in (Status.UNKNOWN, Status.TIMEOUT) and held:
+    if (last := evidence.outcome("verify", fallback)) and last.status in (Status.UNKNOWN, Status.TIMEOUT) and fallback:
         notes.append(f"The list of culprits could not be verified: {last.message}.")
     elif last and last.status.failed and matched is None and evidence.finished:
         said = f" It fails with: {last.message}" if last.status.broke else ""
@@ -97,7 +97,7 @@ def findings_of(evidence: Evidence) -> Findings:
         unscanned=[each for each in (*untried, *rest) if not each.nodes <= blamed and _has_no_result(each)],
         obstacles=obstacles,
         cleared=[each for each in rest if each.outcome.status is Status.MISMATCH and each not in latent],
-        held=held,
+        fallback=fallback,
         matched=matched is not None,
         unexplained=unexplained,
         verified_by=basis if proven and (culprits or evidence.explained) else None,
@@ -114,7 +114,7 @@ def without_search(whole: Outcome) -> Outcome:
     return whole
 
 
-def is_reproduced(evidence: Evidence, nodes: NodeSet) -> bool:
+def is_reproduced(evidence: SearchLog, nodes: NodeSet) -> bool:
     """Whether these nodes and no fewer give the user's wrong outputs, and every segment of the rest is right."""
     own = evidence.outcome("reproduce", nodes)
     fewer = (evidence.outcome(kind, each) for kind, each in evidence.answers if kind == "reproduce" and each < nodes)
@@ -126,7 +126,7 @@ def is_reproduced(evidence: Evidence, nodes: NodeSet) -> bool:
     )
 
 
-def standing(evidence: Evidence) -> list[Suspect]:
+def standing(evidence: SearchLog) -> list[Suspect]:
     """The suspects in the graph's order, each with what all its own trials showed, less those that showed no fault."""
     latest = {each.nodes: each for each in evidence.suspects}.values()
     updated = (
@@ -138,13 +138,13 @@ def standing(evidence: Evidence) -> list[Suspect]:
     return sorted((each for each in updated if each.outcome.status.failed), key=lambda each: sorted(each.nodes))
 
 
-def context(suspect: Suspect, evidence: Evidence) -> NodeSet:
+def context(suspect: Suspect, evidence: SearchLog) -> NodeSet:
     """The neighbours that can be lowered with a suspect, so that it does not stand at an engine's edge."""
     unbuildable = nodes_of(each for each in evidence.suspects if each.outcome.status.broke)
     return (evidence.topology.neighbours(suspect.nodes) | suspect.support) - unbuildable - suspect.nodes
 
 
-def is_right_in_context(suspect: Suspect, evidence: Evidence) -> bool:
+def is_right_in_context(suspect: Suspect, evidence: SearchLog) -> bool:
     """Whether lowering it with its neighbours is known to do nothing that they do not do without it."""
     around = context(suspect, evidence)
     together, without = evidence.outcome("probe", suspect.nodes | around), evidence.outcome("probe", around)
@@ -156,13 +156,15 @@ def is_right_in_context(suspect: Suspect, evidence: Evidence) -> bool:
     return together.status.right
 
 
-def _builds_in_place(suspect: Suspect, evidence: Evidence, whole: Outcome) -> bool:
+def _builds_in_place(suspect: Suspect, evidence: SearchLog, whole: Outcome) -> bool:
     """Whether a node that cannot be built alone has been built inside the model."""
     if not suspect.outcome.status.broke or suspect.source == "interaction":
         return False
     if not whole.status.broke:
         return True
-    builds = (evidence.outcome(kind, held) for kind, held in evidence.answers if _lowers(kind, held, suspect))
+    builds = (
+        evidence.outcome(kind, fallback) for kind, fallback in evidence.answers if _lowers(kind, fallback, suspect)
+    )
     lucky = suspect.outcome.rate or suspect.nodes <= evidence.topology.replaceable
     return not lucky and any(each and each.status is Status.MISMATCH for each in builds)
 
@@ -171,36 +173,36 @@ def _was_lowered(suspect: Suspect) -> bool:
     return suspect.outcome.status is Status.MISMATCH and not suspect.outcome.left
 
 
-def _lowers(kind: str, held: NodeSet, suspect: Suspect) -> bool:
-    return kind == "verify" and held.isdisjoint(suspect.nodes)
+def _lowers(kind: str, fallback: NodeSet, suspect: Suspect) -> bool:
+    return kind == "verify" and fallback.isdisjoint(suspect.nodes)
 
 
-def _fewest_that_match(evidence: Evidence, suspects: list[Suspect], fallback: NodeSet) -> NodeSet | None:
+def _fewest_that_match(evidence: SearchLog, suspects: list[Suspect], left: NodeSet) -> NodeSet | None:
     matches = []
-    for kind, held in evidence.answers:
-        outcome, nodes = evidence.outcome(kind, held), held - fallback
+    for kind, fallback in evidence.answers:
+        outcome, nodes = evidence.outcome(kind, fallback), fallback - left
         is_of_suspects = nodes_of(each for each in suspects if each.nodes <= nodes) == nodes
         if kind == "verify" and is_of_suspects and outcome and outcome.status.right:
             matches.append(nodes)
     return min(matches, key=len, default=None)
 
 
-def _is_obstacle(suspect: Suspect, needed: list[Suspect], evidence: Evidence, whole: Outcome) -> bool:
-    """Whether it had to be held only because holding the others put it at an engine's edge."""
+def _is_obstacle(suspect: Suspect, needed: list[Suspect], evidence: SearchLog, whole: Outcome) -> bool:
+    """Whether it had to run in PyTorch only because the others' fallback put it at an engine's edge."""
     if suspect.outcome.status.broke and not whole.status.broke:
         return True
     others = nodes_of(each for each in needed if each != suspect)
     return not others.isdisjoint(evidence.topology.neighbours(suspect.nodes)) and is_right_in_context(suspect, evidence)
 
 
-def _is_latent(suspect: Suspect, evidence: Evidence, matched: bool) -> bool:
+def _is_latent(suspect: Suspect, evidence: SearchLog, matched: bool) -> bool:
     """A wrong value that would show is not in a build that matches. One that would not may be."""
     if suspect.outcome.status is not Status.MISMATCH or (suspect.outcome.visible and matched):
         return False
     return not (suspect.outcome.effect.on_readers and is_right_in_context(suspect, evidence))
 
 
-def _unexplained(evidence: Evidence, whole: Outcome, culprits: list[Suspect]) -> Outcome | None:
+def _unexplained(evidence: SearchLog, whole: Outcome, culprits: list[Suspect]) -> Outcome | None:
     signatures = evidence.explained.union(*(evidence.signatures(each.outcome) for each in culprits))
     if not whole.status.broke or whole.signature in signatures:
         return None
@@ -209,7 +211,7 @@ def _unexplained(evidence: Evidence, whole: Outcome, culprits: list[Suspect]) ->
     return None if shown.signature in signatures else shown
 
 
-def _is_unproven(suspect: Suspect, needed: list[Suspect], evidence: Evidence, whole: Outcome) -> bool:
+def _is_unproven(suspect: Suspect, needed: list[Suspect], evidence: SearchLog, whole: Outcome) -> bool:
     """Whether the builds that were to test it in place gave no result, or broke for a reason that is not its own."""
     own = {whole.status, *(each.outcome.status for each in needed)} - {Status.ERROR}
     said = evidence.signatures(whole).union(*(evidence.signatures(each.outcome) for each in needed))
@@ -220,12 +222,12 @@ def _is_unproven(suspect: Suspect, needed: list[Suspect], evidence: Evidence, wh
         is_related = each.status in own or each.signature in said or suspect.outcome.status is each.status
         return each.status is Status.UNKNOWN or (each.status.broke and not is_related)
 
-    held = nodes_of(needed)
-    tests = [evidence.outcome(*key) for key in evidence.answers if _lowers(*key, suspect) and key[1] < held]
+    fallback = nodes_of(needed)
+    tests = [evidence.outcome(*key) for key in evidence.answers if _lowers(*key, suspect) and key[1] < fallback]
     return bool(tests) and all(each and is_silent(each) for each in tests)
 
 
-def _is_alike(evidence: Evidence, whole: Outcome, culprits: list[Suspect]) -> bool | None:
+def _is_alike(evidence: SearchLog, whole: Outcome, culprits: list[Suspect]) -> bool | None:
     """Rounding never repeats exactly, so drift is alike if it is not far too small."""
     if any(each.drift for each in culprits):
         ours, users = (each and each.gap and each.gap.relative_l2 for each in (evidence.outcome("verify"), whole))

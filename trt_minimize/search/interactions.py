@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from trt_minimize.outcome import TRIES, Outcome, Status
 from trt_minimize.search.drift import find_drift, find_drift_by_rank
-from trt_minimize.search.evidence import Asker, Evidence, Suspect, nodes_of
 from trt_minimize.search.findings import standing
+from trt_minimize.search.log import Asker, SearchLog, Suspect, nodes_of
 from trt_minimize.search.problem import NONE, NodeSet, Topology
 from trt_minimize.search.shrink import First, drop_each, narrow, shortest_prefix, shrink
 
@@ -15,12 +15,12 @@ _SHORT, _MOST_LEADS = 16, 32
 _NAMED_RUNS = (8, 16, 32, 64, 128)
 
 
-def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
-    """One reason among `nodes` for `failure`, which is the model's outcome with `held` in PyTorch."""
+def find_cause(nodes: Sequence[int], fallback: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    """One reason among `nodes` for `failure`, which is the model's outcome with `fallback` in PyTorch."""
     if (
         failure.status is Status.MISMATCH
         and not failure.rate
-        and (drift := find_drift_by_rank(nodes, held, failure, asker))
+        and (drift := find_drift_by_rank(nodes, fallback, failure, asker))
     ):
         return drift
     first = _failing(failure, asker, tries=1)
@@ -29,14 +29,14 @@ def find_cause(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Ask
     region = _narrowed(_near_lead(nodes, failure, first, asker), nodes, first)
     if len(region) == len(nodes):  # nothing has shown yet that the failure repeats
         asker.start("probe", frozenset(nodes))
-        if asker.ask("verify", held, tries=2).rate:
+        if asker.ask("verify", fallback, tries=2).rate:
             return _flaky(nodes, failure, asker)
         if first([frozenset(nodes)]) is None:
-            return _drift(nodes, held, failure, asker)
+            return _drift(nodes, fallback, failure, asker)
 
     region = region[: shortest_prefix(region, first)]
-    if (witness := _shrunk(region, held, failure, first, asker)) is None:
-        return _drift(nodes, held, failure, asker)
+    if (witness := _shrunk(region, fallback, failure, first, asker)) is None:
+        return _drift(nodes, fallback, failure, asker)
     if asker.repeat("probe", witness).rate:  # one flaky node can look like several that need each other
         return _repeating(drop_each(witness, _failing(failure, asker, TRIES)), asker)
     witness = drop_each(witness, first)  # the repeats may have shown that the error has other messages too
@@ -51,7 +51,7 @@ def _narrowed(region: Sequence[int], nodes: Sequence[int], first: First) -> Sequ
 def _near_lead(nodes: Sequence[int], failure: Outcome, first: First, asker: Asker) -> Sequence[int]:
     """A few nodes that fail, where the failure's message or a wrong node suggests. Otherwise all the nodes."""
     runs = [run for run in _leading_to_named(nodes, failure, asker.topology) if 0 < 4 * len(run) <= len(nodes)]
-    if failure.status is Status.CRASH and len(nodes) > _NAMED_RUNS[-1]:  # it has no message, and is dear to repeat
+    if failure.status is Status.CRASH and len(nodes) > _NAMED_RUNS[-1]:  # it has no message, and is expensive to repeat
         wrong = _wrong_alone(asker.evidence)
         places = [at for at, node in enumerate(nodes) if node in wrong]
         runs += (nodes[max(0, at - _SHORT // 2) : at + _SHORT // 2] for at in places[:_MOST_LEADS])
@@ -85,14 +85,14 @@ def start_finding_cause(nodes: Sequence[int], asker: Asker) -> None:
             asker.start("probe", witness, TRIES)
 
 
-def _shrunk(region: Sequence[int], held: NodeSet, failure: Outcome, first: First, asker: Asker) -> NodeSet | None:
+def _shrunk(region: Sequence[int], fallback: NodeSet, failure: Outcome, first: First, asker: Asker) -> NodeSet | None:
     """The nodes that the last of `region` needs in order to fail, or None if it only magnifies their rounding."""
     producers = frozenset(region[:-1])
     if failure.status is Status.MISMATCH and producers and asker.oracle.only_rounds(producers, region[-1]):
         return None
     witness = shrink(region, first, asker.topology)
     if failure.status is Status.MISMATCH:
-        asker.start("verify", held | witness)  # the likely next question
+        asker.start("verify", fallback | witness)  # the likely next question
     return witness
 
 
@@ -133,7 +133,7 @@ def _blame(witness: NodeSet, outcome: Outcome, asker: Asker) -> Suspect:
     return Suspect(nodes, outcome, "interaction", witness - nodes)
 
 
-def _wrong_alone(evidence: Evidence) -> NodeSet:
+def _wrong_alone(evidence: SearchLog) -> NodeSet:
     return nodes_of(each for each in standing(evidence) if each.source == "scan" and not each.outcome.status.broke)
 
 
@@ -164,7 +164,7 @@ def _repeating(witness: NodeSet, asker: Asker) -> Suspect | None:
     return Suspect(witness, again, "interaction") if repeats else None
 
 
-def _drift(nodes: Sequence[int], held: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
-    if (again := asker.repeat("verify", held)).rate:
+def _drift(nodes: Sequence[int], fallback: NodeSet, failure: Outcome, asker: Asker) -> Suspect | None:
+    if (again := asker.repeat("verify", fallback)).rate:
         return _flaky(nodes, failure, asker)
-    return find_drift(nodes, held, failure, asker) if failure.status is again.status is Status.MISMATCH else None
+    return find_drift(nodes, fallback, failure, asker) if failure.status is again.status is Status.MISMATCH else None

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from trt_minimize.outcome import TRIES, Status
-from trt_minimize.search.evidence import Asker, Suspect, nodes_of
 from trt_minimize.search.findings import Findings, context, is_right_in_context
+from trt_minimize.search.log import Asker, Suspect, nodes_of
 from trt_minimize.search.problem import NodeSet
 
 
@@ -35,21 +35,23 @@ def try_in_context(suspects: Sequence[Suspect], asker: Asker) -> None:
 
 
 def in_doubt(suspects: Sequence[Suspect], asker: Asker) -> list[Suspect]:
-    """Those for which no model-sized build speaks: it has like suspects or a held neighbour, or steps hide it."""
-    topology, held = asker.topology, nodes_of(suspects)
+    """Those for which no model-sized build speaks: it has like suspects or a fallback neighbour, or steps hide it."""
+    topology, fallback = asker.topology, nodes_of(suspects)
     settings = Counter(topology.setting(each.nodes) for each in suspects)
     return [
         each
         for each in suspects
-        if settings[topology.setting(each.nodes)] > 1 or topology.neighbours(each.nodes) & held or topology.quantized
+        if settings[topology.setting(each.nodes)] > 1
+        or topology.neighbours(each.nodes) & fallback
+        or topology.quantized
     ]
 
 
-def start_necessity(suspects: Sequence[Suspect], asker: Asker, held: NodeSet) -> list[list[Suspect]]:
+def start_necessity(suspects: Sequence[Suspect], asker: Asker, fallback: NodeSet) -> list[list[Suspect]]:
     """Start a model-sized build for each group that needs one, and return those groups."""
     groups = []
     for group in like_groups(suspects, asker):
-        rest, broke = held - nodes_of(group), group[0].outcome.status.broke
+        rest, broke = fallback - nodes_of(group), group[0].outcome.status.broke
         if rest and not (broke and nodes_of(group) <= asker.topology.replaceable):
             asker.start("verify", rest)
             groups.append(group)
@@ -57,7 +59,7 @@ def start_necessity(suspects: Sequence[Suspect], asker: Asker, held: NodeSet) ->
 
 
 def check_necessity(found: Findings, asker: Asker) -> None:
-    """Test every group of the suspects that are held, and then all that were not needed at once.
+    """Test every group of the suspects that run in PyTorch, and then all that were not needed at once.
 
     A build that matches may be luck. It is repeated if a suspect that it lowered does not fail on every build alone.
     """
@@ -65,15 +67,15 @@ def check_necessity(found: Findings, asker: Asker) -> None:
     suspects.sort(key=lambda each: each.outcome.gap.severity if each.outcome.gap else (True, 0.0))
     try_in_context(in_doubt(suspects, asker), asker)
     needless: list[Suspect] = []
-    for group in start_necessity(suspects, asker, found.held):
-        rest = found.held - nodes_of(group)
+    for group in start_necessity(suspects, asker, found.fallback):
+        rest = found.fallback - nodes_of(group)
         if (outcome := asker.ask("verify", rest)).status.broke:  # small builds show whether that error is theirs
             try_in_context(group, asker)
         elif outcome.status.right:
             tries = TRIES if is_flaky(group, asker) else 1
             needless += group if asker.ask("verify", rest, tries).status.right else []
     if needless:
-        asker.ask("verify", found.held - nodes_of(needless))
+        asker.ask("verify", found.fallback - nodes_of(needless))
 
 
 def is_flaky(group: Sequence[Suspect], asker: Asker) -> bool:

@@ -93,8 +93,8 @@ class Oracle(Protocol):
     def probe_carrying(self, nodes: NodeSet) -> Future[Outcome]:
         """As `probe`, but on the outputs of the earlier such probes."""
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        """Run the model with `held` in PyTorch and everything else lowered."""
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        """Run the model with `fallback` in PyTorch and everything else lowered."""
 
     def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
         """It matches if the model with only `nodes` lowered gives the wrong outputs of the user's own build."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Asker, Suspect
+from trt_minimize.search.log import Asker, Suspect
 from trt_minimize.search.planner import Planner
 from trt_minimize.search.problem import NodeSet, Progress
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Asker
+from trt_minimize.search.log import Asker
 from trt_minimize.search.problem import Topology
 
 _PACKS = 7  # with the whole model's build, one for each default worker; fixed, so that --jobs changes no answer

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Asker, Evidence, Kind, T
+from trt_minimize.search.log import Asker, Kind, SearchLog, T
 from trt_minimize.search.problem import NONE, NodeSet
 
 
@@ -26,7 +26,7 @@ def speculating(asker: Asker, whole: Future[Outcome]) -> Iterator[Asker]:
 
 class _Speculator(Asker):
     def __init__(self, asker: Asker, whole: Future[Outcome]) -> None:
-        super().__init__(asker.oracle, Evidence(asker.topology))
+        super().__init__(asker.oracle, SearchLog(asker.topology))
         self._whole, self.started = whole, asker.started
 
     def start(self, kind: Kind, nodes: NodeSet = NONE, tries: int = 1) -> list[Future[Outcome]]:

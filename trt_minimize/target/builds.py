@@ -17,20 +17,20 @@ from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Changes
 from trt_minimize.settings import PLAIN, Settings
 from trt_minimize.trial import direct
-from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.smoke_build import SmokeBuild
 
 
 @dataclass(frozen=True)
 class Build:
     prepared: Prepared
     runner: Runner
-    canary: Canary
+    smoke_build: SmokeBuild
 
     @property
     def traits(self) -> Traits:
         """It waits for the backend's smoke build."""
-        return self.canary.traits
+        return self.smoke_build.traits
 
     @property
     def case(self) -> Case:

@@ -27,9 +27,9 @@ from trt_minimize.target.resources import Resources
 from trt_minimize.target.sweep import Swept, sweep_sizes
 from trt_minimize.trial import budget, direct
 from trt_minimize.trial.ahead import Ahead
-from trt_minimize.trial.canary import Canary
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.smoke_build import SmokeBuild
 
 _LABELS_HINT = "If a part of each sample is its labels, name that part with --labels."
 
@@ -41,7 +41,7 @@ class Workspace:
     settings: Settings
     resources: Resources
     folder: Path
-    canary: Canary
+    smoke_build: SmokeBuild
 
     @classmethod
     def open(cls, settings: Settings, resources: Resources, stack: ExitStack) -> "Workspace":
@@ -54,9 +54,9 @@ class Workspace:
         stack.callback(pool.abandon, pool.submitted)
         if device.type == "cuda":  # as it is in a worker, since trials may run here
             stack.enter_context(torch.cuda.device(device))
-        canary = Canary(settings, resources.hooks, pool)
+        smoke_build = SmokeBuild(settings, resources.hooks, pool)
         budget.limit_workers(pool, device)
-        return cls(settings, resources, folder, canary)
+        return cls(settings, resources, folder, smoke_build)
 
     @property
     def device(self) -> torch.device:
@@ -122,7 +122,7 @@ def _prepared_build(subject: Subject, workspace: Workspace, settings: Settings, 
     runner = Runner(context, pool, workspace.resources.log)
     if ahead:
         runner.submit(direct.whole, PLAIN, True, begun=ahead[0].judged_by(context))
-    return ExportBuild(prepared, runner, workspace.canary, takes_any_graph=workspace.form is not None)
+    return ExportBuild(prepared, runner, workspace.smoke_build, takes_any_graph=workspace.form is not None)
 
 
 def _compile_build(workload: Workload, refusal: NotExportable | None, workspace: Workspace) -> CompileBuild:
@@ -142,7 +142,7 @@ def _compile_build(workload: Workload, refusal: NotExportable | None, workspace:
     build = CompileBuild(
         _with_notes(prepared),
         Runner(Context(prepared.case, own, resources.hooks, None, None), pool, resources.log),
-        workspace.canary,
+        workspace.smoke_build,
     )
     if not build.unchanged.parts:
         raise InputError("the task never calls the model that it is given, or any module of it.")

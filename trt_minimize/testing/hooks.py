@@ -22,7 +22,7 @@ _OPT_OUT = f"\nTo leave this test unjudged, mark it with @pytest.mark.{MARKER}."
 _ATTRIBUTE = "trt_minimize"  # of a test's report, which xdist sends to the process that writes the files
 
 
-class Hooks(ExitStack):
+class PytestHooks(ExitStack):
     def __init__(self, words: Sequence[str]) -> None:
         super().__init__()
         try:

@@ -32,10 +32,10 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     given = vars(early_config.known_args_namespace)
     words = [f"--{name}={given[f'trt_minimize_{name}']}" for name in _FILES if given[f"trt_minimize_{name}"]]
     if words or given["trt_minimize"] or given["trt_minimize_flags"]:
-        from trt_minimize.testing.hooks import Hooks
+        from trt_minimize.testing.hooks import PytestHooks
 
         try:
-            hooks = Hooks([*words, *shlex.split(given["trt_minimize_flags"] or "")])
+            hooks = PytestHooks([*words, *shlex.split(given["trt_minimize_flags"] or "")])
         except ValueError as error:
             raise pytest.UsageError(f"--trt-minimize: {error}") from None
         early_config.add_cleanup(hooks.close)

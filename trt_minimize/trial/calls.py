@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from trt_minimize.compare import Rule, compare, lowest
-from trt_minimize.executor.reply import tally
+from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.case import LATER_CALLS, on_cpu
 from trt_minimize.frontend.prepare import labelled_outputs
 from trt_minimize.frontend.results import Results, outputs_among
@@ -82,7 +82,7 @@ def make_calls(calls: Sequence[Call], make_call: Callable[[int, Call], None]) ->
     broken: dict[int, Outcome] = {}
     samples = set()
     for index, call in enumerate(calls):
-        if call.sample in samples or tally.corrupted:
+        if call.sample in samples or counters.corrupted:
             continue
         try:
             make_call(index, call)
@@ -260,7 +260,9 @@ def _judged(
     )
     if others:
         plain = CallReference(others, context.rule, list, None)
-        gaps |= judge(plain, {label: got[label] for label in others}, Criteria(narrow=criteria.narrow), call.varied)
+        gaps |= judge(
+            plain, {label: got[label] for label in others}, Criteria(low_dtypes=criteria.low_dtypes), call.varied
+        )
     return reference, gaps
 
 
@@ -280,5 +282,5 @@ def _by_the_model(context: Context, index: int, expected: Results) -> CallRefere
     def inputs() -> list[Tensor]:
         return [leaf for leaf in pytree.tree_leaves(case.arguments(call)) if isinstance(leaf, Tensor)]
 
-    rule = Rule(lowest(*context.criteria.narrow), rtol=settings.rtol, atol=settings.atol)
+    rule = Rule(lowest(*context.criteria.low_dtypes), rtol=settings.rtol, atol=settings.atol)
     return CallReference(expected, rule, inputs, None if context.builds_our_graph else again)

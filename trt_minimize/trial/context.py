@@ -35,7 +35,7 @@ from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.runtime.engine import Engine, Lowering
 from trt_minimize.settings import PLAIN, Settings, Variant
 from trt_minimize.store.log import digest
-from trt_minimize.trial.canary import backend_for
+from trt_minimize.trial.smoke_build import backend_for
 
 
 class Failed(Exception):
@@ -113,7 +113,7 @@ class Context:
             compare_fn=self.hooks.compare,
             excuses=self.backend.traits.rules,
             run_alone=OrderingOps(lambda: self.backend),
-            narrow=tuple(filter(None, self._narrow)),
+            low_dtypes=tuple(filter(None, self._low_dtypes)),
             returns_to_python=self.case.part,
         )
 
@@ -152,7 +152,7 @@ class Context:
     @cached_property
     def rule(self) -> Rule:
         """For a result of the whole model of which nothing more is known."""
-        return Rule(lowest(self.case.rounding, *self._narrow), rtol=self.settings.rtol, atol=self.settings.atol)
+        return Rule(lowest(self.case.rounding, *self._low_dtypes), rtol=self.settings.rtol, atol=self.settings.atol)
 
     def widened(self, got: Values, expected: Values) -> dict[str, Any]:
         """The results that are `expected`. The lowered side may give a float in its own precision."""
@@ -160,7 +160,7 @@ class Context:
         return {label: as_expected(value, wanted, self.criteria) for label, value, wanted in pairs}
 
     @property
-    def _narrow(self) -> tuple[torch.dtype | None, ...]:
+    def _low_dtypes(self) -> tuple[torch.dtype | None, ...]:
         return DTYPES.get(self.settings.precision or ""), self.backend.traits.rounding
 
     def cut(self, names: Collection[str] | None, also: Collection[str] = ()) -> Cut:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_minimize.backends.built import open_built
-from trt_minimize.executor.reply import tally
+from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.results import outputs_among
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
@@ -39,7 +39,7 @@ def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
         file.check(case.named(case.arguments(call)), len(outputs_among(case.labels[call.values])), call.sample)
 
     def build() -> Model:
-        tally.builds += 1
+        counters.builds += 1
         run = file.load()
         return Model(lambda *args, **kwargs: run(case.named((args, kwargs))))
 
@@ -48,9 +48,9 @@ def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
 
 def in_place(context: Context, nodes: frozenset[str], variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The model with only `nodes` lowered. Its results may be kept, under `name_of(nodes)`."""
-    held = context.program.nodes.keys() - nodes - context.program.helpers
+    fallback = context.program.nodes.keys() - nodes - context.program.helpers
     name = name_of(context, nodes) if keep else None
-    return run_model(context, partial(partly_lowered, context, held, variant), name)[0]
+    return run_model(context, partial(partly_lowered, context, fallback, variant), name)[0]
 
 
 def compiled_parts(context: Context, changes: Changes) -> Outcome:
@@ -80,7 +80,7 @@ def users_build(context: Context, variant: Variant) -> Model:
     """The user's own program, built by the backend as they would build it."""
     if context.builds_our_graph:
         return partly_lowered(context, (), variant)
-    tally.builds += 1
+    counters.builds += 1
     cuda_graphs = None if variant.uncaptured else context.settings.cuda_graphs
     built = context.backend.build(context.case, dict(variant.options), cuda_graphs)
     run = specializing_integers(built.run) if context.case.specialized else built.run
@@ -92,8 +92,8 @@ def _with_some_on_cpu(run: Callable[..., Any], places: Collection[int], *args: A
     return run(*(x.cpu() if at in places else x for at, x in enumerate(args)))
 
 
-def partly_lowered(context: Context, held: Collection[str], variant: Variant) -> Model:
-    hybrid, origins = Hybrid(context.lowering, held, variant), context.program.origins
+def partly_lowered(context: Context, fallback: Collection[str], variant: Variant) -> Model:
+    hybrid, origins = Hybrid(context.lowering, fallback, variant), context.program.origins
     return Model(
         call=lambda *args, **kwargs: hybrid(context.case.named((args, kwargs))),
         coverage=lambda: (hybrid.compiled, frozenset(origins[name].name for name in hybrid.in_pytorch())),

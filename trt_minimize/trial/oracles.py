@@ -10,23 +10,23 @@ from dataclasses import dataclass, replace
 from trt_minimize.executor.pool import Lazy
 from trt_minimize.graph.ir import REGIONS
 from trt_minimize.outcome import Outcome, Status
-from trt_minimize.search.evidence import Evidence
 from trt_minimize.search.findings import Findings
+from trt_minimize.search.log import SearchLog
 from trt_minimize.search.problem import NONE, NodeSet, Ranking, Topology
 from trt_minimize.settings import PLAIN, Variant
-from trt_minimize.trial import direct, likeness, probes
+from trt_minimize.trial import direct, probes, same_failure
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.sensitivity import Sensitivity, rank
 
 _CONTRACTION_COST = 4.0  # build time, where a pointwise op takes 1
 _BYTES_PER_COST = 2**22
-LARGE, _MANY_NODES = 2 * 2**30, 100  # a second build of so many bytes of weights, or of so many nodes, is dear
+LARGE, _MANY_NODES = 2 * 2**30, 100  # a second build of so many bytes of weights, or of so many nodes, is expensive
 
 
 class GraphOracle(ABC):
     """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
 
-    given: NodeSet = NONE  # culprits that another graph has shown, which are always held
+    given: NodeSet = NONE  # culprits that another graph has shown, which always run in PyTorch
 
     def __init__(self, runner: Runner, verdict: Runner) -> None:
         self.runner, self.context, self.program = runner, runner.context, runner.context.program
@@ -82,13 +82,13 @@ class GraphOracle(ABC):
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]: ...
 
     @abstractmethod
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]: ...
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]: ...
 
-    def verify_on_all(self, held: NodeSet) -> Future[Outcome]:
+    def verify_on_all(self, fallback: NodeSet) -> Future[Outcome]:
         """As `verify`, but the samples that are held out count in full."""
         program = replace(self.program, spared=frozenset())
         context = replace(self.context, functional=program, searched=program)
-        return type(self)(Runner(context, self.runner.pool, self.runner.log), self.verdict).verify(held)
+        return type(self)(Runner(context, self.runner.pool, self.runner.log), self.verdict).verify(fallback)
 
     def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
         names, built = self.names(nodes | self.given), self._in_place(nodes | self.given)
@@ -99,7 +99,7 @@ class GraphOracle(ABC):
                 return Outcome(Status.UNKNOWN)
             if not (ours := built.result()).gap or ours.rate:
                 return Outcome(Status.UNKNOWN)
-            trial = (likeness.resemble, names, users.calls) if is_all else (likeness.reproduce, names)
+            trial = (same_failure.resemble, names, users.calls) if is_all else (same_failure.reproduce, names)
             return self.submit(*trial, lowers=()).result()  # type: ignore[no-any-return]
 
         return Lazy(compared)
@@ -121,14 +121,14 @@ class GraphOracle(ABC):
 class FunctionalOracle(GraphOracle):
     @property
     def allows_reproduction(self) -> bool:
-        """A whole build is dear, and the rule is one under which an error can be subtracted from another."""
+        """A whole build is expensive, and the rule is one under which an error can be subtracted from another."""
         context, program = self.context, self.program
         is_slow = context.settings.compiler.builds_slowly and len(program.units) >= _MANY_NODES
         is_plain = not (
             context.settings.metrics or context.hooks.compare or context.hooks.reference or program.quantized
         )
-        is_dear = is_slow or program.nbytes(program.graph.constants) > LARGE
-        return is_dear and is_plain and context.is_whole_model and not context.settings.thorough
+        is_expensive = is_slow or program.nbytes(program.graph.constants) > LARGE
+        return is_expensive and is_plain and context.is_whole_model and not context.settings.thorough
 
     def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
         units = tuple(self.program.units[index] for index in pack)
@@ -139,10 +139,10 @@ class FunctionalOracle(GraphOracle):
             return self.verify(NONE, attempt)
         return self.submit(probes.probe, names := self.names(nodes), variant, attempt=attempt, lowers=names)
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        if held:
-            lowered = self.names(self.everything - held)
-            return self.submit(probes.verify, self.names(held), attempt=attempt, lowers=lowered)
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        if fallback:
+            lowered = self.names(self.everything - fallback)
+            return self.submit(probes.verify, self.names(fallback), attempt=attempt, lowers=lowered)
         if self.is_users_graph:
             return self.whole(attempt)
         return self._in_place(self.everything, attempt)
@@ -157,7 +157,7 @@ class FunctionalOracle(GraphOracle):
         found = self.submit(rank, named, program.calls[min(set(failure.calls) - program.spared, default=0)]).result()
         if not isinstance(found, Sensitivity):
             return None
-        # A value is rounded unless its readers keep it wide too, so they follow it.
+        # A value is rounded unless its readers keep it in fp32 too, so they follow it.
         unit_of = program.unit_of
         values = sorted(found.shares, key=lambda name: -found.shares[name])
         names = values if found.exact_tie else (each for name in values for each in (name, *program.users[name]))
@@ -181,8 +181,8 @@ class DecomposedOracle(_StandingForItself, FunctionalOracle):
     def left(self, whole: Outcome) -> NodeSet:
         return NONE
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        return super().verify(held, attempt) if held else self.submit(probes.probe, None, attempt=attempt)
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return super().verify(fallback, attempt) if fallback else self.submit(probes.probe, None, attempt=attempt)
 
 
 class OriginalOracle(GraphOracle):
@@ -206,8 +206,8 @@ class OriginalOracle(GraphOracle):
     def probe(self, nodes: NodeSet, attempt: int = 0, variant: Variant = PLAIN) -> Future[Outcome]:
         return self._in_place(nodes - self.given, attempt, variant)
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        return self.probe(self.everything - held, attempt)
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return self.probe(self.everything - fallback, attempt)
 
 
 class RebuiltOracle(_StandingForItself, OriginalOracle):
@@ -223,5 +223,5 @@ class Searched:
     """One graph's search. A later one holds an earlier one's culprits in PyTorch, and so has the last word."""
 
     oracle: GraphOracle
-    evidence: Evidence
+    evidence: SearchLog
     findings: Findings

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -63,27 +63,27 @@ def scan(context: Context, units: Sequence[Collection[str]]) -> list[Outcome] | 
     return _Cuts(context, context.engine(cuts.pack(islands, context.program)), islands).outcomes()
 
 
-def verify(context: Context, held: Collection[str]) -> Outcome:
-    """Every other node goes into one graph, so that nodes on both sides of a held one still meet in the backend.
+def verify(context: Context, fallback: Collection[str]) -> Outcome:
+    """Every other node goes into one graph, so that nodes on both sides of a fallback one still meet in the backend.
 
-    The results of the held nodes are that graph's inputs. PyTorch computes them from its outputs, and it runs again,
-    until each has passed through all the held nodes before it. The outputs of every run are judged.
+    The fallback nodes' results are that graph's inputs. PyTorch computes them from its outputs, and it runs again,
+    until each has passed through all the fallback nodes before it. The outputs of every run are judged.
     """
-    return _verify(context, held, ())
+    return _verify(context, fallback, ())
 
 
-def _verify(context: Context, held: Collection[str], unfolded: Collection[str]) -> Outcome:
-    """A held node's constant is folded into the graph as it was recorded, unless it is among `unfolded`."""
+def _verify(context: Context, fallback: Collection[str], unfolded: Collection[str]) -> Outcome:
+    """A fallback node's constant is folded into the graph as it was recorded, unless it is among `unfolded`."""
     program = context.program
-    cut = context.cut([name for name in program.nodes if name not in held and name not in program.helpers])
+    cut = context.cut([name for name in program.nodes if name not in fallback and name not in program.helpers])
     folded = tuple(name for name in cut.graph.constants if name not in unfolded)
     cut = replace(cut, graph=replace(cut.graph, inputs=(*cut.graph.inputs, *unfolded), constants=folded))
     run = _Cuts(context, context.engine(cut), [context.cut(None)])
-    reached = (node.name for node in cuts.downstream(program, cut.graph.outputs) if node.name in held)
+    reached = (node.name for node in cuts.downstream(program, cut.graph.outputs) if node.name in fallback)
     in_pytorch = cuts.nodes_to_run(program, {*reached, *program.helpers.intersection(program.graph.outputs)})
     results = [node.name for node in in_pytorch if node.name in program.values]
     fed = [name for name in cut.graph.inputs if name in results]
-    rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, held))
+    rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, fallback))
 
     constants = program.reader(program.calls[0])
     constants = cache(constants) if program.nbytes(program.graph.constants) < _MOST_KEPT else constants
@@ -111,13 +111,13 @@ def _verify(context: Context, held: Collection[str], unfolded: Collection[str]) 
                 break
 
     result = run.outcomes(hybrid)
-    outcome, values = result if isinstance(result, Outcome) else result[0], map(program.values.get, held)
+    outcome, values = result if isinstance(result, Outcome) else result[0], map(program.values.get, fallback)
     # One graph is built again for each such value, which hides a fault that takes a second call to show.
     is_rebuilt = any(value and (value.number or value.data_dependent) for value in values)
-    if outcome.status.right and is_stale:  # a lowered node has changed what a held one gives
-        return _verify(context, held, baked)
+    if outcome.status.right and is_stale:  # a lowered node has changed what a fallback one gives
+        return _verify(context, fallback, baked)
     if outcome.status.right and context.is_whole_model and is_rebuilt:
-        return in_place(context, frozenset(program.nodes).difference(held))
+        return in_place(context, frozenset(program.nodes).difference(fallback))
     return outcome
 
 
@@ -130,7 +130,7 @@ class _Cuts:
         self._tallies = [Tally(program.calls, program.spared if part.whole else ()) for part in parts]
         self._last: tuple[int, Values, list[dict[str, Gap]]] = -1, {}, []
         self._returned: deque[tuple[int, str, Tensor, Tensor]] = deque()  # a model output: as it is, and as it was
-        self._followed: set[int] = set()  # the values of the calls whose wrong results were followed to the outputs
+        self._followed: set[Hashable] = set()  # the inputs and errors of the calls that were followed to the outputs
         self._index = 0
 
     def outcomes(self, step: Callable[[Call, Reader], Iterator[Values]] | None = None) -> list[Outcome] | Outcome:
@@ -193,9 +193,10 @@ class _Cuts:
             all_gaps.append(gaps := known[at] if repeated else context.gaps(part, call, shown))
             totals.add(self._index, gaps.values())
             wrong = {name for name, gap in gaps.items() if not gap.ok}
-            is_known = totals.is_visible and (len(self._parts) > 1 or call.values in self._followed)
+            errors = call.values, *(f"{name} {gaps[name].relative_l2 or 0:.3g}" for name in sorted(wrong))
+            is_known = totals.is_visible and (len(self._parts) > 1 or errors in self._followed)
             if wrong and not (repeated or part.whole or is_known):
-                self._followed.add(call.values)
+                self._followed.add(errors)
                 wrong |= {copy for copy, original in part.copies.items() if original in wrong}
                 totals.follow(_effect(context, call, {name: got[name] for name in wrong}))
         self._last = call.values, got, all_gaps

@@ -45,8 +45,8 @@ class QuantizationOracle(FunctionalOracle):
     def quantizers(self, nodes: NodeSet) -> frozenset[str]:
         return frozenset(name for name in self.names(nodes) if self.program.nodes[name].quantizes)
 
-    def verify(self, held: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        return self.submit(_unquantized, self.quantizers(held), attempt=attempt)
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return self.submit(_unquantized, self.quantizers(fallback), attempt=attempt)
 
     def simulate(self, quantized: NodeSet, calls: Sequence[int] = ()) -> Future[Outcome]:
         return self.submit(_simulate, self.quantizers(quantized), tuple(calls))

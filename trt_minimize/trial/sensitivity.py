@@ -55,10 +55,10 @@ class _Simulation:
         for name, error in measured.items():
             recorded = self._program.values[name].dtype if self._program.is_tensor(name) else torch.bool
             if recorded.is_floating_point:
-                narrow = lowest(context.lowering.plan.dtype(name), context.backend.traits.rounding)
+                low = lowest(context.lowering.plan.dtype(name), context.backend.traits.rounding)
                 # A node's trial does not count the rounding of its inputs and weights.
-                rounds = narrow is not recorded and not self._program.nodes[name].is_aliasing
-                cast = torch.finfo(narrow).eps / 4 if rounds else 0.0
+                rounds = low is not recorded and not self._program.nodes[name].is_aliasing
+                cast = torch.finfo(low).eps / 4 if rounds else 0.0
                 self._errors[name] = math.hypot(error, cast)
 
     def simulate(self, seed: int, break_ties: bool = False) -> tuple[float, Node | None]:

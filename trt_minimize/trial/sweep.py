@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from trt_minimize.compare import compare
-from trt_minimize.executor.reply import OutOfMemory, tally
+from trt_minimize.executor.reply import OutOfMemory, counters
 from trt_minimize.frontend.indices import CheckedIndices
 from trt_minimize.frontend.prepare import labelled_outputs
 from trt_minimize.frontend.results import labelled
@@ -52,7 +52,7 @@ def sweep(context: Context, axes: Sequence[Axis], log: Path) -> None:
             print(json.dumps([point, is_right]), file=file)
 
     def is_wrong(point: Point) -> bool:
-        if point not in found and not tally.corrupted and (expected := build.expected(point)):
+        if point not in found and not counters.corrupted and (expected := build.expected(point)):
             write(point, False)
             write(point, build.is_right(point, expected))
         return found.get(point) is False

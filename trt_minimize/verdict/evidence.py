@@ -46,7 +46,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Proof:
-    """A build of the whole of a model that has several graphs, with its culprits kept precise or in PyTorch."""
+    """A build of the whole of a model that has several graphs, with its culprits kept in fp32 or in PyTorch."""
 
     holds: bool
     sites: frozenset[Site] = frozenset()

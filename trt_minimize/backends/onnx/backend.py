@@ -17,7 +17,7 @@ from trt_minimize.backends.onnx import options as onnx_options
 from trt_minimize.backends.onnx import snippets, stages
 from trt_minimize.backends.onnx.builder import Builder, ParserError
 from trt_minimize.backends.onnx.export import Dynamic, Exported, as_module, export
-from trt_minimize.backends.onnx.session import Session
+from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.backends.tensorrt.engine_file import library
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Arguments, Binder
@@ -36,19 +36,19 @@ _IN_FP32 = (
 
 
 class Onnx(Exporter):
-    def __init__(self, settings: Settings, known: Mapping[str, Any], remedies: Mapping[str, Any]) -> None:
+    def __init__(self, settings: Settings, known: Mapping[str, Any], workarounds: Mapping[str, Any]) -> None:
         if settings.cuda_graphs:
             raise InputError(f"--cuda-graphs does not work with {settings.backend}.")
         self._options, self._route = onnx_options.checked(settings.options, known), settings.route
         self.device = torch.device(settings.device or "cpu")
         is_new = self._options.get("dynamo", True)
         exports = {"optimize": False, "opset_version": _NEWEST_OPSET if is_new else 20, "dynamo": not is_new}
-        remedies = {**remedies, **exports}
+        workarounds = {**workarounds, **exports}
         self.traits = Traits(
             environment={"backend": settings.backend, **_versions("onnx", "onnxscript")}
             | {"compile_options": self._options},
             call=onnx_options.as_code,
-            remedies=tuple((name, value) for name, value in remedies.items() if self._options.get(name) != value),
+            workarounds=tuple((name, value) for name, value in workarounds.items() if self._options.get(name) != value),
             defaults=tuple((k, v) for k, v in onnx_options.DEFAULTS.items() if self._options.get(k, v) != v),
         )
 
@@ -77,7 +77,7 @@ class Onnx(Exporter):
         example: Any,
         names: Sequence[str],
         options: Mapping[str, Any],
-        held: Collection[str],
+        fallback: Collection[str],
         path: Path,
     ) -> None:
         is_traceable = not _reads_sizes(program)
@@ -151,7 +151,7 @@ class OnnxRuntime(Onnx):
             self.traits = replace(self.traits, notes=(_IN_FP32,))
 
     def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
-        return Session(str(path), **onnx_options.for_runtime({**self._options, **options}))
+        return RuntimeSession(str(path), **onnx_options.for_runtime({**self._options, **options}))
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
         return snippets.for_onnx_runtime(self._options)
@@ -167,7 +167,7 @@ class TensorRT(Onnx):
         trt = library()
         super().__init__(settings, onnx_options.TENSORRT, {"disable_tf32": True, "optimization_level": 0})
         self.traits.environment[trt.__name__] = trt.__version__
-        self.traits = replace(self.traits, rounding_remedies=("disable_tf32",), for_fp32=("disable_tf32",))
+        self.traits = replace(self.traits, rounding_workarounds=("disable_tf32",), for_fp32=("disable_tf32",))
 
     def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
         return Builder(str(path), profile, **onnx_options.for_runtime({**self._options, **options}))

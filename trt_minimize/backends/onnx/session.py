@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-class Session:
+class RuntimeSession:
     BFLOAT16 = 16  # its number in ONNX; NumPy has no such type
 
     def __init__(self, path: str, graph_optimization_level: str = "all", provider: str = "CPUExecutionProvider"):

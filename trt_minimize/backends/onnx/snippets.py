@@ -51,8 +51,8 @@ torch.onnx.export(Plain().eval(), inputs, path, input_names=INPUTS, dynamic_axes
 
 
 def for_onnx_runtime(options: Mapping[str, Any]) -> Snippet:
-    own = Snippet(("import ctypes",), (), helpers=_from(session, "class Session"))
-    return _snippet(own, options, "Session", "polygraphy run model.onnx --onnxrt --save-outputs outputs.json")
+    own = Snippet(("import ctypes",), (), helpers=_from(session, "class RuntimeSession"))
+    return _snippet(own, options, "RuntimeSession", "polygraphy run model.onnx --onnxrt --save-outputs outputs.json")
 
 
 def for_tensorrt(options: Mapping[str, Any]) -> Snippet:

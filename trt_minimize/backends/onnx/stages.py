@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trt_minimize.backends.base import IsRight
 from trt_minimize.backends.onnx.export import Exported
-from trt_minimize.backends.onnx.session import Session
+from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.errors import summarize
 from trt_minimize.report.model import OnnxNode, Stage
 
@@ -48,7 +48,7 @@ def reads_rightly(file: Exported, reader: Reader, is_right: IsRight) -> bool | N
 
 
 def unoptimized(path: Path, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    return Session(str(path), "disable").run(inputs)
+    return RuntimeSession(str(path), "disable").run(inputs)
 
 
 def by_reference(path: Path, inputs: Mapping[str, Tensor]) -> list[Tensor]:

@@ -87,8 +87,8 @@ class TensorRT(Backend):
             notes=tuple(trt_options.ignored(given, version)),
             on_build_error=_FALLS_BACK if settings.route == "compile" else "",
             call=_as_torch_compile if settings.route == "compile" else _as_code,
-            remedies=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
-            rounding_remedies=("disable_tf32", "use_fp32_acc"),
+            workarounds=tuple((k, v) for k, v in _REMEDIES.items() if effective.get(k, v) != v),
+            rounding_workarounds=("disable_tf32", "use_fp32_acc"),
             for_fp32=("disable_tf32",),
             exclusion_option="torch_executed_ops",
             fp32_option=_FP32_OPTION if effective.get("enable_autocast") and settings.route != "compile" else None,
@@ -137,7 +137,7 @@ class TensorRT(Backend):
         merged = {**self._options, **options, "timing_cache_path": str(self._timing_cache)}
         if self._route or not is_users:  # up to 2.14, the cache's key ignores op arguments, so cuts would collide
             merged = _uncached(merged)
-        for name in merged.keys() & {"torch_executed_ops", _FP32_OPTION}:  # a remedy adds to the user's own
+        for name in merged.keys() & {"torch_executed_ops", _FP32_OPTION}:  # a workaround adds to the user's own
             merged[name] = {item for each in (self._options, options) for item in each.get(name) or ()}
         return merged | {"device": self._device}
 
@@ -169,14 +169,14 @@ class TensorRT(Backend):
         example: Any,
         names: Sequence[str],
         options: Mapping[str, Any],
-        held: Collection[str],
+        fallback: Collection[str],
         path: Path,
     ) -> None:
         merged = self._merged(options)
         if "use_python_runtime" in merged:  # up to 2.12, only the C++ runtime's engines can be saved
             merged["use_python_runtime"] = False
         inputs = {"arg_inputs": example[0], "kwarg_inputs": example[1]}
-        with tensorrt_errors(), inheriting_tags(), leaving_to_pytorch(held), torch.cuda.device(self._device):
+        with tensorrt_errors(), inheriting_tags(), leaving_to_pytorch(fallback), torch.cuda.device(self._device):
             module = self._trt.dynamo.compile(program, **inputs, **merged)
             self._trt.save(module, str(path), output_format="exported_program", retrace=False, **inputs)
 

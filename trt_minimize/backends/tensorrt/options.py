@@ -56,16 +56,16 @@ def defaults_of(options: Mapping[str, Any], defaults: Mapping[str, Any]) -> tupl
 def ignored(options: Mapping[str, Any], version: Version) -> list[str]:
     """Why the options that ask for weak typing do nothing, if they are given and do nothing."""
     dtypes = map(_named, _converted(_WEAK_TYPING[0], options.get(_WEAK_TYPING[0])) or ())
-    narrow, weak = (
+    low, weak = (
         any(each not in (torch.float32, "dtype.f32") for each in dtypes),
         not options.get(_WEAK_TYPING[1], True),
     )
-    asked = "enabled_precisions" if narrow else "use_explicit_typing=False"
-    if (narrow or weak) and TorchVersion(version.number) >= "2.13.0.dev0":
+    asked = "enabled_precisions" if low else "use_explicit_typing=False"
+    if (low or weak) and TorchVersion(version.number) >= "2.13.0.dev0":
         return [f"{asked} does nothing from Torch-TensorRT 2.13 on, and this is {version.number}."]
-    if (narrow or weak) and version.rtx:
+    if (low or weak) and version.rtx:
         return [f"{asked} does nothing on TensorRT-RTX, whose builds are always strongly typed."]
-    if narrow and (options.get("enable_autocast") or not weak):
+    if low and (options.get("enable_autocast") or not weak):
         return [
             f"enabled_precisions needs use_explicit_typing=False and no autocast on Torch-TensorRT {version.number}."
         ]

@@ -1,6 +1,6 @@
 """The graph that is searched is trusted only once it has gone wrong as the user's own build did.
 
-Where a whole build is dear, that also verifies the list. With only the culprits lowered, the model gives the outputs
+If a whole build is costly, that also verifies the list. With only the culprits lowered, the model gives the outputs
 of the user's build, so nothing else is wrong there that shows. And each segment of the rest is right, so the culprits
 hide no fault that lies within one. If either is in doubt, the list is verified by a whole build after all.
 """
@@ -8,13 +8,13 @@ hide no fault that lies within one. If either is in doubt, the list is verified 
 from collections.abc import Sequence
 
 from trt_minimize.outcome import Status
-from trt_minimize.search.evidence import Asker, Kind, Suspect, nodes_of
 from trt_minimize.search.findings import Findings
+from trt_minimize.search.log import Asker, Kind, Suspect, nodes_of
 from trt_minimize.search.necessity import like_groups
 from trt_minimize.search.problem import NONE, NodeSet
 
 
-def check_likeness(found: Findings, asker: Asker) -> None:
+def check_same_failure(found: Findings, asker: Asker) -> None:
     """First by a small build of the culprits; then, if they do not show it all, by one of the whole graph."""
     whole, everything = found.whole, frozenset(range(len(asker.topology.costs)))
     assert whole
@@ -29,16 +29,16 @@ def check_likeness(found: Findings, asker: Asker) -> None:
 
 def start_reproducing(suspects: Sequence[Suspect], asker: Asker) -> list[tuple[Kind, NodeSet]]:
     """Start the trials that can verify these suspects with no whole build, if there are such, and return them."""
-    held = nodes_of(suspects)
-    if not (held and asker.oracle.allows_reproduction) or any(map(_does_not_repeat, suspects)):
+    fallback = nodes_of(suspects)
+    if not (fallback and asker.oracle.allows_reproduction) or any(map(_does_not_repeat, suspects)):
         return []
     if any(each.is_non_finite for each in suspects):  # all NaN looks alike
-        asker.start("verify", held)
+        asker.start("verify", fallback)
         asker.start("verify", NONE)
         return []
-    without_one = (held - nodes_of(group) for group in like_groups(suspects, asker))
-    trials: list[tuple[Kind, NodeSet]] = [("reproduce", nodes) for nodes in (held, *without_one) if nodes]
-    trials += [("probe", segment - held) for segment in asker.topology.segments if segment - held]
+    without_one = (fallback - nodes_of(group) for group in like_groups(suspects, asker))
+    trials: list[tuple[Kind, NodeSet]] = [("reproduce", nodes) for nodes in (fallback, *without_one) if nodes]
+    trials += [("probe", segment - fallback) for segment in asker.topology.segments if segment - fallback]
     for trial in trials:
         asker.start(*trial)
     return trials

@@ -41,7 +41,7 @@ def resemble(context: Context, nodes: frozenset[str], calls: tuple[int, ...]) ->
     return Outcome(status, basis="reproduction")
 
 
-def file_resembles(context: Context, calls: tuple[int, ...]) -> bool:
+def file_fails_alike(context: Context, calls: tuple[int, ...]) -> bool:
     """Whether the built file gave, in these calls, what a fresh build gave."""
     for index in calls:
         expected = context.case.reference(context.case.calls[index])

@@ -38,7 +38,7 @@ class Suspect:
 
 
 @dataclass
-class Evidence:
+class SearchLog:
     topology: Topology
     answers: dict[tuple[Kind, NodeSet], dict[int, Outcome]] = field(default_factory=lambda: defaultdict(dict))
     scanned: dict[int, Outcome] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class Asker:
     Questions are asked in batches and read in order, so the number of workers never changes the evidence.
     """
 
-    def __init__(self, oracle: Oracle, evidence: Evidence) -> None:
+    def __init__(self, oracle: Oracle, evidence: SearchLog) -> None:
         self.oracle, self.evidence, self.topology = oracle, evidence, evidence.topology
         self.started: list[Future[Any]] = []
 

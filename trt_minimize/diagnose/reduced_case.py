@@ -22,11 +22,11 @@ View = tuple[str, list[int], list[int], int]  # the tensor that holds its memory
 
 
 @dataclass(frozen=True, eq=False)
-class Specimen:
+class ReducedCase:
     graph: Graph
     lowered: Graph  # `graph` with the casts of --precision
     dtypes: Mapping[str, torch.dtype]  # what the lowered side's tensors are cast to
-    narrow: list[torch.dtype]  # in which the lowered side may give a wider result
+    low_dtypes: list[torch.dtype]  # in which the lowered side may give a wider result
     tensors: Mapping[str, Tensor]  # on the CPU: each input and constant that is not among `views`, and their memory
     views: Mapping[str, View]  # the inputs that are not contiguous or that share their memory
     parameters: Mapping[str, bool]  # the constants that are parameters -> whether they require a gradient
@@ -52,7 +52,7 @@ class Specimen:
     def shape(self, name: str) -> list[int]:
         return self.views[name][1] if name in self.views else list(self.tensors[name].shape)
 
-    def resized(self, old: int, new: int) -> "Specimen":
+    def resized(self, old: int, new: int) -> "ReducedCase":
         def in_shape(argument: Any) -> Any:
             return [new if type(n) is int and n == old else n for n in argument] if type(argument) is list else argument
 
@@ -62,8 +62,8 @@ class Specimen:
         tensors = {name: resized(tensor, in_shape(list(tensor.shape))) for name, tensor in self.tensors.items()}
         return replace(self, graph=graph(self.graph), lowered=graph(self.lowered), tensors=tensors)
 
-    def with_defaults(self) -> dict[str, "Specimen"]:
-        """For each optional argument that a node sets, in words: this specimen with that argument at its default."""
+    def with_defaults(self) -> dict[str, "ReducedCase"]:
+        """For each optional argument that a node sets, in words: this reduced with that argument at its default."""
         found = {}
         for node in self.graph.nodes:
             op = resolve(node.op)
@@ -95,9 +95,9 @@ def _setting(graph: Graph, name: str, at: int, parameter: Any) -> Graph:
     return replace(graph, nodes=tuple(changed(node) if node.name == name else node for node in graph.nodes))
 
 
-def take_specimen(
+def take_case(
     context: Context, names: Collection[str] | None, each: Call, dynamic: bool, traits: Traits
-) -> Specimen:
+) -> ReducedCase:
     program = context.program
     cut = context.cut(program.nodes.keys() - program.helpers if names is None and program.original else names)
     typed = Dtypes(program).apply(cut)
@@ -115,11 +115,11 @@ def take_specimen(
             tensors[base := f"memory of {sharing[0]}"] = flat_storage(value).cpu()
             views[name] = base, list(value.shape), list(value.stride()), int(value.storage_offset())
             dtypes[base] = dtypes.pop(name, value.dtype)
-    return Specimen(
+    return ReducedCase(
         graph=graph,
         lowered=lowered,
         dtypes=dtypes,
-        narrow=[dtype for dtype in (program.precision, traits.rounding) if dtype],
+        low_dtypes=[dtype for dtype in (program.precision, traits.rounding) if dtype],
         tensors=tensors,
         views=views,
         parameters={name: program.parameters[name] for name in graph.constants if name in program.parameters},

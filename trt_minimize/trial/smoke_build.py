@@ -14,7 +14,7 @@ from trt_minimize.backends.generic import Function
 from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import Pool
-from trt_minimize.executor.reply import failure, tally
+from trt_minimize.executor.reply import counters, failure
 from trt_minimize.frontend.imports import import_module
 from trt_minimize.frontend.reads import watch_reads
 from trt_minimize.frontend.sources import backend_sources
@@ -29,7 +29,7 @@ _LEAST_SECONDS = 30.0  # a backend's first build pays for its start-up
 _IMPORT_SECONDS = 10.0, 60.0  # allowed beyond --timeout: to import a plug-in, and to import a backend of ours
 
 
-class Canary:
+class SmokeBuild:
     """Starts at once, and is asked for its result later."""
 
     def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
@@ -72,7 +72,7 @@ def backend_for(settings: Settings, hooks: Hooks) -> Backend:
 def _open(settings: Settings, hooks: Hooks, sources: list[Path], folder: Path) -> None:
     """Pay for a worker's imports and its CUDA context while the parent loads the model."""
     watch_reads(sources, folder)
-    with suppress(InputError, Inconclusive):  # the canary reports these
+    with suppress(InputError, Inconclusive):  # the smoke build reports these
         backend_for(settings, hooks)
         if settings.device and settings.device.startswith("cuda"):
             torch.cuda.set_device(settings.device)
@@ -83,11 +83,11 @@ def _open(settings: Settings, hooks: Hooks, sources: list[Path], folder: Path) -
 def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
     backend = backend_for(settings, hooks)
-    graph = Graph(("x",), (), (Node("canary", op, (Ref("x"),)),), ("canary",))
+    graph = Graph(("x",), (), (Node("smoke", op, (Ref("x"),)),), ("smoke",))
     x = torch.linspace(-1, 1, 32, device=settings.device).reshape(4, 8)
     source = Source(to_module(graph, {}, unwrap=backend.unwraps), [x.clone()], partial=True)
     try:
-        tally.builds += 1
+        counters.builds += 1
         with torch.no_grad():
             lowered = backend.lower(source, {}, settings.cuda_graphs)
             got = lowered.run(x.clone())
