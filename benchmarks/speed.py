@@ -22,7 +22,7 @@ CASES = {  # the compile options of each
     "llama_8b_fp16": {},
 }
 FLAGS = {"resnet50_drift": ["--precision", "fp16", "--explain", "--fix"]}
-CAPPED, JUST_ABOVE = {"llama_3b_fp16"}, 1.05  # also hunted with this many times the floor's memory
+JUST_ABOVE = 1.05  # times the floor's memory, for --capped
 PEERS = ("sequential", "binary", "block", "polygraphy")
 PYTHON = (sys.executable, "-m")
 
@@ -62,12 +62,12 @@ def summary(report):
     return f"{found}, complete: {report['complete']}, {report['stats']['builds']} builds"
 
 
-def against_floor(folder, case):
+def against_floor(folder, case, capped):
     large = case.startswith("llama")
     floor = peer(folder, "floor", case, large)
     print(f"{case}, floor: {floor.out.strip() or floor.screen[-300:]}; {figures(floor, floor)}", flush=True)
     runs = {case: FLAGS.get(case, ())}
-    if case in CAPPED:
+    if large and capped:
         host, gpu = (int(peak * JUST_ABOVE / 2**20) for peak in (floor.host_bytes, floor.gpu_bytes))
         runs[f"{case}, capped"] = ["--max-memory", f"host={host}M,gpu={gpu}M"]
     for name, flags in runs.items():
@@ -120,6 +120,7 @@ def main():
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument("--folder", type=Path, help="keep the models and reports here")
+    parser.add_argument("--capped", action="store_true", help="also hunt each Llama with --max-memory")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(8) as threads:
         folder = arguments.folder or Path(name)
@@ -148,7 +149,7 @@ def main():
             run = ours(folder, "nan_node", "--backend", "benchmarks.nan_node:backend")
             print(f"nan_node, trt-minimize: {run.seconds:.1f} s; {run.out}", flush=True)
         for case in arguments.cases:
-            diagnosis(folder) if case == "uneven_pool" else against_floor(folder, case)
+            diagnosis(folder) if case == "uneven_pool" else against_floor(folder, case, arguments.capped)
         for job in jobs:
             job.result()
 

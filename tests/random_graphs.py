@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import random_traps
+import ways
 from support import hunt
 from trt_minimize import TensorRTMinimizer
 
@@ -41,6 +42,7 @@ KINDS = (
     "pair build",
     "value",
     "second call",
+    "pair from the second call",
     "flaky",
     "edge",
     "memory",
@@ -49,12 +51,13 @@ REAL = set(KINDS) - {"edge", "memory"}
 
 
 class RandomModel(nn.Module):
-    def __init__(self, rng):
+    def __init__(self, rng, with_state=True):
         super().__init__()
         self.linear = nn.Linear(8, 8)
         nn.init.orthogonal_(self.linear.weight)
         self.register_buffer("state", torch.randn(4, 8))
-        names = rng.sample(list(STEPS), rng.randint(2, len(STEPS)))  # few kinds of step make many like nodes
+        steps = [name for name in STEPS if with_state or name != "state"]
+        names = rng.sample(steps, rng.randint(2, len(steps)))  # few kinds of step make many like nodes
         self.steps = [
             (rng.choice(names), rng.randint(max(0, at - 2), at), rng.randint(0, at)) for at in range(rng.randint(6, 16))
         ]
@@ -101,6 +104,7 @@ class Backend:
                     "memory": False,
                     "edge": node.name in returned,
                     "second call": self.call > 0,
+                    "pair from the second call": self.call > 0,
                     "flaky": self.call % 2 == 1,
                     "value": kind == "value" and bool((result > 0).any()),
                 }
@@ -175,6 +179,7 @@ BY_OP = [
     {"at": "mul_", "how": "skip"},  # the functional graph has neither this op nor the next
     {"at": "add_", "how": "skip"},
 ]
+ALONE = {"tanh", "atan", "neg", "lerp", "linear"}  # ops that no other step uses
 HANG = {"at": "lerp", "how": "hang"}
 
 
@@ -202,6 +207,28 @@ def objections_when_registered(seed):
     return {name: f"seed {seed}: {faults} gave {blamed} of {faulty}" for name, holds in found.items() if holds}
 
 
+def objections_by_any_way(seed):
+    """The same model and faults, handed over in the way that `seed` picks."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    way, model = ways.WAYS[seed % len(ways.WAYS)], RandomModel(rng, with_state=False).eval()
+    samples = [(torch.randn(4, 8),) for _ in range(rng.choice([1, 3, 9]))]
+    calls = torch.export.export(model, samples[0]).graph.nodes
+    ops = sorted({node.target.__name__.partition(".")[0] for node in calls if node.op == "call_function"} & ALONE)
+    faulty = rng.sample(ops, min(len(ops), rng.choice([0, 1, 1, 2])))
+    kinds = [{}] if way is ways.built_file else [{}, {}, {"from_call": 2}, {"how": "raise"}]
+    faults = [{"at": op} | rng.choice(kinds) for op in faulty]
+    answer = way(model, samples, backend="planted:backend", options={"faults": faults}, fix=rng.random() < 0.3)
+    found = {
+        "false pass": faulty and answer.verdict == "pass",
+        "false fail": not faulty and answer.verdict != "pass",
+        "innocent node": answer.ops - set(faulty),
+        "miss called complete": answer.complete and set(faulty) - answer.ops,
+        "incomplete": not answer.complete,
+    }
+    return {name: f"seed {seed}: {faults} by {way.__name__} gave {answer}" for name, holds in found.items() if holds}
+
+
 def _in_own_folder(check, seed):
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -212,7 +239,7 @@ def _in_own_folder(check, seed):
 if __name__ == "__main__":
     count, totals = int(sys.argv[1]), collections.Counter()
     with ProcessPoolExecutor() as pool:
-        for check in (objections, objections_when_registered, random_traps.passed_faults):
+        for check in (objections, objections_when_registered, objections_by_any_way, random_traps.passed_faults):
             for result in pool.map(_in_own_folder, [check] * count, range(count)):
                 totals.update(result.keys())
                 for name, detail in result.items():

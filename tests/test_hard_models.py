@@ -465,3 +465,17 @@ def normed():
 
 def test_parametrized_module_reaches_a_worker():
     run("test_hard_models:normed", "--backend", "aot_eager", "--jobs", 1).passed()
+
+
+def test_sweep_makes_no_ties_for_an_argmax():
+    files = save(lambda x: x.argmax(0), torch.randn(4, 8), dynamic_shapes=(({0: torch.export.Dim("n", max=100)},),))
+    Path("last.py").write_text(LAST_OF_EQUALS)
+    run(*files, "--backend", "last.py:backend", "--sweep").passed()
+
+
+LAST_OF_EQUALS = """import torch
+def backend(gm, inputs):
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.argmax.default):
+        node.target = lambda x, dim: x.shape[dim] - 1 - x.flip(dim).argmax(dim)
+    return torch.fx.Interpreter(gm).run
+"""

@@ -525,3 +525,12 @@ def test_pair_in_a_model_whose_outputs_are_integers(first):
 
     rounding = {"at": "tanh", "by": 1 + 1e-7}
     hunt(model, *planted(rounding, {"at": "mul", "with": [first]})).found([first, "mul"])
+
+
+def test_pair_that_is_wrong_from_the_second_call_beside_another_culprit():
+    def model(x, y):
+        g = nn.functional.gelu(y)
+        return g.relu(), torch.mm(((x + g) @ g.t()).softmax(1), g)
+
+    faults = planted({"at": "t", "with": ["gelu"], "from_call": 2, "how": "noise", "by": 0.5}, "mm")
+    hunt(model, *faults, inputs=[torch.randn(4, 8), torch.randn(4, 8)]).found(["gelu", "t"], "mm")

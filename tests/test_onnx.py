@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import onnx_cases as cases
-from support import Net, chain, cli, hunt, run, run_script, save
+from support import ENVIRONMENT, Net, chain, cli, hunt, process, run, run_script, save
 from trt_minimize.backends.onnx.session import RuntimeSession
 
 ORT, OLD = ("--backend", "onnxruntime"), ("--option", "dynamo=False")
@@ -310,3 +310,21 @@ def test_module_that_torch_tensorrt_saved_is_judged():
     cli(*save(model, x), *flags).passed()
     model[0].bias.data += 1
     assert cli(*save(model, x), *flags).found([]).field("stage") == ["built_file"]
+
+
+def test_report_cannot_overwrite_the_weights_of_a_built_file():
+    files = save(model := nn.Linear(64, 64).eval(), x := torch.randn(4, 64))
+    torch.onnx.export(model, (x,), "m.onnx", external_data=True)
+    weights = Path("m.onnx.data").read_bytes()
+    cli(*files, "--backend", "onnxruntime", "--jobs", 0, "--built", "m.onnx", "--json", "m.onnx.data").refused(
+        "would overwrite the weights of m.onnx"
+    )
+    assert Path("m.onnx.data").read_bytes() == weights
+
+
+@pytest.mark.slow
+def test_hunt_of_a_list_leaves_nothing_in_the_temporary_folder():
+    Path("m.py").write_text("import torch\nbuild = lambda: (torch.nn.Linear(8, 8).eval(), [(torch.ones(2, 8),)] * 3)")
+    (folder := Path("tmp").resolve()).mkdir(exist_ok=True)
+    process("m.py:build", "--backend", "onnxruntime", "--jobs", 0, env=ENVIRONMENT | {"TMPDIR": str(folder)}).passed()
+    assert list(folder.glob("trt-minimize-*")) == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from random_graphs import objections, objections_when_registered
+from random_graphs import objections, objections_by_any_way, objections_when_registered
 from random_traps import METRICS, TRAPS, passed_faults
 
 
@@ -19,3 +19,8 @@ def test_registered_backend(seed):
 @pytest.mark.parametrize("seed", range(len(TRAPS) * len(METRICS)))
 def test_gross_fault_beside_an_excuse(seed):
     assert passed_faults(seed) == {}
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_every_way_in(seed):
+    assert objections_by_any_way(seed) == {}

@@ -24,7 +24,7 @@ from trt_minimize.observe.rewritten import Fingerprints
 from trt_minimize.observe.uncompiled import Uncompiled
 from trt_minimize.observe.values import pickled
 from trt_minimize.observe.watch import build_failed
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.torch_private import Traced
 
 _STALE = (
@@ -42,6 +42,7 @@ class _Entered:
     number: int
     ran: list[tuple[GraphWatch, LiveCall | None]] = field(default_factory=list)  # each call, if it matched
     traced: bool = False
+    has_failed: bool = False  # in a way that no call of a graph shows
 
 
 class _Thread(threading.local):
@@ -98,17 +99,20 @@ class _Observer:
             return traced.build(None)
         # A function that was given to torch.compile before the observation began is seen only here.
         entered, numbers, watch = _thread.entered or _Entered(traced.name, 1), itertools.count(1), None
+        unchecked: list[Fingerprints] = []
         with unobserved():
             with journal.guarding(entered.label):
                 watch = self._watch(entered, traced, module, examples)
-                inputs = [*examples, *watch.attributes]
-                weights = [Fingerprints([*(inputs[at] for at in watch.signature.weights), *watch.module.parameters()])]
+                unchecked.append(Fingerprints([*examples, *watch.attributes], watch))
             if watch is None:
                 return traced.build(None)
             built = self._built(watch, traced, entered.number, [*examples, *watch.attributes])
         if built is None:
             return lambda *inputs: watch.in_pytorch([*inputs, *watch.attributes])
         entered.traced = True
+        with journal.guarding(entered.label):
+            for each in unchecked:
+                self._check_weights(each.changed_by_build(), watch, entered)
 
         def run(*inputs: Any) -> Any:
             if this_thread.graphs_in_pytorch:
@@ -119,8 +123,8 @@ class _Observer:
             results, call = watch.call(functools.partial(built, *inputs), [*inputs, *watch.attributes], now.number)
             now.ran.append((watch, call))
             with journal.guarding(now.label):
-                if weights:  # a backend may build in the first call
-                    self._check_weights(weights.pop(), watch, now.number)
+                if unchecked:  # a backend may build in the first call
+                    self._check_weights(unchecked.pop().changed_by_call(), watch, now)
                 if now is not _thread.entered:
                     self._judge_whole(now, None, results)
                 self._uncompiled.see_weights([*inputs, *watch.attributes, *watch.module.parameters()])
@@ -166,16 +170,17 @@ class _Observer:
             keeping.withdraw(journal, first)
         return built
 
-    def _check_weights(self, weights: Fingerprints, watch: GraphWatch, number: int) -> None:
-        if gap := weights.change():
+    def _check_weights(self, gap: Gap | None, watch: GraphWatch, entered: _Entered) -> None:
+        if gap:
+            entered.has_failed = True
             step = replace(step_here("weights", _REWRITTEN), advice="Give the backend a copy of the model.")
-            miss = Miss(number, Outcome(Status.MISMATCH, gap, _REWRITTEN), step=step, proven=True)
+            miss = Miss(entered.number, Outcome(Status.MISMATCH, gap, _REWRITTEN), step=step, proven=True)
             keeping.add_proven(self._journal, watch.first, miss)
 
     def _judge_whole(self, entered: _Entered, call: FunctionCall | None, results: Any) -> None:
         """Without a rehearsed `call`, or if a graph went wrong, the graphs alone have the verdict."""
         matched = [each for _, each in entered.ran if each]
-        if call is None or len(matched) < len(entered.ran):
+        if call is None or entered.has_failed or len(matched) < len(entered.ran):
             for each in matched:
                 each.record.by_graph += 1
                 self._journal.write(each.record)

@@ -59,7 +59,7 @@ class FunctionCall:
             misses.append(miss)
 
         for rehearsal in self.rehearsals:
-            with graphs_in_pytorch():
+            with graphs_in_pytorch(), torch.compiler.set_stance("eager_on_recompile"):
                 traced = _repeated(rehearsal, self.compiled)
             reference = CallReference(rehearsal.results, rule, list, partial(self._written_again, rehearsal))
             if not _miss(reference, traced, Criteria()):

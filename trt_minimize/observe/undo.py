@@ -230,7 +230,8 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def _refill_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    for key in [key for key in live if key not in saved]:
+    """Dynamo keeps its compiled code among a module's variables, under names that begin with two underscores."""
+    for key in [key for key in live if key not in saved and not (isinstance(key, str) and key.startswith("__"))]:
         del live[key]
     if not _is_same(live.values(), saved.values()):
         for key, value in saved.items():

@@ -42,13 +42,16 @@ class Hybrid:
         fallback: Collection[str] = (),
         variant: Variant = PLAIN,
         weights: Reader | None = None,
+        keeps_weights: bool = True,
     ) -> None:
+        """Unless it `keeps_weights`, those that PyTorch reads are loaded for each use, which is slow but small."""
+        self._keeps_weights = keeps_weights
         self._program = program = lowering.program
-        self._weights, self._held = weights or program.weight, frozenset(fallback)
+        self._weights, self._fallback = weights or program.weight, frozenset(fallback)
         self.state = {name: self._weights(name).clone() for name in program.state}
         self._constants: dict[str, Tensor] = {}  # those that PyTorch reads, and those that a step has computed
         self._steps: list[tuple[Engine | None, list[Node]]] = []
-        for stage in cuts.stages(program, self._held) if fallback or program.original else ():
+        for stage in cuts.stages(program, self._fallback) if fallback or program.original else ():
             cut = stage.cut(program) if fallback else replace(stage.cut(program), whole=True)
             engine = Engine(lowering, cut, variant, self._constant) if stage.lowered and cut.graph.outputs else None
             self._steps.append((engine, cuts.nodes_to_run(program, stage.fallback)))
@@ -62,15 +65,15 @@ class Hybrid:
         """The model's results, flat."""
         program = self._program
         values = {name: boxed(inputs[name]) for name in program.graph.inputs if name not in self.state} | self.state
-        read = preferring(values, self._kept_constant)
+        read = preferring(values, self._kept_constant if self._keeps_weights else self._constant)
         for engine, nodes in self._steps:
             got = engine(engine.inputs(read)) if engine else {}
             for output, name in engine.cut.overwrites.items() if engine else ():
                 values[name].copy_(got.pop(output))
             values |= got
-            with exactly():  # as in the search: TF32 would undo what holding a node is for
+            with exactly():  # as in the search: TF32 would undo what a fallback is for
                 computed = (each for each in execute(nodes, program.unboxed(read)) if each[0] not in self._temporary)
-                values |= {name: boxed(x) for name, x in computed if name in self._held or name not in values}
+                values |= {name: boxed(x) for name, x in computed if name in self._fallback or name not in values}
             self._constants |= {name: values[name] for name in program.constants & values.keys()}
         results = [program.unboxed(read)(leaf.name) if isinstance(leaf, Ref) else leaf for leaf in program.results]
         written = {target: read(output).clone() for target, output in program.mutations.items()}
@@ -95,7 +98,7 @@ class Hybrid:
 
     def in_pytorch(self) -> set[str]:
         """The nodes that PyTorch runs, by our choice or the backend's. Known after the first call."""
-        left = set(self._held)
+        left = set(self._fallback)
         for engine, _ in self._steps:
             left |= engine.left() if engine else set()
         return set(self._program.listed(left))

@@ -19,6 +19,8 @@ from trt_minimize.torch_private import reset_dynamo, specializing_integers
 from trt_minimize.trial.calls import SHIPPED, USERS, Model, Recorded, run_model
 from trt_minimize.trial.context import Context
 
+MOST_KEPT = 2**30  # bytes of weights that a trial of the search keeps on the device between its calls
+
 
 def whole(context: Context, variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The user's own build, called as they call it. It gives the verdict."""
@@ -50,7 +52,8 @@ def in_place(context: Context, nodes: frozenset[str], variant: Variant = PLAIN, 
     """The model with only `nodes` lowered. Its results may be kept, under `name_of(nodes)`."""
     fallback = context.program.nodes.keys() - nodes - context.program.helpers
     name = name_of(context, nodes) if keep else None
-    return run_model(context, partial(partly_lowered, context, fallback, variant), name)[0]
+    is_small = context.program.nbytes(context.program.graph.constants) < MOST_KEPT
+    return run_model(context, partial(partly_lowered, context, fallback, variant, is_small), name)[0]
 
 
 def compiled_parts(context: Context, changes: Changes) -> Outcome:
@@ -92,8 +95,8 @@ def _with_some_on_cpu(run: Callable[..., Any], places: Collection[int], *args: A
     return run(*(x.cpu() if at in places else x for at, x in enumerate(args)))
 
 
-def partly_lowered(context: Context, fallback: Collection[str], variant: Variant) -> Model:
-    hybrid, origins = Hybrid(context.lowering, fallback, variant), context.program.origins
+def partly_lowered(context: Context, fallback: Collection[str], variant: Variant, keeps_weights: bool = True) -> Model:
+    hybrid, origins = Hybrid(context.lowering, fallback, variant, keeps_weights=keeps_weights), context.program.origins
     return Model(
         call=lambda *args, **kwargs: hybrid(context.case.named((args, kwargs))),
         coverage=lambda: (hybrid.compiled, frozenset(origins[name].name for name in hybrid.in_pytorch())),

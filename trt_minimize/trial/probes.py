@@ -25,9 +25,7 @@ from trt_minimize.runtime.engine import Engine
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.calls import make_calls
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.direct import in_place
-
-_MOST_KEPT = 2**30  # bytes of weights that stay on the device between the runs of a verification
+from trt_minimize.trial.direct import MOST_KEPT, in_place
 
 
 def probe(
@@ -86,7 +84,7 @@ def _verify(context: Context, fallback: Collection[str], unfolded: Collection[st
     rounds = sum(bool(stage.lowered) for stage in cuts.stages(program, fallback))
 
     constants = program.reader(program.calls[0])
-    constants = cache(constants) if program.nbytes(program.graph.constants) < _MOST_KEPT else constants
+    constants = cache(constants) if program.nbytes(program.graph.constants) < MOST_KEPT else constants
     baked = [name for name in folded if name in results]
     is_stale = False
     settled: dict[int, Values] = {}  # a repeated call starts where the last one ended, and so needs one run
