@@ -9,13 +9,16 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
 	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt.pipeline' >/dev/null 2>&1 && echo yes))
 
-.PHONY: demo test test-slow agreement random upstream lint install-check bench schema
+.PHONY: demo test test-promises test-slow agreement random upstream lint install-check bench schema
 
 demo: $(if $(READY),,.venv/base $(if $(GPU),.venv/$(EXTRA)))
 	$(if $(READY),$(PYTHON),$(BIN)/python) -m fixtures.demo
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+test-promises: .venv/dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(addprefix --ignore tests/test_,agreement.py manual.py) -k 'not pretrained'
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow --ignore tests/test_agreement.py

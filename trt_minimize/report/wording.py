@@ -120,6 +120,8 @@ def backend_title(name: str) -> str:
 
 
 def verdict(report: Report) -> str:
+    if report.verdict == "pass" and report.compared_with == "graph":
+        return f"{_verdict(report)} Only the graphs were judged, and not the code around them."
     if report.verdict == "fail" and report.exit_code == 0:
         return f"{_verdict(report)} Nothing is new since the baseline, so the exit code is 0."
     return _verdict(report)
