@@ -169,7 +169,7 @@ def test_log_has_each_trial_and_its_outcome():
     assert len({line["hash"] for line in lines}) == len(lines)
     (whole,), (verify,) = ([line for line in lines if line["kind"] == kind] for kind in ("Whole", "Verify"))
     assert (whole["outcome"]["status"], verify["outcome"]["status"]) == ("wrong_value", "match")
-    assert verify["trial"] == {"attempt": 0, "held": ["tanh"]}
+    assert verify["trial"] == {"attempt": 0, "fallback": ["tanh"]}
 
 
 @pytest.mark.parametrize("dtype", [torch.long, torch.bool])

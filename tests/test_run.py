@@ -206,7 +206,7 @@ def test_missing_guard_shows_against_the_users_own_module():
 
 
 @pytest.mark.parametrize("effect", ["list", "attribute", "print", "buffer", "random"])
-def test_code_with_effects_is_not_called_twice(effect, capsys):
+def test_effects_of_the_code_happen_once(effect, capsys):
     class Effects(nn.Module):
         def __init__(self):
             super().__init__()
@@ -239,7 +239,8 @@ def test_code_with_effects_is_not_called_twice(effect, capsys):
 
     alone, observed = outcome(), []
     suite = captured(lambda: observed.append(outcome()))
-    assert (observed, suite.exit_code, suite.hunts[0].report.compared_with) == ([alone], 0, "graph")
+    reference = "graph" if effect in ("print", "random") else "function"
+    assert (observed, suite.exit_code, suite.hunts[0].report.compared_with) == ([alone], 0, reference)
 
 
 def test_compiled_optimizer_step_is_made_once():

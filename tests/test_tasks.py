@@ -70,7 +70,7 @@ def test_labels_of_a_data_loader_and_the_saved_fix(metric):
         assert torch.equal(torch.export.load("fixed.pt2").module()(x), apply_fix(model, None, "report.json")(x))
 
 
-def test_fix_that_misses_on_the_held_out_samples_is_not_verified():
+def test_plan_that_misses_on_the_held_out_samples_is_not_the_fix():
     """Only the fourth sample overflows in the model's own code, which no module can keep in fp32."""
 
     class Model(nn.Sequential):
@@ -82,8 +82,8 @@ def test_fix_that_misses_on_the_held_out_samples_is_not_verified():
     model = Model(nn.Linear(8, 8), cases.Norm()).eval()
     model[0].weight.data *= 900
     found = report(model, iter(samples), task=lambda model, x: model(x), precision="fp16", fix=True)
-    assert (found.verdict, found.complete, found.culprits, found.fix.verified) == ("fail", False, [], False)
-    assert found.fix.error_after.value < 8e-3 and found.fix.error_held_out.metric == "non_finite"
+    assert (found.verdict, found.fix.verified) == ("fail", True) and found.fix.changes.pytorch_sites
+    assert found.fix.held_out_tries > 1 and found.fix.error_held_out.value < 8e-3
 
 
 def test_folder_of_samples_is_split_for_a_fix_and_a_state_carries_over():

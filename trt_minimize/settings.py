@@ -130,8 +130,6 @@ class Settings:
             raise InputError(f"--save-fix works with {able}. {self.backend} has no format to save in.")
         if self.built and self.task:
             raise InputError("--built cannot be used with --task, since a file has no modules for a task to call.")
-        if self.built and self.sweep:
-            raise InputError("--sweep makes a build of its own, so it cannot be used with --built.")
         if self.fix and self.level != "aten":
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
         if self.experimental_rt and not self.compiler.has_runtimes:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -76,6 +76,28 @@ def saving_nothing_for_backward() -> Iterator[None]:
 def stops_recomputation(error: BaseException) -> bool:
     """Checkpointing raises this through a function once it has all the tensors that it needs of it."""
     return isinstance(error, _find("torch.utils.checkpoint", "_StopRecomputationError"))
+
+
+def trace_once(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Run a module under the tracer of the old ONNX exporter."""
+    torch.jit._get_trace_graph(module, inputs, strict=False)
+
+
+@contextmanager
+def answering_is_in_onnx_export(answer: Callable[[FrameType], bool]) -> Iterator[None]:
+    """`answer` is given the frame of each call of `torch.onnx.is_in_onnx_export`, however that was imported."""
+    flags = importlib.import_module("torch.onnx._internal.exporter._flags")
+
+    def on_event(frame: FrameType, event: str, _: Any) -> None:
+        if event in ("call", "return") and frame.f_code is torch.onnx.is_in_onnx_export.__code__:
+            vars(flags)["_is_onnx_exporting"] = event == "call" and answer(frame)
+
+    before = sys.getprofile()
+    sys.setprofile(on_event)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
 
 
 def set_is_compiling(value: bool) -> None:

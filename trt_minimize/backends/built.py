@@ -14,6 +14,7 @@ from torch import Tensor
 
 from trt_minimize import torch_private
 from trt_minimize.backends.base import Backend, Exporter
+from trt_minimize.backends.onnx.file import OnnxFile
 from trt_minimize.backends.tensorrt.engine_file import Engine, library
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.errors import Inconclusive, InputError, summarize
@@ -23,8 +24,6 @@ from trt_minimize.frontend.formats import Built, recognise_built
 Ranges = Sequence[tuple[float, float]]  # the least and greatest size of each dimension
 Run = Callable[[Mapping[str, Any]], Any]
 _ANY_SIZE = 0, math.inf
-_ONNX_FLOATS = {1: torch.float32, 10: torch.float16, 11: torch.float64, 16: torch.bfloat16}
-_ONNX_OTHERS = {2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32, 7: torch.int64, 9: torch.bool}
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,17 @@ class BuiltFile:
     inputs: Mapping[str, Input] | None  # None if it takes the model's tensors by position, and does not say more
     outputs: int | None
     start: Callable[[], Run]  # whatever this raises is a failure of the build
+    floor: torch.dtype | None = None  # the lowest precision in which it computes, where it tells
+    fits_a_profile: Callable[[Mapping[str, Any]], bool] = lambda _: True
+
+    def takes(self, given: Mapping[str, Any]) -> bool:
+        bound = self.bound(given)
+        return all(each.takes(bound[name]) for name, each in (self.inputs or {}).items()) and self.fits_a_profile(bound)
 
     def check(self, given: Mapping[str, Any], outputs: int, sample: str) -> None:
         """`given` has the model's flat inputs by name."""
-        bound, inputs = self._bound(given), self.inputs or {}
-        if not all(each.takes(bound[name]) for name, each in inputs.items()):
+        inputs = self.inputs or {}
+        if not self.takes(given):
             raise InputError(
                 f"{sample} does not fit the inputs of {self.path}.\n"
                 f"the file takes  {', '.join(f'{name} {each}' for name, each in inputs.items())}\n"
@@ -75,9 +80,9 @@ class BuiltFile:
             dtype = inputs[name].dtype if name in inputs else None
             return torch.as_tensor(value).to(dtype) if dtype else value
 
-        return lambda given: run({name: cast(name, value) for name, value in self._bound(given).items()})
+        return lambda given: run({name: cast(name, value) for name, value in self.bound(given).items()})
 
-    def _bound(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def bound(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.inputs is None:
             return {name: value for name, value in given.items() if isinstance(value, Tensor)}
         return by_name_or_position(list(self.inputs), given)
@@ -104,44 +109,31 @@ def open_built(path: Path, backend: Backend, options: Mapping[str, Any]) -> Buil
 def external_weights(path: Path) -> set[Path]:
     """The files beside an ONNX file that hold its weights. There are none for a file that cannot be read as one."""
     with suppress(Exception):
-        import onnx
-
-        return _external_files(onnx.load(path, "protobuf", load_external_data=False).graph, path)
+        return {path.parent / name for name in OnnxFile.read(path).external}
     return set()
-
-
-def _external_files(graph: Any, path: Path) -> set[Path]:
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    tensors = [*graph.initializer, *(each.t for each in attributes)]
-    files = {path.parent / each.value for x in tensors for each in x.external_data if each.key == "location"}
-    return files.union(*(_external_files(each.g, path) for each in attributes if each.HasField("g")))
 
 
 def _onnx(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile:
     if not isinstance(backend, Exporter):
         raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
-    import onnx
-
     try:
-        graph = onnx.load(path, "protobuf", load_external_data=False).graph
+        file = OnnxFile.read(path)
     except Exception as error:
         raise InputError(
             f"{path} is truncated or damaged ({summarize(error, 120)}).\nSave or copy it again."
         ) from error
-    for file in (file for file in _external_files(graph, path) if not file.is_file()):
-        raise InputError(f"{path} has its weights in {file.name}, which is not beside it.\nCopy the two together.")
-    weights, inputs = {each.name for each in graph.initializer}, {}
-    for each in (each for each in graph.input if each.name not in weights):
-        tensor = each.type.tensor_type
-        ranges = [(dim.dim_value, dim.dim_value) if dim.dim_value > 0 else _ANY_SIZE for dim in tensor.shape.dim]
-        dtype = (_ONNX_FLOATS | _ONNX_OTHERS).get(tensor.elem_type)
-        inputs[each.name] = Input(ranges if tensor.HasField("shape") else None, dtype)
+    for name in (name for name in file.external if not (path.parent / name).is_file()):
+        raise InputError(f"{path} has its weights in {name}, which is not beside it.\nCopy the two together.")
+    inputs = {
+        name: Input(None if each.shape is None else [(n, n) if n else _ANY_SIZE for n in each.shape], each.dtype)
+        for name, each in file.inputs.items()
+    }
 
     def start() -> Run:
         runtime = backend.open(path, options)
         return lambda given: [x.to(backend.device) for x in runtime.run(given)]
 
-    return BuiltFile(path, inputs, len(graph.output), start)
+    return BuiltFile(path, inputs, len(file.outputs), start, file.floor)
 
 
 def _engine(path: Path) -> BuiltFile:
@@ -155,7 +147,7 @@ def _engine(path: Path) -> BuiltFile:
             f"Run this where it was built, or pass its ONNX file.\n{error}"
         ) from error
     inputs = {name: Input(engine.ranges(name)) for name in engine.inputs}
-    return BuiltFile(path, inputs, len(engine.outputs), lambda: engine.run)
+    return BuiltFile(path, inputs, len(engine.outputs), lambda: engine.run, fits_a_profile=engine.takes)
 
 
 def _module(path: Path, kind: Built) -> BuiltFile:

@@ -22,6 +22,7 @@ def find_onnx_nodes(inquiry: Inquiry) -> Facts:
         names = dict.fromkeys(node.name for node in culprit.nodes)
         facts[at] = {"onnx_nodes": [each for name in names for each in made.get(name, ())]}
     unknown = [each for each in inquiry.faults() if not (facts[each.indices[0]]["onnx_nodes"] or each.first.drift)]
+    unknown = [each for each in unknown if not each.oracle.program.original]  # a lost write became no node
     answers = [each.oracle.submit(_op_types, each.oracle.names(each.first.nodes), each.call) for each in unknown]
     for fault, answer in zip(unknown, answers, strict=True):
         if isinstance(answer.result(), list):

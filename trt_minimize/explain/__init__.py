@@ -5,7 +5,7 @@ To add an explainer, write a function of the investigation and put it into `EXPL
 
 from collections.abc import Callable
 
-from trt_minimize.explain import arguments, fresh_build, graphs, modules, nodes, options, original_graph, races
+from trt_minimize.explain import arguments, fresh_build, graphs, modules, nodes, options, original_graph, races, tracing
 from trt_minimize.explain.investigation import Investigation, Next
 from trt_minimize.target.builds import Build, CompileBuild, ExportBuild
 
@@ -27,6 +27,7 @@ def _unless_verdict_only(investigation: Investigation) -> Next:
 
 EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
     (Build, _unless_verdict_only),
+    (Build, tracing.name_the_line),  # something that an ONNX exporter froze
     (Build, fresh_build.compare),  # a stale file, or a step in the life of a script's build
     (ExportBuild, arguments.find_refused),  # errors that end a build before it comes to any node
     (ExportBuild, nodes.scan),

@@ -6,6 +6,7 @@ from trt_minimize.frontend.prepare import Prepared
 from trt_minimize.graph.ir import dtype_name
 from trt_minimize.graph.program import Program
 from trt_minimize.graph.resizing import Axis
+from trt_minimize.judge.spread import names_random
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report import model
 from trt_minimize.search.findings import Findings
@@ -21,16 +22,20 @@ _MOST_RANKED = 32
 def add_setup(evidence: Evidence, build: Build) -> None:
     """Enter what is hunted. It waits for the backend's smoke build."""
     prepared, setup, made = build.prepared, evidence.setup, build.case.calls
-    setup.samples = list(dict.fromkeys(call.sample for call in made))
-    setup.calls = [f"{call.sample} (varied)" if call.varied else call.sample for call in made]
+    setup.samples = list(dict.fromkeys(call.sample for call in made if not call.resized))
+    setup.calls = [f"{call.sample} (varied)" if call.varied and not call.resized else call.sample for call in made]
     setup.reference = dtype_name(prepared.reference) if prepared.reference else None
-    setup.quantization, setup.swept = prepared.quantization, list(prepared.resized)
+    setup.quantization = prepared.quantization
+    if prepared.settings.sweep:
+        setup.swept = [*prepared.resized, *(call.sample for call in made if call.resized)]
     tried = [*prepared.right_sizes, *prepared.resized.values()]
     setup.sizes = [_sizes(axis, [*axis.seen, *(point[at] for point in tried)]) for at, axis in enumerate(prepared.axes)]
     if isinstance(build, CompileBuild) and (build.case.task or prepared.quantization == "loss"):
         setup.parts = build.unchanged.parts
     setup.environment = setup.environment | build.traits.environment
     evidence.notes += [*prepared.notes, *build.traits.notes]
+    if build.case.random:
+        evidence.notes.append(names_random(build.case.random))
 
 
 def _sizes(axis: Axis, tried: list[int]) -> model.Sizes:

@@ -1,20 +1,25 @@
 """For a shipped file or a script's own build: whether a fresh build fails in the same way."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from trt_minimize.backends.onnx.file import QUANTIZED, OnnxFile, changed_weight
 from trt_minimize.explain.investigation import Cause, Investigation, Next
+from trt_minimize.frontend.formats import Built, recognise_built
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Culprit, culprit_at
 from trt_minimize.search.findings import without_search
 from trt_minimize.target.builds import ExportBuild
+from trt_minimize.trial.context import Context
 from trt_minimize.trial.same_failure import file_fails_alike
 from trt_minimize.verdict.evidence import Finding
 
-_STALE = "So the file is stale, was changed afterwards, or was made with other settings. Build it again."
-_UNLIKE_FILE = (
-    "A fresh build fails too, but not as the built file does. So the file may also be stale, or made with other "
-    "settings."
+_MADE_OTHERWISE = "So the file was made from another model or with other settings, or was changed afterwards."
+_QUANTIZED = (
+    "The file is quantized and the model is not, so quantization loses too much. Calibrate it on data like this, or "
+    "leave its sensitive layers in float."
 )
+_UNLIKE_FILE = "A fresh build fails too, but not as the built file does. So the file may have a fault of its own."
 _ONLY_IN_SCRIPT = (
     "A fresh build of this graph is right on the calls that were kept, so no node is blamed. The fault may need the "
     "calls before it, which a larger --max-calls keeps."
@@ -40,7 +45,7 @@ def compare(investigation: Investigation) -> Next:
         return Next.STOP
     if fresh.status.right:
         evidence.setup.fresh_build = "right"
-        if culprit := _stale_file(investigation, observed) if shipped else evidence.script_step:
+        if culprit := _wrong_file(investigation, observed, shipped) if shipped else evidence.script_step:
             investigation.causes.append(Cause(culprit, explains_all=True))
         else:
             evidence.notes.append(_ONLY_IN_SCRIPT)
@@ -62,6 +67,21 @@ def _gives_the_same(investigation: Investigation, observed: Outcome) -> bool:
     return build.runner.submit(file_fails_alike, observed.calls, lowers=()).result() is True
 
 
-def _stale_file(investigation: Investigation, observed: Outcome) -> Culprit:
-    said = f"A fresh build with {investigation.build.settings.backend} is right on the same inputs. {_STALE}"
-    return replace(culprit_at("built_file", said, observed), source=str(investigation.target.shipped))
+def _wrong_file(investigation: Investigation, observed: Outcome, path: Path) -> Culprit:
+    build = investigation.build
+    said = f"A fresh build with {build.settings.backend} is right on the same inputs."
+    difference = build.runner.submit(_difference, path, lowers=()).result() if build.settings.compiler.exports else ""
+    said += f" {difference if difference and isinstance(difference, str) else _MADE_OTHERWISE}"
+    return replace(culprit_at("built_file", said, observed), source=str(path))
+
+
+def _difference(context: Context, path: Path) -> str:
+    """What sets an ONNX file apart from the model, as far as the file itself shows."""
+    if recognise_built(path) is not Built.ONNX:
+        return ""
+    if OnnxFile.read(path).floor is QUANTIZED:
+        return _QUANTIZED
+    module = context.case.load_reference()
+    if name := changed_weight(path, module):
+        return f"The file is stale or was changed: its weight {name} is not the model's. Export it again."
+    return ""

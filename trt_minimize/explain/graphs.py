@@ -59,7 +59,11 @@ def search(investigation: Investigation, explain: Explain) -> Next:
         return Next.STOP
     if role is Graphs.EXPLAIN:
         has_no_graphs = build.settings.route or build.settings.compiler.exports or investigation.target.shipped
-        if has_no_graphs or not (build.settings.thorough or _needs_explaining(investigation)):
+        if has_no_graphs:
+            why = build.prepared.problem.rstrip(".")
+            investigation.evidence.notes.append(f"The search of the functional graph could not run: {why}.")
+            return Next.STOP
+        if not (build.settings.thorough or _needs_explaining(investigation)):
             return Next.STOP
         _judge_graphs(investigation, _with_graphs_cast(investigation), range(len(investigation.evidence.setup.samples)))
     failing = [name for name, graph in investigation.graphs.items() if decide(graph.evidence, True).verdict != "pass"]

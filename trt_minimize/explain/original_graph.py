@@ -63,7 +63,7 @@ def _cannot_run(investigation: Investigation, why: str) -> Next:
 def _may_be_searched(investigation: Investigation) -> bool:
     build = investigation.exported
     is_default = build.settings.strategy == "auto" and build.settings.level == "aten"
-    return is_default and build.prepared.quantization != "loss" and build.takes_any_graph
+    return is_default and not build.case.random and build.prepared.quantization != "loss" and build.takes_any_graph
 
 
 def _is_needed(investigation: Investigation, functional: Searched | None) -> bool:

@@ -88,6 +88,8 @@ class Case:
     is_structured: bool = False  # Python code puts a result together on both sides, so all of it is compared
     is_stateful: bool = False  # a result depends on the calls before it
     unquantized: bool = False  # the reference has its quantizers off
+    floor: torch.dtype | None = None  # the lowest precision of the shipped file that is being judged
+    random: frozenset[str] = frozenset()  # the labels of the results that PyTorch itself does not repeat
     weight_bytes: int = 0
     seconds: float = 0.0  # that PyTorch took for all the calls
     variant: int = 0  # tells apart the cases that `Runner.with_case` makes of one

@@ -49,6 +49,8 @@ def recognise_built(path: Path) -> Built:
 def _built_without_archive(head: bytes) -> Built | None:
     if b"trt" in head[:4]:  # after a letter that depends on the version
         return Built.ENGINE
+    if head[2:6] == b'\0\0{"':  # the length of some JSON, which Ultralytics writes before the plan
+        return Built.ENGINE
     is_onnx = head[0] == 0x08 and head[2:3] in (
         b"\x12",
         b"\x1a",

@@ -31,6 +31,7 @@ class Sample:
     read: Callable[[], Any]
     truth: Callable[[], Any] = lambda: None  # reads its labels
     held_out: bool = False
+    resized: bool = False  # it is made from one of the user's, at another size
 
     def mapped(self, change: Callable[[Any], Any]) -> "Sample":
         return replace(self, read=lambda: change(self.read()))

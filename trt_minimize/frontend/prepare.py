@@ -1,7 +1,7 @@
 """A loaded model and its samples -> the case that gives the verdict, and the two graphs in which faults are sought."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -33,7 +33,7 @@ from trt_minimize.graph.original import original_program
 from trt_minimize.graph.precision import Dtypes, clamp_extreme
 from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.record import record, store_weights
-from trt_minimize.graph.resizing import Axis, Point, shapes_at
+from trt_minimize.graph.resizing import Axis, Point, other_points, shapes_at
 from trt_minimize.graph.shapes import Symbols, show
 from trt_minimize.registry import Form
 from trt_minimize.report.model import Quantization
@@ -60,7 +60,7 @@ class Prepared:
     user_nodes: tuple[str, ...] = ()
     functionalization_error: str = ""
     axes: tuple[Axis, ...] = ()
-    resized: Mapping[str, Point] = field(default_factory=dict)  # the samples that were made from `settings.sizes`
+    resized: Mapping[str, Point] = field(default_factory=dict)  # the samples that were made at other sizes
     right_sizes: tuple[Point, ...] = ()  # at which a sweep has found the build right
 
 
@@ -112,9 +112,21 @@ def prepare(
     if quantization == "loss":
         ways = ((lambda new=new: modelopt.switch_off(new()), saved) for new, saved in ways)  # type: ignore[misc]
 
-    def invent(case: Case) -> dict[str, Arguments]:
-        return {name: case.resized(at, symbols.axes()) for name, at in _named(settings, symbols, case).items()}
+    def invent(case: Case) -> Iterator[Iterator[Sample]]:
+        """The sizes that a sweep has doubted, or else a second size of each axis that no sample varies."""
+        axes = symbols.axes()
 
+        def at(point: Point, is_doubted: bool) -> Sample:
+            points[name := _name_of(point, axes, case)] = point
+            return Sample(name, partial(case.resized, point, axes), resized=not is_doubted)
+
+        for point in settings.sizes:
+            yield iter([at(point, is_doubted=True)])
+        if not (settings.sweep or settings.built or settings.route or case.is_stateful):
+            for axis, alternatives in zip(axes, other_points(axes), strict=True):
+                yield (at(point, is_doubted=False) for point in alternatives if len(set(axis.seen)) == 1)
+
+    points: dict[str, Point] = {}
     run = partial(run_reference, replace(case, is_stateful=stateful), samples=samples, repeat=repeat, invent=invent)
     case, saved, notes = _with_reference(ways, run)
     dynamic = {name: bounds for name in own.graph.inputs if (bounds := symbols.bounds(own.examples[name]))}
@@ -135,7 +147,9 @@ def prepare(
 
     read = TensorStore(folder / "weights", device).__getitem__
     own, functional = store_weights(own, folder, device), None
-    if model:
+    if case.random:
+        problem = "some of the model's outputs are random"
+    elif model:
         model = store_weights(model, folder, device)
         try:
             for form_of_model in _with_low_precision_masks(model, settings):
@@ -168,14 +182,13 @@ def prepare(
         user_nodes=tuple(calls_of(subject.graph)),
         functionalization_error=refusal,
         axes=symbols.axes(),
-        resized={k: at for k, at in _named(settings, symbols, case).items() if any(k == c.sample for c in case.calls)},
+        resized={call.sample: points[call.sample] for call in case.calls if call.sample in points},
     )
 
 
-def _named(settings: Settings, symbols: Symbols, case: Case) -> dict[str, Point]:
-    """The sizes that a sweep has doubted, each under the shapes that the inputs then have."""
-    shapes = {at: shapes_at(at, symbols.axes(), case.named(case.arguments(case.calls[0]))) for at in settings.sizes}
-    return {", ".join(f"{name} {show(shape)}" for name, shape in its.items()): at for at, its in shapes.items()}
+def _name_of(point: Point, axes: Sequence[Axis], case: Case) -> str:
+    shapes = shapes_at(point, axes, case.named(case.arguments(case.calls[0])))
+    return ", ".join(f"{name} {show(shape)}" for name, shape in shapes.items())
 
 
 def _quantization(model: Capture, subject: Subject, settings: Settings) -> Quantization | None:

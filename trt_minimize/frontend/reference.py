@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -48,14 +48,15 @@ def run_reference(
     new_model: Callable[[], Any],
     samples: Sequence[Sample],
     repeat: bool,
-    invent: Callable[[Case], Mapping[str, Arguments]] = lambda _: {},
+    invent: Callable[[Case], Iterable[Iterable[Sample]]] = lambda _: (),
 ) -> tuple[Case, list[str]]:
     """`case` with its calls, and notes on them. Each sample reads as arguments on the case's device.
 
     With `repeat`, the first samples are called at least twice over. If no two have the same shapes, a varied call
-    ends it. What `invent` makes of the samples is called last, if PyTorch takes it.
+    ends it. `invent` makes groups of more samples, and the first of each that PyTorch takes is called last.
     """
     run, started = _Reference(case, new_model), time.monotonic()
+    samples, resized = [each for each in samples if not each.resized], [each for each in samples if each.resized]
     for sample in samples:
         run.call(sample)
     rounds = max(2, math.ceil(_LEAST_CALLS / len(samples))) if repeat else 1
@@ -64,11 +65,15 @@ def run_reference(
             break
     if repeat and len(run.shapes) == len(samples):
         run.call_varied(samples[-1])
-    for name, arguments in invent(replace(case, calls=tuple(run.calls))).items():
-        run.call_invented(name, arguments)
+    for sample in resized:
+        run.call_invented([sample])
+    for alternatives in invent(replace(case, calls=tuple(run.calls), is_stateful=run.is_stateful)):
+        run.call_invented(alternatives)
     run.look_back(0)
     seconds = time.monotonic() - started
-    case = replace(case, calls=tuple(run.calls), labels=run.labels, is_stateful=run.is_stateful, seconds=seconds)
+    case = replace(
+        case, calls=tuple(run.calls), labels=run.labels, is_stateful=run.is_stateful, random=run.random, seconds=seconds
+    )
     return case, run.notes + _weaknesses(case)
 
 
@@ -77,6 +82,7 @@ class _Reference:
         self.calls: list[Call] = []
         self.labels: dict[int, tuple[str, ...]] = {}
         self.notes: list[str] = []
+        self.random: frozenset[str] = frozenset()
         self.shapes: set[object] = set()
         self.is_stateful = case.is_stateful
         self._case, self._new_model = case, new_model
@@ -110,7 +116,9 @@ class _Reference:
             self._cannot_go_on(sample, called, "No more calls were repeated.")
             return False
         stored, results = self._case.expected(first), called[0]
-        is_same = tuple(results) == self.labels[first.values] and all(identical(stored[k], results[k]) for k in results)
+        is_same = tuple(results) == self.labels[first.values] and all(
+            identical(stored[label], results[label]) for label in results.keys() - self.random
+        )
         if not (is_same or self.is_stateful):
             self._refuse_if_random(sample, arguments)
             self.is_stateful = True
@@ -125,14 +133,19 @@ class _Reference:
         for arguments in variations(self._case.arguments(first)):
             if isinstance(called := self._try(sample, arguments, risky=True), Exception):
                 self._model = None if self.is_stateful else self._model
-            elif self.is_stateful or _change(before, called[0]) > _CLEAR_CHANGE:
+            elif (
+                self.is_stateful
+                or _change({k: x for k, x in before.items() if k not in self.random}, called[0]) > _CLEAR_CHANGE
+            ):
                 self._keep(sample, arguments, called, varied=True)
                 return
 
-    def call_invented(self, name: str, arguments: Arguments) -> None:
-        sample = Sample(name, lambda: arguments)
-        if not isinstance(called := self._try(sample, arguments, risky=True), Exception):
-            self._keep(sample, arguments, called)
+    def call_invented(self, alternatives: Iterable[Sample]) -> None:
+        """Keep the first that PyTorch takes."""
+        for sample in alternatives:
+            if not isinstance(called := self._try(sample, arguments := sample.read(), risky=True), Exception):
+                self._keep(sample, arguments, called)
+                return
 
     def look_back(self, keep: int) -> None:
         while len(self._recent) > keep:
@@ -142,17 +155,19 @@ class _Reference:
                     self._case.expected_later(index)[label] = results[label]
 
     def _refuse_if_random(self, sample: Sample, arguments: Arguments) -> None:
-        """Raises `Inconclusive` if new copies of the model give different results for the same inputs."""
+        """Raises `Inconclusive` if every output differs between new copies of the model. Notes those that do."""
 
         def from_a_new_model() -> Results:
             model, given = self._new_model(), copied(arguments)
             with exactly(), _ZeroingEmptyTensors():
                 return self._case.call(model, given, sample.name)[0]
 
-        first = from_a_new_model()
+        first, limit = from_a_new_model(), Rule(lowest(self._case.rounding)).allowance
         for _ in range(2):  # a choice may come out the same by chance
-            if _change(first, from_a_new_model()) > Rule(lowest(self._case.rounding)).allowance:
-                raise random_reference("the task" if self._case.task else "the model")
+            again = from_a_new_model()
+            self.random |= {label for label in first if _change({label: first[label]}, again) > limit}
+        if self.random and (self._case.task or self.random.issuperset(outputs_among(first))):
+            raise random_reference("the task" if self._case.task else "the model")
 
     def _try(self, sample: Sample, arguments: Arguments, risky: bool = False) -> _Called | Exception:
         if self._model is None:
@@ -170,7 +185,14 @@ class _Reference:
         self, sample: Sample, arguments: Arguments, called: _Called, values: int | None = None, varied: bool = False
     ) -> Call:
         results, returned = called
-        call = Call(sample.name, len(self.labels) if values is None else values, self._fresh, varied, sample.held_out)
+        call = Call(
+            sample.name,
+            len(self.labels) if values is None else values,
+            self._fresh,
+            varied or sample.resized,
+            sample.held_out,
+            sample.resized,
+        )
         if values is None:
             self.labels[call.values] = tuple(results)
             self._case.save_arguments(call, arguments)

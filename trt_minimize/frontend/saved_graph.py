@@ -3,12 +3,13 @@
 Saved files name `build_graph`, `_Named` and `graph.ir.resolve`, so those must stay where they are.
 """
 
+import marshal
 import pkgutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import cloudpickle
@@ -104,7 +105,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
+class _KeepingLines(Pickler):
+    """cloudpickle drops the file name of the code that it saves, and with it each source line."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def save(value: nn.Module | Mapping[str, Any], path: Path) -> None:
     """As `torch.save`. Classes and functions that no module defines are saved whole."""
     with path.open("wb") as file:
-        torch.save(value, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=Pickler))
+        torch.save(value, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_KeepingLines))

@@ -19,7 +19,7 @@ from trt_minimize.frontend.binding import Arguments, Binder, describe, fitted, r
 from trt_minimize.frontend.inputs import Sample
 from trt_minimize.frontend.saved_graph import DYNAMIC
 from trt_minimize.graph.functional import tagged
-from trt_minimize.graph.shapes import resized
+from trt_minimize.graph.shapes import resized, sizes
 from trt_minimize.settings import Profile
 from trt_minimize.torch_private import is_traced, pytree
 
@@ -79,9 +79,9 @@ def trace(
 
     def largest(tensor: Tensor) -> Tensor:
         """A stand-in at the largest sizes seen: export takes a size of 1 for a fixed one."""
-        sizes = list(zip(*(shape for shape in seen[next(names)] if len(shape) == tensor.dim()), strict=True))
-        example = resized(tensor, [max(size) for size in sizes])
-        dynamic[example] = {dim: Dim.AUTO for dim, size in enumerate(sizes) if len(set(size)) > 1}
+        by_dim = list(zip(*(shape for shape in seen[next(names)] if len(shape) == tensor.dim()), strict=True))
+        example = resized(tensor, [max(size) for size in by_dim])
+        dynamic[example] = {dim: Dim.AUTO for dim, size in enumerate(by_dim) if len(set(size)) > 1}
         return example
 
     try:
@@ -96,8 +96,8 @@ def trace(
 
 
 def _fits(shape: Sequence[int], example: Tensor) -> bool:
-    sizes = zip(shape, example.shape, strict=False)
-    return len(shape) == example.dim() and all(given == own for given, own in sizes if isinstance(own, int))
+    pairs = zip(shape, sizes(example), strict=False)
+    return len(shape) == example.dim() and all(given == own for given, own in pairs if isinstance(own, int))
 
 
 def _does_not_fit(

@@ -42,6 +42,7 @@ class Call:
     fresh: bool = False  # the model's state starts anew here
     varied: bool = False  # the sample's values are changed, to show a build that ignores its inputs
     held_out: bool = False  # no plan of precisions may be tuned to it
+    resized: bool = False  # it is varied in a size that is declared dynamic, so the build must not raise
 
 
 @dataclass(frozen=True)

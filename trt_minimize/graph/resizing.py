@@ -1,6 +1,7 @@
 """Inputs of other sizes, made from a sample so that they stay as valid as can be."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,30 @@ class Axis:
         return sorted(
             n for n in {self.low, self.low + 1, self.high - 1, self.high, *powers} if self.low <= n <= self.high
         )
+
+
+def other_sizes(size: int) -> list[int]:
+    """The likeliest to be valid first. A model may need a multiple of some number, and a smaller size is cheaper."""
+    halved = [size // 2] if size >= 4 else []
+    return [each for each in dict.fromkeys([*halved, 2 * size, size + 1, size - 1]) if each > 1]
+
+
+def declared_axes(dynamic: Mapping[str, Sequence[int]], inputs: Mapping[str, Tensor]) -> list[Axis]:
+    """The axes of a file, which names no range. Dimensions that have one size in `inputs` are taken for one."""
+    by_size = defaultdict(list)
+    for name, dims in dynamic.items():
+        for dim in dims:
+            by_size[inputs[name].shape[dim]].append((name, dim, 1, 0))
+    return [Axis(tuple(dims), 1, 2 * size, False, (size,)) for size, dims in by_size.items() if size]
+
+
+def other_points(axes: Sequence[Axis]) -> Iterator[list[Point]]:
+    """For each axis, the points at which it alone has another size, the likeliest to be valid first."""
+    usual = [axis.seen[0] for axis in axes]
+    for at, axis in enumerate(axes):
+        yield [
+            (*usual[:at], size, *usual[at + 1 :]) for size in other_sizes(usual[at]) if axis.low <= size <= axis.high
+        ]
 
 
 def shapes_at(point: Point, axes: Sequence[Axis], inputs: Mapping[str, Any]) -> dict[str, list[int]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trt_minimize.config.suite_file import SuiteHunt, write_capture
 from trt_minimize.errors import InputError
@@ -64,7 +64,7 @@ class ScriptHunts:
         table = {
             "name": name,
             "model": record.model,
-            "inputs": record.samples,
+            "inputs": record.inputs,
             "route": build.route,
             "device": build.settings(flags, Path()).device,
             "backend": build.backend,
@@ -122,7 +122,7 @@ class ScriptHunts:
             calls=list(samples),
             coverage=Coverage(record.nodes, max(0, record.nodes - len(left)) if record.lowered else 0, left),
             calls_compared=record.judged,
-            compared_with="program" if record.build.route == "export" else "graph" if record.by_graph else "function",
+            compared_with=_reference_of(record),
         )
         evidence.notes += record.notes
         if isinstance(record.refusal, InputError):
@@ -160,6 +160,12 @@ class ScriptHunts:
         if parent and parent.failed:
             return self._step(parent)
         return next((miss.step for miss in record.misses if not miss.proven), None)
+
+
+def _reference_of(record: Record) -> Literal["function", "graph", "program"]:
+    if record.by_graph:
+        return "graph"
+    return "program" if record.build.route == "export" and not record.example else "function"
 
 
 def _is_settled(evidence: Evidence) -> bool:

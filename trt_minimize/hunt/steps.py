@@ -16,7 +16,8 @@ _ADVICE = {
     "overwritten_output": "Clone each result before the next call, or let the build allocate new outputs.",
     "input": "The same build is right for a contiguous copy. Call .contiguous() on that input.",
     "cuda_graph": f"{_FRESH} Run it without CUDA graphs.",
-    "built_file": "So the file was changed after its export, or was made with other settings. Export it again.",
+    "built_file": "So the fault lies in how this file was exported or built.",
+    "conversion": "Change that step's settings, or leave the sensitive nodes out of it.",
     "runtime": f"{_FRESH} Run it without that setting.",
 }
 

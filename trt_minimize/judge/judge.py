@@ -14,7 +14,7 @@ from trt_minimize.judge.metrics import Returned, by_metrics
 from trt_minimize.judge.reference import Reference
 from trt_minimize.judge.strict import Comparison
 from trt_minimize.judge.structure import compare_structure
-from trt_minimize.judge.varied import on_varied_call
+from trt_minimize.judge.varied import few_differ, on_varied_call
 from trt_minimize.outcome import Gap
 
 
@@ -58,6 +58,9 @@ def judge(
     for label in labels:
         if expected[label].dtype is torch.bool and got[label] is not given[label] and given[label].dim():
             gaps[label] = replace(gaps[label], rules=("predicate",))
+    if any(dtype.itemsize == 1 for dtype in criteria.low_dtypes):  # quantization flips near ties
+        for label in (label for label in labels if gaps[label].metric == "exact" and not gaps[label].ok):
+            gaps[label] = replace(gaps[label], ok=few_differ(gaps[label], expected[label]), rules=("steps",))
     if varied:
         return {
             label: on_varied_call(gap, expected[label], got[label], reference.rule(label))

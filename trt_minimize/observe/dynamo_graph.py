@@ -12,7 +12,7 @@ from trt_minimize.frontend.dynamo_inputs import Signature, lifted
 from trt_minimize.graph.layout import copied, identical, is_plain, storage_of, version_of
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import BuildRequest, Journal, Record, Step
-from trt_minimize.observe.judging import LiveCriteria
+from trt_minimize.observe.judging import LiveCriteria, narrowest_in
 from trt_minimize.observe.keeping import Inputs, LiveCall, Results
 from trt_minimize.observe.values import as_reference, op_imports, reference_inputs
 from trt_minimize.observe.watch import Watch
@@ -39,7 +39,7 @@ class GraphWatch(Watch):
         super().__init__(journal, build)
         self.module, self.attributes = lifted(module)
         self.signature = Signature(self.module, [*examples, *self.attributes], build.device)
-        self.criteria = LiveCriteria(journal, build, self.module, None)
+        self.criteria = LiveCriteria(journal, build, narrowest_in(self.module), None)
         self.first = Record(build, imports=op_imports(self.module), nodes=len(self.signature.calls))
         self.step: Step | None = None  # how the build came about, if not afresh
         self._reference = as_reference(self.module, journal.settings)
@@ -48,7 +48,7 @@ class GraphWatch(Watch):
 
     def lowers_to(self, rounding: torch.dtype | None) -> None:
         if rounding and rounding is not self.criteria.floor:
-            self.criteria = LiveCriteria(self.journal, self.build, self.module, rounding)
+            self.criteria = LiveCriteria(self.journal, self.build, self.criteria.narrowest, rounding)
 
     def copies(self, inputs: Inputs) -> Inputs:
         """Parameters are too large to copy, unless the graph writes to them."""

@@ -39,5 +39,5 @@ class CapturedGraphs:
         settings = record.build.settings(flags, folder)
         settings = replace(settings, imports=(*flags.imports, *record.imports), trust_inputs=True)
         return SuiteHunt(
-            name, str(folder / (record.model or "")), tuple(folder / each for each in record.samples), settings
+            name, str(folder / (record.model or "")), tuple(folder / each for each in record.inputs), settings
         )

@@ -87,6 +87,7 @@ class Record:
 
     build: BuildRequest
     model: str | None = None  # the file of its graph, if that could be saved
+    example: str | None = None  # the file of the inputs with which the script exported a module
     imports: list[str] = field(default_factory=list)
     step: Step | None = None  # how it came from `parent`
     parent: Id | None = None
@@ -111,11 +112,16 @@ class Record:
 
     def sibling(self, step: Step | None = None, new_build: bool = False) -> "Record":
         """A record with no calls yet, of the same build or of one that `step` makes of it."""
-        shared = ("imports", "lowered", "in_pytorch", "nodes", "needs_script", "environment")
+        shared = ("example", "imports", "lowered", "in_pytorch", "nodes", "needs_script", "environment")
         build = replace(self.build, id=new_id()) if new_build else self.build
         record = Record(build, None if new_build else self.model, **{name: getattr(self, name) for name in shared})
         record.step, record.parent = (step, self.id) if step else (self.step, self.parent)
         return record
+
+    @property
+    def inputs(self) -> list[str]:
+        """The files of the calls that a hunt makes."""
+        return [self.example, *self.samples] if self.example else self.samples
 
     @property
     def is_unused(self) -> bool:
@@ -235,6 +241,8 @@ class Journal:
         for pattern in ("*.entry", "*.draft", "*.txt"):
             for path in self.folder.glob(pattern):
                 path.unlink()
+        for folder in self.folder.glob("onnx-*"):
+            shutil.rmtree(folder)
 
     def _append(self, name: str, text: str) -> None:
         if (line := " ".join(text.split())) not in self._lines(name):

@@ -24,19 +24,19 @@ from trt_minimize.outcome import Gap
 from trt_minimize.settings import RULES
 from trt_minimize.torch_private import pytree
 
-Again = Callable[[], Callable[[], Results]]  # as in `CallReference`
+Again = Callable[..., Callable[[], Results]]  # as in `CallReference`
 
 
 class LiveCriteria:
     """Those of one build."""
 
     def __init__(
-        self, journal: Journal, build: BuildRequest, module: fx.GraphModule, floor: torch.dtype | None
+        self, journal: Journal, build: BuildRequest, narrowest: torch.dtype, floor: torch.dtype | None
     ) -> None:
-        """`floor` is a precision to which the build lowers floats."""
+        """`narrowest` is the model's own lowest precision, and `floor` is one to which the build lowers floats."""
         self._settings = settings = build.settings(journal.settings, journal.folder)
         self._device, self._has_checked_metrics = build.device, False
-        self.floor, self.narrowest = floor, _narrowest(module)
+        self.floor, self.narrowest = floor, narrowest
         is_widened = settings.reference or settings.precision  # the reference then computes in fp32
         low_dtypes = (floor, DTYPES.get(settings.precision or ""), self.narrowest if is_widened else None)
         self._criteria = Criteria(
@@ -44,7 +44,9 @@ class LiveCriteria:
         )
         self._rule = Rule(lowest(*low_dtypes), rtol=settings.rtol, atol=settings.atol)
 
-    def gaps(self, expected: Results, got: Results, inputs: Sequence[Any], again: Again | None) -> dict[str, Gap]:
+    def gaps(
+        self, expected: Results, got: Results, inputs: Sequence[Any], again: Again | None, varied: bool = False
+    ) -> dict[str, Gap]:
         """`inputs` are those of the call, as they were before it."""
         if (count := len(outputs_among(got))) != (wanted := len(outputs_among(expected))):
             return {"outputs": Gap(False, "type", detail=f"expected {wanted} outputs, got {count}")}
@@ -54,9 +56,9 @@ class LiveCriteria:
             self._has_checked_metrics = True
 
         own = {label: got[label] for label in expected}
-        gaps = judge(reference, own, self._criteria)
+        gaps = judge(reference, own, self._criteria, varied)
         if not (self._criteria.metrics or all(gap.ok for gap in gaps.values())):
-            gaps = judge(reference, own, self._with_excuses)
+            gaps = judge(reference, own, self._with_excuses, varied)
 
         # Inputs that only the build writes to
         if unchanged := {f"input {at}": x for at, x in enumerate(inputs) if f"input {at}" in got.keys() - own.keys()}:
@@ -79,7 +81,7 @@ def is_evidence(expected: Results) -> bool:
     return not expected or not all(x.numel() and x.is_floating_point() and (x != x).all() for x in expected.values())
 
 
-def _narrowest(module: fx.GraphModule) -> torch.dtype:
+def narrowest_in(module: fx.GraphModule) -> torch.dtype:
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     values = (leaf for graph in graphs for node in graph.nodes for leaf in pytree.tree_leaves(example_of(node)))
     return lowest(*(value.dtype for value in values if isinstance(value, Tensor)))

@@ -141,7 +141,7 @@ def observing(journal: Journal) -> Patches:
         patches.after_import("torch", "overrides")
     patches.after_import("torch._dynamo", "dynamo")
     patches.after_import("torch._inductor", "aot_inductor")
-    patches.after_import("torch.onnx", "onnx_export")
+    patches.after_import("torch.onnx", "onnx.export")
     patches.after_import("torch_tensorrt", "tensorrt")
     return patches
 

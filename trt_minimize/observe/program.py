@@ -18,7 +18,7 @@ from trt_minimize.graph.layout import copied, example_of, identical, is_plain, s
 from trt_minimize.graph.shapes import show
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import Journal, Record, Step
-from trt_minimize.observe.judging import LiveCriteria
+from trt_minimize.observe.judging import LiveCriteria, narrowest_in
 from trt_minimize.observe.keeping import Inputs, LiveCall, Results
 from trt_minimize.observe.values import as_reference, op_imports, reference_inputs, snapshot
 from trt_minimize.observe.watch import Watch
@@ -103,7 +103,7 @@ class ProgramWatch(Watch):
 
     @cached_property
     def criteria(self) -> LiveCriteria:  # type: ignore[override]
-        return LiveCriteria(self.journal, self.build, self.program.graph_module, self.floor)
+        return LiveCriteria(self.journal, self.build, narrowest_in(self.program.graph_module), self.floor)
 
     @cached_property
     def _module(self) -> fx.GraphModule:

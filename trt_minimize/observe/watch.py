@@ -1,5 +1,6 @@
 """Making a real call, and comparing it with PyTorch on copies of its inputs."""
 
+import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,8 +15,9 @@ from torch import Tensor, fx
 from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.reply import OutOfMemory, failure
-from trt_minimize.frontend.results import labelled
+from trt_minimize.frontend.results import labelled, outputs_among
 from trt_minimize.graph.layout import gpus_in_use, identical, is_plain, storage_of
+from trt_minimize.judge.spread import compare_spread, names_random, random_among
 from trt_minimize.observe import keeping
 from trt_minimize.observe.frames import step_here, this_thread, unobserved
 from trt_minimize.observe.journal import BuildRequest, Journal, Miss, Record, Step
@@ -64,6 +66,17 @@ class Watch(ABC):
         """What the script gets when the build cannot give it anything."""
         return self.reference(inputs)
 
+    def finish(self, inputs: Inputs) -> None:  # noqa: B027
+        """Read whatever the real call has left outside its result."""
+
+    def results(self, leaves: list[Any], inputs: Inputs, before: Inputs, expected: Results) -> Results:
+        """What the real call, which returned `leaves`, has given."""
+        return _results(leaves, inputs, before, expected)
+
+    def is_invented(self, call: LiveCall) -> bool:
+        """Whether its inputs are ours, so that only a gross error counts."""
+        return False
+
     def is_state(self, expected: Tensor) -> bool:
         """Whether PyTorch too overwrites this result in later calls."""
         return False
@@ -98,10 +111,11 @@ class Watch(ABC):
                 return self._instead(call, error), None
             with self._bookkeeping():
                 call.record.running = False
+                self.finish(inputs)
                 self._overwrites.after_call(held, lambda *seen: self._overwritten(call, *seen))
                 again = partial(self._repeating, self.reference_from_here(), before, random_state)
                 expected = self._expected(self.reference, self.copies(before), before, random_state)
-                got = _results(leaves, inputs, before, expected)
+                got = self.results(leaves, inputs, before, expected)
                 matched = call if self._judge(call, expected, got, again) else None
                 state = {storage_of(x) for each, x in got.items() if each in expected and self.is_state(expected[each])}
                 handed_over = self._overwrites.handed_over([leaves[at] for at in own], number, state)
@@ -141,12 +155,18 @@ class Watch(ABC):
         return _results(outputs, inputs, before, {})
 
     def _repeating(
-        self, references: Callable[[], Callable[[Inputs], Any]], before: Inputs, random_state: list[Tensor]
+        self,
+        references: Callable[[], Callable[[Inputs], Any]],
+        before: Inputs,
+        random_state: list[Tensor],
+        reseeded: list[Tensor] | None = None,
     ) -> Callable[[], Results]:
-        return partial(self._expected, references(), self.copies(before), before, random_state)
+        return partial(self._expected, references(), self.copies(before), before, reseeded or random_state)
 
     def _judge(self, call: LiveCall, expected: Results, got: Results, again: Again) -> bool:
-        gaps = self.criteria.gaps(expected, got, call.before, again)
+        gaps = self.criteria.gaps(expected, got, call.before, again, self.is_invented(call))
+        if self.draws and not all(gap.ok for gap in gaps.values()):
+            gaps = self._without_random(call, expected, got, again)
         wrong = [label for label, gap in gaps.items() if not gap.ok]
         if not wrong and not (call.record.judged or is_evidence(expected)):
             keeping.withdraw(self.journal, call)
@@ -155,13 +175,26 @@ class Watch(ABC):
         elif not wrong:
             call.record.refusal = None
             keeping.add_match(self.journal, call.record, gaps)
-        elif self.draws:
-            keeping.withdraw(self.journal, call)
-            raise Inconclusive("it draws random numbers, and the build draws other ones than PyTorch.")
         else:
             said = _CHANGED_INPUT if wrong[0].startswith("input") else ""
             self._missed(call, Outcome(Status.MISMATCH, worst(list(gaps.values())), said), gaps, expected)
         return not wrong
+
+    def _without_random(self, call: LiveCall, expected: Results, got: Results, again: Again) -> dict[str, Gap]:
+        """The build may draw other numbers than PyTorch. The results that do not depend on them give the verdict."""
+        random = frozenset[str]()
+        for _ in range(2):  # a choice may come out the same by chance
+            reseeded = [torch.Generator().manual_seed(secrets.randbits(32)).get_state()]
+            reseeded += (torch.Generator("cuda").manual_seed(secrets.randbits(32)).get_state() for _ in gpus_in_use())
+            random |= random_among(expected, again(reseeded)(), Rule())
+        if random.issuperset(outputs_among(expected)):
+            keeping.withdraw(self.journal, call)
+            raise Inconclusive("it draws random numbers, and the build draws other ones than PyTorch.")
+        if random and (note := names_random(random)) not in call.record.notes:
+            call.record.notes.append(note)
+        steady, own = ({label: x for label, x in each.items() if label not in random} for each in (expected, got))
+        gaps = self.criteria.gaps(steady, own, call.before, again, self.is_invented(call))
+        return gaps | {label: compare_spread(expected[label], got.get(label)) for label in random}
 
     def _missed(self, call: LiveCall, outcome: Outcome, gaps: dict[str, Gap], expected: Results) -> None:
         miss = Miss(call.number, outcome)

@@ -29,6 +29,8 @@ Stage = Literal[
     "optimizer",
     "parser",
     "built_file",
+    "conversion",
+    "tracing",
     "option",
     "integer",
     "device",

@@ -28,6 +28,8 @@ _KINDS = {
     "quantization": ("lose", "too much to quantization"),
 }
 _STEPS = {
+    "tracing": "The export does not compute what the model does",
+    "conversion": "The file goes wrong when it is converted",
     "refit": "The build goes wrong when it is refitted",
     "engine_cache": "The build goes wrong when it comes from the cache",
     "save_load": "The build goes wrong when it is saved and loaded",
@@ -35,7 +37,7 @@ _STEPS = {
     "weights": "The build does not follow a change of the weights",
     "guard": "torch.compile runs a graph that is not what the code does",
     "overwritten_output": "A later call overwrites an earlier result",
-    "input": "The build misreads the layout of an input",
+    "input": "The build is not given its inputs as the model is",
     "cuda_graph": "The build goes wrong under CUDA graphs",
     "runtime": "The build goes wrong under a setting of the runtime",
     "built_file": "The built file is not what the model builds to",

@@ -23,6 +23,7 @@ _RULES = {
     "tf32": "the rounding of TF32",
     "fp16_sums": "sums that are kept in fp16",
     "steps": "values on the boundary between two quantization steps",
+    "random": "results that are random in PyTorch",
     "parts": "the scale of each part of an output",
     "predicate": "the shape of a branch's condition",
 }

@@ -23,6 +23,7 @@ from trt_minimize.registry import Form
 from trt_minimize.settings import PLAIN, Settings
 from trt_minimize.target.builds import CompileBuild, ExportBuild, Target
 from trt_minimize.target.checks import between, check_metrics
+from trt_minimize.target.file_sizes import with_other_sizes
 from trt_minimize.target.resources import Resources
 from trt_minimize.target.sweep import Swept, sweep_sizes
 from trt_minimize.trial import budget, direct
@@ -74,6 +75,7 @@ def choose_target(workload: Workload, workspace: Workspace, builds_now: bool = T
     When this returns, nothing in the result holds the weights of a model that came from a file.
     """
     settings = workspace.settings
+    workload = with_other_sizes(workload, settings, workspace.device)
     build: ExportBuild | CompileBuild
     try:
         with workspace.resources.guard.protecting_reads():
@@ -93,7 +95,7 @@ def choose_target(workload: Workload, workspace: Workspace, builds_now: bool = T
 def _export_build(subject: Subject, workspace: Workspace, builds_now: bool) -> ExportBuild:
     settings, swept = workspace.settings, Swept()
     between(list(calls_of(subject.graph)), settings.start, settings.end, settings.skip)
-    if settings.sweep:
+    if settings.sweep and not settings.built:
         swept = sweep_sizes(_prepared_build(subject, workspace, settings, False), workspace.resources.progress)
     build = _prepared_build(subject, workspace, replace(settings, sizes=swept.doubted), builds_now)
     prepared = replace(build.prepared, notes=[*build.prepared.notes, *swept.notes], right_sizes=swept.right)
@@ -151,10 +153,8 @@ def _compile_build(workload: Workload, refusal: NotExportable | None, workspace:
 
 def _with_notes(prepared: Prepared) -> Prepared:
     settings, notes = prepared.settings, list(prepared.notes)
-    if prepared.problem and (settings.route or settings.built or settings.compiler.exports):
-        notes.append(f"The search of the functional graph could not run: {prepared.problem}.")
-    elif prepared.problem:
+    if prepared.problem and not (settings.route or settings.built or settings.compiler.exports):
         notes.insert(0, f"It was built by torch.compile, graph by graph, because {prepared.problem}")
-    if settings.sweep:
+    if settings.sweep and not settings.built:
         notes.append("--sweep tried no other size, since the model has no declared range.")
     return replace(prepared, notes=notes)

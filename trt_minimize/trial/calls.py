@@ -22,6 +22,7 @@ from trt_minimize.judge.measures import agreement
 from trt_minimize.judge.metrics import Returned, looks_like_scores
 from trt_minimize.judge.recorded import CutReference
 from trt_minimize.judge.reference import CallReference, Reference
+from trt_minimize.judge.spread import compare_spread
 from trt_minimize.judge.structure import with_sequences
 from trt_minimize.judge.tally import Tally
 from trt_minimize.outcome import Agreement, Gap, Outcome, Sequences, Status
@@ -87,7 +88,7 @@ def make_calls(calls: Sequence[Call], make_call: Callable[[int, Call], None]) ->
         try:
             make_call(index, call)
         except Failed as failed:
-            if not call.varied:  # the user never gave those inputs
+            if call.resized or not call.varied:  # the user never gave those inputs
                 broken[index] = failed.outcome
                 samples.add(call.sample)
     if not broken:
@@ -204,7 +205,11 @@ class _Calls:
         if self._case.task:
             self._sequences = with_sequences(self._sequences, call.sample, expected, got)
             return
-        pairs = {label: (expected[label], got[label]) for label in outputs_among(expected) if label in got}
+        pairs = {
+            label: (expected[label], got[label])
+            for label in outputs_among(expected)
+            if label in got.keys() - self._case.random
+        }
         has_graph = isinstance(reference, CutReference)
         scores = [
             x for k, x in pairs.items() if has_graph and k in reference.results and looks_like_scores(reference, k)
@@ -238,6 +243,8 @@ def _judged(
     case, program = context.case, context.functional
     call = case.calls[index]
     truth, value = case.returned(call)
+    spreads = {label: compare_spread(expected[label], got.get(label)) for label in case.random & expected.keys()}
+    expected, got = ({k: x for k, x in each.items() if k not in spreads} for each in (expected, got))
     reference: Reference
     if program:
         names = {label: name for label, name in labelled_outputs(program).items() if label in expected}
@@ -263,7 +270,7 @@ def _judged(
         gaps |= judge(
             plain, {label: got[label] for label in others}, Criteria(low_dtypes=criteria.low_dtypes), call.varied
         )
-    return reference, gaps
+    return reference, gaps | spreads
 
 
 def _by_the_model(context: Context, index: int, expected: Results) -> CallReference:

@@ -104,7 +104,13 @@ class Context:
     def recording(self) -> Recording:
         assert self.functional
         dtypes = self.lowering.plan if self.functional is self.searched else Dtypes(self.functional)
-        return Recording(self.functional, dtypes, self.settings, self.backend.traits.rounding, self.hooks.reference)
+        return Recording(
+            self.functional,
+            dtypes,
+            self.settings,
+            self.case.floor or self.backend.traits.rounding,
+            self.hooks.reference,
+        )
 
     @cached_property
     def criteria(self) -> Criteria:
@@ -161,7 +167,7 @@ class Context:
 
     @property
     def _low_dtypes(self) -> tuple[torch.dtype | None, ...]:
-        return DTYPES.get(self.settings.precision or ""), self.backend.traits.rounding
+        return DTYPES.get(self.settings.precision or ""), self.backend.traits.rounding, self.case.floor
 
     def cut(self, names: Collection[str] | None, also: Collection[str] = ()) -> Cut:
         return cuts.whole(self.program) if names is None else cuts.cut(self.program, names, also)

@@ -45,6 +45,7 @@ def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
         run = file.load()
         return Model(lambda *args, **kwargs: run(case.named((args, kwargs))))
 
+    context = replace(context, case=replace(case, floor=file.floor))
     return replace(run_model(context, build, SHIPPED)[0], basis="build")
 
 

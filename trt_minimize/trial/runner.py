@@ -38,7 +38,7 @@ class Runner:
 
     def with_case(self, **changes: Any) -> "Runner":
         """One whose case has these changes. The same changes give the same runner, and so the same builds."""
-        if (key := tuple(changes.items())) not in self._changed:
+        if (key := repr(changes)) not in self._changed:
             context, case = self.context, replace(self.context.case, variant=next(_variants), **changes)
             programs = filter(None, {context.searched, context.functional})
             same: Any = {

@@ -29,10 +29,6 @@ from trt_minimize.torch_private import pytree
 
 _NEWEST_OPSET = 23
 _LARGEST = 2**20  # a bound for a size that is only known to vary
-_IN_FP32 = (
-    "On the CPU, ONNX Runtime computes most fp16 nodes in fp32, so it hides rounding that a GPU has. To see that "
-    "rounding, use --backend onnx-tensorrt, or else --backend eager."
-)
 
 
 class Onnx(Exporter):
@@ -147,8 +143,6 @@ class OnnxRuntime(Onnx):
         providers = importlib.import_module("onnxruntime").get_available_providers()
         if (provider := self._options.get("provider")) and provider not in providers:
             raise unknown("provider", provider, providers)
-        if settings.precision == "fp16" and provider in (None, "CPUExecutionProvider"):
-            self.traits = replace(self.traits, notes=(_IN_FP32,))
 
     def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
         return RuntimeSession(str(path), **onnx_options.for_runtime({**self._options, **options}))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trt_minimize.backends.tensorrt.engine_file import Engine, library
+from trt_minimize.backends.tensorrt.engine_file import Engine, library, load_plugins
 from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
 
 Range = Sequence[Sequence[int]]  # the min, opt and max shapes of an input
@@ -20,6 +20,7 @@ class Builder:
 
     def __init__(self, path: str, profile: Mapping[str, Range] | None = None, **options: Any) -> None:
         self._trt = trt = library()
+        load_plugins(trt)
         self._builder, self._options, self._profile = trt.Builder(logger(trt)), options, dict(profile or {})
         self._network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self._parser = parser = trt.OnnxParser(self._network, logger(trt))  # it owns the weights
@@ -37,7 +38,8 @@ class Builder:
             if (wider := [list(map(min, low, sizes)), opt, list(map(max, high, sizes))]) != [low, opt, high]:
                 self._profile[each.name], self._engine = wider, None
         self._engine = self._engine or Engine(self.serialized())
-        return self._engine.run(inputs)
+        outputs = dict(zip(self._engine.outputs, self._engine.run(inputs), strict=True))  # in an order of its own
+        return [outputs[self._network.get_output(at).name] for at in range(self._network.num_outputs)]
 
     def serialized(self) -> bytes:
         config, profile = self._config(), self._builder.create_optimization_profile()

@@ -43,7 +43,8 @@ def _for_new_exporter(  # the exporter reads the signature, which must be the op
         return getattr(opset20, name)(*inputs, **attributes)
 
     def constant(value: Any) -> Any:
-        return op("Constant", **{"value_ints" if isinstance(value, list) else "value_float": value})
+        kind = f"value_{type(value[0]).__name__}s" if isinstance(value, list) else "value_float"
+        return op("Constant", **{kind: value})
 
     return _rounded(op, constant, x, amax, list(amax.shape), (num_bits, exponent_bits, bool(unsigned)))
 
@@ -70,5 +71,6 @@ def _rounded(
     amax = op("Cast", amax, to=TensorProto.FLOAT)
     amax = op("Reshape", amax, constant([-1])) if axes else op("Squeeze", amax) if shape else amax
     scale = op("CastLike", op("Div", op("Max", amax, constant(2.0**-24)), constant(float(largest))), x)
-    zero, axis = op("Cast", op("Mul", amax, constant(0.0)), to=code), {"axis": axes[0]} if axes else {}
+    zeros = constant([0.0] * shape[axes[0]] if axes else 0.0)  # TensorRT takes only a constant, or a cast of one
+    zero, axis = op("Cast", zeros, to=code), {"axis": axes[0]} if axes else {}
     return op("DequantizeLinear", op("QuantizeLinear", x, scale, zero, **axis), scale, zero, **axis)

@@ -60,7 +60,9 @@ def for_tensorrt(options: Mapping[str, Any]) -> Snippet:
     imports = (*GUARD_IMPORTS, "import importlib", "from functools import cache")
     own = Snippet(imports, (), as_guard(), "\n\n".join(["Inconclusive = RuntimeError\n", *parts]))
     variable = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if engine_file.library().__name__ == "tensorrt_rtx" else ""
-    return _snippet(own, options, "Builder", f"{variable}polygraphy run model.onnx --trt --strongly-typed --onnxrt")
+    tf32 = "" if options.get("disable_tf32") else " --tf32"  # Polygraphy turns it off unless it is asked for
+    command = f"{variable}polygraphy run model.onnx --trt --strongly-typed{tf32} --onnxrt"
+    return _snippet(own, options, "Builder", command)
 
 
 def _snippet(own: Snippet, options: Mapping[str, Any], runtime: str, command: str) -> Snippet:

@@ -1,0 +1,189 @@
+"""The calls of one ONNX file in one runtime, each compared with the model that it was exported from."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trt_minimize.backends.onnx.file import QUANTIZED
+from trt_minimize.backends.onnx.session import RuntimeSession
+from trt_minimize.compare import lowest
+from trt_minimize.errors import Inconclusive
+from trt_minimize.frontend.results import labelled
+from trt_minimize.graph.layout import gpus_in_use
+from trt_minimize.graph.shapes import show
+from trt_minimize.observe import keeping
+from trt_minimize.observe.frames import step_here
+from trt_minimize.observe.journal import BuildRequest, Journal, Miss, Record, Step, new_id
+from trt_minimize.observe.judging import LiveCriteria
+from trt_minimize.observe.keeping import Inputs, LiveCall, Results
+from trt_minimize.observe.onnx.model import Feed
+from trt_minimize.observe.onnx.versions import Version
+from trt_minimize.observe.values import environment
+from trt_minimize.observe.watch import Watch
+from trt_minimize.outcome import Gap, Outcome, Status
+from trt_minimize.registry import describe
+
+_FRESH_IS_RIGHT = "A fresh export of this model is right, with the same opset and exporter."
+_QUANTIZED = "It is quantized, and differs by more than quantization steps explain."
+
+
+@dataclass
+class Request:
+    """One call, as the script means it."""
+
+    feed: Feed
+    run: Callable[[], Any]  # makes the call
+    outputs: Callable[[Any], Mapping[str, Tensor]] = lambda result: result  # reads them by name, given what it returned
+    misuse: Callable[[], Step | None] = lambda: None  # how the runtime was given something else than `feed`
+    is_invented: bool = False
+    returned: Any = None
+    got: dict[str, Tensor] = field(default_factory=dict)  # the outputs that the model has too
+
+
+class FileWatch(Watch):
+    """The inputs of each of its calls are one `Request`."""
+
+    guards_outputs = True
+
+    def __init__(self, journal: Journal, version: Version, backend: str, floor: torch.dtype | None = None) -> None:
+        """`floor` is a precision that the runtime was told to use, whatever the file has."""
+        first = version.export.record
+        device = "cuda" if describe(backend).needs_gpu else "cpu"
+        build: BuildRequest = replace(first.build, backend=backend, device=device, id=new_id())
+        super().__init__(journal, build)
+        self.version, self._model, self._numbers = version, version.export.model, itertools.count(1)
+        self.record = Record(build, first.model, first.example, environment=environment(build))
+        self.record.step = replace(version.export.step, detail=_FRESH_IS_RIGHT)
+        floors = [each for each in (floor, version.file.floor) if each]
+        self.criteria = LiveCriteria(journal, build, self._model.narrowest, lowest(*floors) if floors else None)
+        self.shapes: set[tuple[tuple[str, torch.Size], ...]] = set()  # of the calls so far
+        self._module: nn.Module | None = None
+
+    def judged(self, request: Request) -> Any:
+        """Make the call. What it raises is a finding, unless PyTorch refuses the inputs too, and is raised again."""
+        raised: list[Exception] = []
+
+        def real() -> list[Tensor]:
+            try:
+                request.returned = request.run()
+            except Exception as error:
+                raised.append(error)
+                raise
+            return []
+
+        request.feed = {name: x.clone() for name, x in request.feed.items()}
+        self.shapes.add(tuple((name, x.shape) for name, x in request.feed.items()))
+        self.call(real, [request], next(self._numbers))
+        if raised:
+            raise raised[0]
+        return request.returned
+
+    def misused(self, step: Step) -> None:
+        """The call is wrong whatever it gives."""
+        outcome = Outcome(Status.MISMATCH, Gap(False, "shape", detail="the engine ran with another shape"))
+        keeping.add_proven(self.journal, self.record, Miss(next(self._numbers), outcome, step=step, proven=True))
+
+    def finish(self, inputs: Inputs) -> None:
+        outputs = (request := inputs[0]).outputs(request.returned)
+        request.got = {name: x.cpu() for name, x in outputs.items() if name in self._model.outputs}
+        if not request.got:
+            raise Inconclusive("the script asked for none of the model's own outputs.")
+
+    def copies(self, inputs: Inputs) -> Inputs:
+        return inputs
+
+    def reference(self, inputs: Inputs) -> Any:
+        self._module = self._module or self._model.new_module()
+        return self._expected_of(self._module, inputs)
+
+    def reference_from_here(self) -> Callable[[], Callable[[Inputs], Any]]:
+        if not self._model.is_stateful:
+            return lambda: self.reference
+        state = self._model.new_module(self._module)
+        return lambda: partial(self._expected_of, self._model.new_module(state))
+
+    def results(self, leaves: list[Any], inputs: Inputs, before: Inputs, expected: Results) -> Results:
+        return _as_expected(list(inputs[0].got.values()), expected)
+
+    def is_invented(self, call: LiveCall) -> bool:
+        return bool(call.inputs[0].is_invented)
+
+    def place(self, inputs: Inputs, before: Inputs, failed: bool) -> tuple[Record, Any]:
+        follows = len(self.record.samples) >= self.record.judged or not self._model.is_stateful
+        return self.record, self._model.arguments(inputs[0].feed) if follows else None
+
+    def suspect(self, call: LiveCall, expected: Results) -> tuple[Step | None, bool]:
+        request: Request = call.inputs[0]
+        step = request.misuse() or self._misnamed(request) or self._fixed_size(request)
+        step = step or self._conversion(request, expected)
+        return step or self.record.step, step is not None
+
+    def _expected_of(self, module: nn.Module, inputs: Inputs, by_name: bool = True) -> list[Tensor]:
+        outputs = self._model.run(module, inputs[0].feed, by_name)
+        return [outputs[name] for name in inputs[0].got or outputs]
+
+    def _matches(self, expected: Results, got: Sequence[Tensor], request: Request) -> bool:
+        gaps = self.criteria.gaps(expected, _as_expected(got, expected), (), None, request.is_invented)
+        return all(gap.ok for gap in gaps.values())
+
+    def _misnamed(self, request: Request) -> Step | None:
+        """The file is right if its inputs are taken in their order, and not by their names."""
+        if not (misnamed := self._model.misnamed):
+            return None
+        with suppress(Exception), torch.random.fork_rng(gpus_in_use()):
+            in_order = labelled(self._expected_of(self._model.new_module(), [request], by_name=False))
+            if self._matches(in_order, list(request.got.values()), request):
+                said = " and ".join(f"the file's {name} is the model's {other}" for name, other in misnamed.items())
+                return replace(
+                    self.version.export.step,
+                    stage="input",
+                    detail=f"input_names are not in the order of forward's parameters, so {said}.",
+                    advice="Give the example and input_names in the order of forward.",
+                )
+        return None
+
+    def _fixed_size(self, request: Request) -> Step | None:
+        for name, x in request.feed.items() if not request.got else ():
+            shape = self.version.file.inputs[name].shape or ()
+            if any(size not in (None, given) for size, given in zip(shape, x.shape, strict=False)):
+                if self._model.declares_dynamic:
+                    return None
+                said = f"The file takes {name} only as {show(shape)}, and it is given {show(x.shape)}."
+                return replace(step_here("input", said), advice="Declare that axis dynamic in the export.")
+        return None
+
+    def _conversion(self, request: Request, expected: Results) -> Step | None:
+        """The step that made the first wrong file out of a right one."""
+        version = self.version
+        while parent := version.parent:
+            with suppress(Exception):
+                outputs = run_file(parent, request.feed)
+                got = _as_expected([outputs[name] for name in request.got or self._model.outputs], expected)
+                criteria = LiveCriteria(self.journal, self.build, self._model.narrowest, parent.file.floor)
+                if all(gap.ok for gap in criteria.gaps(expected, got, (), None, request.is_invented).values()):
+                    is_quantizing = version.file.floor is QUANTIZED and parent.file.floor is not QUANTIZED
+                    return replace(version.step, detail=f"{version.step.detail} {_QUANTIZED * is_quantizing}".strip())
+            version = parent
+        return None
+
+
+def run_file(version: Version, feed: Feed, runtime: Any = None) -> dict[str, Tensor]:
+    """In ONNX Runtime, unless another `runtime` has opened it."""
+    inputs = version.file.inputs
+    given = {name: feed[name].to(each.dtype or feed[name].dtype) for name, each in inputs.items()}
+    return dict(zip(version.file.outputs, (runtime or RuntimeSession(str(version.copy))).run(given), strict=True))
+
+
+def _as_expected(got: Sequence[Tensor], expected: Results) -> Results:
+    """A file may give its floats, or its integers, in another width than the model does."""
+    results = labelled(list(got))
+    for label in results.keys() & expected.keys():
+        if results[label].is_floating_point() == expected[label].is_floating_point():
+            results[label] = results[label].to(expected[label].dtype)
+    return results
