@@ -479,3 +479,20 @@ def backend(gm, inputs):
         node.target = lambda x, dim: x.shape[dim] - 1 - x.flip(dim).argmax(dim)
     return torch.fx.Interpreter(gm).run
 """
+
+
+class Accumulating(Branching):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4, 8))
+
+    def forward(self, x):
+        return self.total.add_(super().forward(x)) * 2
+
+
+def accumulating():
+    return Accumulating().eval(), torch.randn(4, 8)
+
+
+def test_write_to_a_buffer_survives_the_cast_of_a_graph():
+    run("test_hard_models:accumulating", "--precision", "fp16").passed()

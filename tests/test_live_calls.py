@@ -1,12 +1,16 @@
 """Live calls: what is judged whole, and that the script does just what it does alone. The faults are planted."""
 
+import functools
 import itertools
 import os
 import signal
 import subprocess
+import threading
 import time
+from collections import OrderedDict
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -257,3 +261,47 @@ def test_export_that_fails_for_an_opt_shape_of_one():
 
     code, found = reports(script)
     assert (code, [each.needs_options for each in found[0].culprits]) == (1, [["opt_shape"]])
+
+
+@pytest.mark.parametrize("state", ["gradient", "generator", "numpy", "thread", "order", "cache"])
+def test_state_that_is_easy_to_overlook_changes_once(state):
+    def script():
+        torch.compiler.reset()
+        numpy.random.seed(0)
+        (weight := nn.Parameter(torch.ones(4))).grad = torch.ones(4)
+        generator, local = torch.Generator().manual_seed(0), threading.local()
+        local.count, recent, table = 0, OrderedDict(a=1, b=2, c=3), functools.cache(lambda: torch.zeros(4))
+
+        def clear_gradient():
+            gradient, weight.grad = weight.grad, None
+            return 0 if gradient is None else gradient
+
+        def count():
+            local.count += 1
+            return local.count
+
+        def rotate():
+            recent.move_to_end(key := next(iter(recent)))
+            return recent[key]
+
+        effect = {
+            "gradient": clear_gradient,
+            "generator": lambda: torch.rand(4, generator=generator),
+            "numpy": lambda: numpy.random.rand(),
+            "thread": count,
+            "order": rotate,
+            "cache": lambda: table().add_(1),
+        }[state]
+        outside = torch.compiler.disable(effect)
+        fast = torch.compile(lambda x: x.sin() + outside(), backend="eager")
+        outcomes.append([fast(torch.ones(4)).tolist() for _ in range(2)])
+
+    outcomes = []
+    script()
+    assert reports(script)[0] == 0 and outcomes[0] == outcomes[1]
+
+
+def test_wrong_capture_that_shows_only_in_a_list():
+    model, cache = Changing(None, scale=3.0), []
+    code, found = reports(lambda: torch.compile(lambda x: cache.append(model(x)), backend="eager")(torch.ones(4)))
+    assert (code, stages(found), len(cache)) == (1, ["guard"], 1)

@@ -87,3 +87,15 @@ def test_cosine_fails_one_sample_of_nan_among_many():
     options = {"faults": [{"at": "abs", "how": "nan", "above": 20}]}
     found = report(Net(torch.abs), samples, backend="planted:backend", options=options, metrics={"cosine": 0.99})
     assert found.verdict == "fail"
+
+
+def test_fault_that_only_a_later_state_shows():
+    def forward(self, x):
+        return self.total.add_(3).abs() + x
+
+    model = Net(forward, unused=nn.Identity())
+    model.register_buffer("total", torch.zeros(8))
+    options = {"faults": [{"at": "abs", "above": 20}]}
+    samples, task = list(torch.randn(8, 8)), lambda model, x: model(x)
+    found = report(model, samples, task=task, backend="planted:backend", options=options)
+    assert [node.op for each in found.culprits for node in each.nodes] == ["aten.abs.default"]

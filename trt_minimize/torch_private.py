@@ -59,6 +59,10 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
         tensor.data.copy_(values)
 
 
+def is_in_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def outside_dispatch_modes() -> AbstractContextManager[Any]:
     return _find("torch.utils._python_dispatch", "_disable_current_modes")()  # type: ignore[no-any-return]
 

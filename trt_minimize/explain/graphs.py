@@ -34,8 +34,8 @@ Explain = Callable[[Investigation], None]
 _WORST = 2  # samples of a task, whose graphs are searched
 _NOT_JUDGED = "Its graphs were not judged."
 _NO_NODE = (
-    "The task is right in PyTorch, and running the nodes that are wrong by themselves in PyTorch did not fix it. The "
-    "backend's rounding may be adding up over the calls. Say how much error the task can bear with --metric."
+    "The task is right in PyTorch, and running the nodes that are wrong by themselves in PyTorch did not fix it. If "
+    "the error is small, the backend's rounding may be adding up. Then say how much the task can bear with --metric."
 )
 
 
@@ -98,7 +98,9 @@ def _search_for_task(investigation: Investigation, explain: Explain) -> None:
     if not (build.settings.compiler.compiles or changes.casts_graphs):
         return
     failure = build.whole.result() if changes.casts_graphs else build.changed(changes).result()
-    _judge_graphs(investigation, changes, sorted(failure.worst_calls[:_WORST]) or [0])
+    worst = sorted(failure.worst_calls[:_WORST]) or [0]
+    leading_up = range(min(failure.calls, default=0) + 1)  # they make the state that the first wrong call has
+    _judge_graphs(investigation, changes, leading_up if build.case.is_stateful else worst)
     _search_each(investigation, list(investigation.graphs), explain)
     if failure.status.failed:
         _prove(investigation, changes)

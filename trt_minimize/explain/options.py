@@ -20,6 +20,8 @@ def behind_build_errors(investigation: Investigation) -> Next:
     build = investigation.exported
     if not (investigation.may_blame_more_than_nodes and investigation.searches and build.traits.defaults):
         return Next.GO_ON
+    if "dynamo" in dict(build.traits.defaults):  # the other exporter is a way round a node's fault, and no cause
+        return Next.GO_ON
     oracle, evidence = investigation.searches[-1].oracle, investigation.searches[-1].search.evidence
     broken = [each for each in standing(evidence) if each.outcome.status.broke]
     by_op = {short_op(evidence.topology.families[min(each.nodes)]): each for each in broken}

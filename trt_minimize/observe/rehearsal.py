@@ -4,6 +4,7 @@ It runs under a profile function, which stops it before the first thing that can
 """
 
 import gc
+import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ from trt_minimize.observe.undo import NotUndoable, SavingWrites, Snapshot
 _PURE = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "functools", "operator", "abc", "re", "sre", "weakref"}
     | {"typing", "contextvars", "bisect", "heapq", "struct", "json", "string", "types", "numpy", "torch", "optree"}
-    | {"sys", "warnings", "thread", "codecs", "unicodedata", "hashlib"}
+    | {"sys", "thread", "codecs", "unicodedata"}
 )
 _IMPURE = frozenset(
     {"print", "input", "open", "breakpoint", "exit", "start_new_thread", "start_joinable_thread", "setprofile"}
@@ -42,12 +43,12 @@ class Rehearsal:
 
     results: Results
     snapshot: Snapshot
-    rebound: list[tuple[dict[Any, Any], Any]]
+    changes: list[Callable[[], Any]]
     asked_if_compiling: bool
 
     def observed(self, value: Any) -> Results:
         """The same results for another call, which has just returned `value`."""
-        return _results(value, self.snapshot.written, self.rebound)
+        return _results(value, self.snapshot.written, self.changes)
 
 
 def rehearse(function: Callable[..., Any], args: Any, kwargs: Any, is_compiling: bool) -> Rehearsal | None:
@@ -55,7 +56,7 @@ def rehearse(function: Callable[..., Any], args: Any, kwargs: Any, is_compiling:
 
     `is_compiling` is what `torch.compiler.is_compiling()` tells the code.
     """
-    if sys.getprofile() or _other_threads_run_the_script():
+    if sys.getprofile() or torch_private.is_in_dispatch_mode() or _other_threads_run_the_script():
         return None
     snapshot = Snapshot()
     guard = _Guard(snapshot, is_compiling)
@@ -63,13 +64,13 @@ def rehearse(function: Callable[..., Any], args: Any, kwargs: Any, is_compiling:
         snapshot.add((function, args, kwargs))
         with _without_traces(), guard.profiling(), SavingWrites(snapshot):
             value = function(*args, **kwargs)
-        rebound = snapshot.rebound()
-        results = _results(value, snapshot.written, rebound)
+        changes = [read for read in snapshot.changes() if _numbers_in(read())]
+        results = _results(value, snapshot.written, changes)
     except (NotUndoable, Exception):
         return None
     finally:
         snapshot.restore()
-    return None if guard.is_void else Rehearsal(results, snapshot, rebound, guard.asked_if_compiling)
+    return None if guard.is_void else Rehearsal(results, snapshot, changes, guard.asked_if_compiling)
 
 
 @contextmanager
@@ -79,24 +80,28 @@ def _without_traces() -> Iterator[None]:
     def random_state() -> list[Any]:
         with torch_private.outside_dispatch_modes():
             states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_in_use())]
-            return [state.numpy().tobytes() for state in states]
+            return [pickle.dumps(numpy.random.get_state()), *(state.numpy().tobytes() for state in states)]
 
     before, numpys = random_state(), numpy.random.get_state()
     with unobserved(uncompiled=True), torch.random.fork_rng(gpus_in_use()):
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled()), torch_private.saving_nothing_for_backward():
                 yield
+            if random_state() != before:
+                raise NotUndoable
         finally:
             numpy.random.set_state(numpys)
-        if random_state() != before:
-            raise NotUndoable
 
 
-def _results(value: Any, written: list[Tensor], rebound: list[tuple[dict[Any, Any], Any]]) -> Results:
+def _results(value: Any, written: list[Tensor], changes: list[Callable[[], Any]]) -> Results:
     """Copies, since the state is about to change."""
     with torch_private.outside_dispatch_modes(), torch.no_grad():
-        results = with_structure([value, written, [[place.get(key)] for place, key in rebound]])
+        results = with_structure([value, written, [_numbers_in(read()) for read in changes]])
         return {label: x.detach().clone() if is_dense(x) or label == STRUCTURE else x for label, x in results.items()}
+
+
+def _numbers_in(value: Any) -> list[Any]:
+    return [leaf for leaf in torch_private.pytree.tree_leaves(value) if isinstance(leaf, Tensor | int | float)]
 
 
 def _other_threads_run_the_script() -> bool:

@@ -1,15 +1,17 @@
 """Undoing what a call does to Python objects and to tensors, so that the same call can be made a second time."""
 
 import io
+import itertools
 import logging
+import operator
 import sys
 import types
-from array import array
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy
@@ -23,8 +25,18 @@ from trt_minimize.torch_private import TorchDispatchMode, pytree
 
 _MOST_OBJECTS, _MOST_ARRAY_BYTES = 500_000, 2**26
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_NOTHING, _CACHE = object(), type(cache(bool))
 _LAZY = nn.UninitializedParameter | nn.UninitializedBuffer  # the first call changes their class
 _NOT_THE_SCRIPTS = ("torch", "trt_minimize")  # what their functions hold is no state of the script
+_MACHINERY = ("torch._", "torch.fx", "trt_minimize", "typing", "logging", "functools")  # nor what their objects hold
+
+# The types that are written in C, and whose state is constant or is saved here. Any other may hide some.
+_KNOWN: tuple[type, ...] = (
+    *(object, int, float, complex, str, bytes, tuple, frozenset, range, slice, type(...), dict, list, set, deque),
+    *(property, staticmethod, classmethod, types.SimpleNamespace, types.MappingProxyType, types.GenericAlias),
+    *(types.CodeType, weakref.ref, operator.attrgetter, operator.itemgetter, torch.finfo, torch.iinfo, numpy.ndarray),
+)
+_CONSTANT = numpy.generic | numpy.dtype | numpy.ufunc
 
 
 class NotUndoable(BaseException):
@@ -46,7 +58,7 @@ class Snapshot:
     def __init__(self) -> None:
         self.written: list[Tensor] = []  # the tensors that were there before, and that the call has written to
         self._places: list[_Place] = []
-        self._attributes: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # each dict, and a copy of it
+        self._containers: list[tuple[Any, Any]] = []  # each dict and list, and a copy of it
         self._seen: dict[int, Any] = {}
         self._saved_views: set[Hashable] = set()
         self._array_bytes = 0
@@ -85,15 +97,16 @@ class Snapshot:
             self.written.append(tensor)
             self._places.append(_Place(tensor.clone, partial(torch_private.overwrite, tensor), tensor.detach().clone()))
 
-    def rebound(self) -> list[tuple[dict[Any, Any], Any]]:
-        """The variables, attributes and keys that held a tensor or a number, and that now hold another."""
-        return [
-            (live, key)
-            for live, saved in self._attributes
-            if saved and not _is_same(live.values(), saved.values())
-            for key, old in saved.items()
-            if live.get(key, old) is not old and isinstance(old, Tensor | int | float)
-        ]
+    def changes(self) -> list[Callable[[], Any]]:
+        """For each variable, attribute, key or stretch of a list that has changed, a function that reads it."""
+        found: list[Callable[[], Any]] = []
+        for live, saved in self._containers:
+            if isinstance(live, dict) and not _is_same(live.values(), saved.values()):
+                found += (partial(live.get, key) for key, new in live.items() if saved.get(key, _NOTHING) is not new)
+            elif not isinstance(live, dict | set) and not _is_same(live, saved):
+                unchanged = sum(1 for _ in itertools.takewhile(bool, map(operator.is_, live, saved)))
+                found.append(partial(_from, live, unchanged))
+        return found
 
     def restore(self) -> None:
         _write_all(self._places, [place.saved for place in self._places])
@@ -114,6 +127,8 @@ class Snapshot:
         kind = type(value)
         if issubclass(kind, types.ModuleType | logging.Logger):
             return []
+        if issubclass(kind, torch.Generator | _LAZY) or _is_own_cache(value):
+            raise NotUndoable
         if issubclass(kind, type):
             return self._save_class(value)
         if kind is types.FunctionType:
@@ -129,6 +144,8 @@ class Snapshot:
                 self._keep(partial(getattr, value, "cell_contents"), partial(setattr, value, "cell_contents"))
                 return [value.cell_contents]
             return []
+        if kind.__module__.startswith(_MACHINERY) and not issubclass(kind, nn.Module | Tensor):
+            return []
         return [*self._save_contents(value), *self._save_attributes(value)]
 
     def _save_contents(self, value: Any) -> list[Any]:
@@ -138,6 +155,7 @@ class Snapshot:
             return list(dict.values(value))
         if issubclass(kind, list | set | deque):
             self._keep(partial(list, value), partial(_refill, value))
+            self._containers.append((value, self._places[-1].saved))
             return list(value)
         if issubclass(kind, tuple | frozenset):
             return list(value)
@@ -146,14 +164,24 @@ class Snapshot:
             if self._array_bytes > _MOST_ARRAY_BYTES:
                 raise NotUndoable
             self._keep(value.copy, partial(numpy.copyto, value))
-        elif is_plain(value):
-            self._keep(partial(getattr, value, "data"), partial(_set_data, value))
+        elif issubclass(kind, Tensor):
+            return self._save_tensor(value)
         elif issubclass(kind, io.IOBase):
             if not value.closed and value.readable():
                 raise NotUndoable
-        elif issubclass(kind, Iterator | bytearray | array | memoryview | _LAZY):
+        elif issubclass(kind, Iterator) or not (issubclass(kind, _CONSTANT) or _native_base(kind) in _KNOWN):
             raise NotUndoable
         return []
+
+    def _save_tensor(self, tensor: Tensor) -> list[Any]:
+        """What can be assigned. Its values are saved only when an op writes to them."""
+        if is_plain(tensor):
+            self._keep(partial(getattr, tensor, "data"), partial(_set_data, tensor))
+        if not tensor.is_leaf:
+            return []
+        for name in ("requires_grad", "grad"):
+            self._keep(partial(getattr, tensor, name), partial(_set_if_changed, tensor, name))
+        return [tensor.grad]
 
     def _save_attributes(self, value: Any) -> list[Any]:
         held: list[Any] = [type(value)] if type(value).__module__ != "builtins" else []
@@ -169,12 +197,14 @@ class Snapshot:
     def _save_class(self, kind: type) -> list[Any]:
         if not _is_own_module(getattr(sys.modules.get(kind.__module__), "__dict__", {})):
             return []
+        if "__del__" in vars(kind):  # it would run for what a rehearsal has made
+            raise NotUndoable
         self._keep(lambda: dict(vars(kind)), partial(_set_class_attributes, kind))
         return [*kind.__bases__, *vars(kind).values()]
 
     def _save_dict(self, live: dict[Any, Any]) -> None:
         self._keep(lambda: dict(live.items()), partial(_refill_dict, live))
-        self._attributes.append((live, self._places[-1].saved))
+        self._containers.append((live, self._places[-1].saved))
 
     def _keep(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
         self._places.append(_Place(read, write, read()))
@@ -215,6 +245,25 @@ def _write_all(places: list[_Place], values: list[Any]) -> None:
             place.write(value)
 
 
+def _native_base(kind: type) -> type:
+    """The class that gives its instances their layout in memory."""
+    return next(base for base in kind.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType)
+
+
+def _is_own_cache(value: Any) -> bool:
+    """A function of the script's under `functools.lru_cache`, which would keep what a rehearsal has made."""
+    return type(value) is _CACHE and _is_own_module(getattr(value.__wrapped__, "__globals__", {}))
+
+
+def _from(container: Any, start: int) -> list[Any]:
+    return list(container)[start:]
+
+
+def _set_if_changed(owner: Any, name: str, value: Any) -> None:
+    if getattr(owner, name) is not value:
+        setattr(owner, name, value)
+
+
 def _is_own_module(namespace: dict[str, Any]) -> bool:
     return namespace.get("__name__") == "__main__" or is_own_file(namespace.get("__file__") or "<frozen>")
 
@@ -233,8 +282,12 @@ def _refill_dict(live: dict[Any, Any], saved: dict[Any, Any]) -> None:
     """Dynamo keeps its compiled code among a module's variables, under names that begin with two underscores."""
     for key in [key for key in live if key not in saved and not (isinstance(key, str) and key.startswith("__"))]:
         del live[key]
-    if not _is_same(live.values(), saved.values()):
-        for key, value in saved.items():
+    keys = [key for key in live if key in saved]
+    is_reordered = not _is_same(keys, saved)
+    for key, value in saved.items():
+        if is_reordered:
+            live.pop(key, None)
+        if is_reordered or live[key] is not value:
             live[key] = value
 
 

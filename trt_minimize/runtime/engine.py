@@ -15,7 +15,7 @@ from trt_minimize.executor.reply import counters
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.functional import split_ops
 from trt_minimize.graph.ir import to_module
-from trt_minimize.graph.layout import copied
+from trt_minimize.graph.layout import copied, identical
 from trt_minimize.graph.precision import Dtypes, clamp_extreme
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
@@ -78,7 +78,11 @@ class Engine:
         """
         empty = any(value.data_dependent and not inputs[name].numel() for name, value in self._values.items())
         run = self.source(inputs).module if empty else self.build(inputs).run
-        return self.named(run(*self.arguments(inputs)))
+        results = run(*(arguments := self.arguments(inputs)))
+        for name, given in zip(self._tensors, arguments, strict=True) if self._program.original else ():
+            if given.dtype != inputs[name].dtype and not identical(given, self._cast(name, inputs[name])):
+                inputs[name].copy_(given)  # the graph has written to the copy that the cast made
+        return self.named(results)
 
     def arguments(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         """With the same strides in every call, except the model's own inputs in a cut of its original graph."""

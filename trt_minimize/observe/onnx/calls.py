@@ -29,7 +29,6 @@ from trt_minimize.observe.watch import Watch
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.registry import describe
 
-_FRESH_IS_RIGHT = "A fresh export of this model is right, with the same opset and exporter."
 _QUANTIZED = "It is quantized, and differs by more than quantization steps explain."
 
 
@@ -59,7 +58,7 @@ class FileWatch(Watch):
         super().__init__(journal, build)
         self.version, self._model, self._numbers = version, version.export.model, itertools.count(1)
         self.record = Record(build, first.model, first.example, environment=environment(build))
-        self.record.step = replace(version.export.step, detail=_FRESH_IS_RIGHT)
+        self.record.step = version.export.step
         floors = [each for each in (floor, version.file.floor) if each]
         self.criteria = LiveCriteria(journal, build, self._model.narrowest, lowest(*floors) if floors else None)
         self.shapes: set[tuple[tuple[str, torch.Size], ...]] = set()  # of the calls so far

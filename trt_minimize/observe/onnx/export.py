@@ -30,6 +30,7 @@ from trt_minimize.observe.watch import build_failed
 from trt_minimize.quiet import hushed
 from trt_minimize.torch_private import pytree
 
+_FRESH_IS_RIGHT = "A fresh export of this model is right, with the same opset and exporter."
 _LABEL = "torch.onnx.export"
 
 
@@ -151,9 +152,9 @@ class _Observer:
         )
         with journal.guarding(label, needed=journal.keeps_all):
             self._store(model, record)
-        record.running = True
+        record.running, record.step = True, step_here("built_file", _FRESH_IS_RIGHT)
         journal.write(record)
-        return Export(model, record, step_here("built_file"))
+        return Export(model, record, record.step)
 
     def _store(self, model: ExportedModel, record: Record) -> None:
         journal, source = self._journal, model.source
