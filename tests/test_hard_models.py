@@ -104,7 +104,7 @@ AT_SIZES = "--backend", "test_hard_models:at_sizes", "--option=rows=41"
 def test_sweep_finds_the_smallest_failing_shape(flags, kind):
     files = dynamic(chain, torch.randn(4, 8))
     plain = run(*files, *AT_SIZES, *flags)
-    assert plain.code == 0 and "may be 1 to 100, and was tried at 4. --sweep" in plain.out
+    assert plain.code == 0 and "may be 1 to 100, and was tried at 2, 4. --sweep" in plain.out
     result = run(*files, *AT_SIZES, *flags, "--sweep").found("tanh", kind=kind)
     shape = f"inputs_0 [{63 if kind == 'crash' else 41}, 8]"  # a crash ends the sweep
     assert result.report["smallest_failing_shape"] == shape and shape in result.out

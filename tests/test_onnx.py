@@ -120,16 +120,14 @@ def test_branch_that_only_the_export_takes_is_judged():
         "    return Model(), torch.randn(4)\n"
     )
     result = run("branching.py:build", *ORT)
-    assert (result.code, result.names(), result.report["complete"]) == (1, [], False)
+    assert (result.code, result.field("stage"), result.field("source")) == (1, ["tracing"], ["branching.py:4"])
 
 
 @both
 def test_plan_in_fp16_is_saved_as_onnx_and_holds_on_new_data(backend):
     result = run("onnx_cases:overflowing", *backend, "--precision", "fp16", "--save-fix", "fixed.onnx", "--jobs", 1)
-    if backend == ORT:  # it computes in fp32 whatever it is given
-        assert "hides rounding" in result.passed().out
-        return
-    fix = result.found("norm").report["fix"]
+    fix = result.report["fix"]
+    assert result.report["complete"] and {node["module"] for node in result.field("nodes")[0]} == {"norm"}
     assert (fix["saved"], fix["samples_held_out"]) == ("fixed.onnx", 3) and fix["nodes_to_exclude"]
     run("onnx_cases:overflowing", *backend, "--precision", "fp16", "--built", "fixed.onnx").passed()
 
@@ -198,7 +196,7 @@ def test_built_file_whose_rebuild_fails_alike_is_hunted(planted):
     model.last.bias.data += 1
     torch.onnx.export(model, (), "model.onnx", kwargs=inputs)
     result = run("onnx_cases:gated", *ORT, "--built", "model.onnx")
-    assert (result.names(), result.report["complete"]) == ([["tanh"]], False) and "may also be stale" in result.out
+    assert (result.names(), result.report["complete"]) == ([["tanh"]], False) and "a fault of its own" in result.out
 
 
 @pytest.mark.slow
@@ -268,7 +266,7 @@ def test_run_writes_the_file_of_the_script_and_judges_it(line, culprits):
     result = cli("run", "--jobs", 0, "--json", "report.json", "export.py")
     (entry,) = result.report["hunts"]
     assert result.code == len(culprits) and onnx.load("m.onnx"), result.out
-    assert entry["report"]["complete"] and entry["report"]["calls_compared"] == 1
+    assert entry["report"]["complete"] and entry["report"]["calls_compared"] == 2
     assert [each["nodes"][0]["name"] for each in entry["report"]["culprits"]] == culprits
 
 

@@ -26,7 +26,7 @@ from trt_minimize.trial.context import Context
 
 _NUMBER = "Keep it a tensor or a size, with no int(), float() or .item() around it, or use an op that needs no number."
 _ADVICE = {
-    "__bool__": "Only the branch that the example took is in the file. Use torch.where or torch.cond, or drop the branch.",
+    "__bool__": "Only the example's branch is in the file. Use torch.where or torch.cond, or drop the branch.",
     "__len__": "Write x.shape[0] in place of len(x).",
     "__iter__": "The file has the example's number of turns. Write the loop as ops on the whole tensor.",
     **dict.fromkeys(("__int__", "__float__", "__index__", "item", "tolist", "numpy"), _NUMBER),

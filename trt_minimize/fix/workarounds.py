@@ -21,7 +21,7 @@ from trt_minimize.search.log import nodes_of
 from trt_minimize.search.planner import Planner
 from trt_minimize.trial.context import Context, Failed
 
-_WIDER_PLANS = 3
+_WIDER_PLANS = 5
 
 Curve = list[list[float]]  # the share of the nodes in fp32 and the model's error, for each build that was tried
 

@@ -153,7 +153,7 @@ class _Calls:
         if call.sample not in self._measured:
             self._measured.add(call.sample)
             self._measure(call, reference, expected, got)
-        outputs = [label for label in outputs_among(live) if label in expected]
+        outputs = [label for label in outputs_among(live) if label in expected.keys() - case.random]
         self._recent.append((index, live, {label: live[label].clone() for label in outputs}))
         self._look_back(LATER_CALLS)
 

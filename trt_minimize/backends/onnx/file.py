@@ -70,7 +70,7 @@ class OnnxFile:
 
 
 def changed_weight(path: Path, model: nn.Module) -> str | None:
-    """The name of a parameter that the file holds with other values. An exporter may fold a norm into the layer before."""
+    """The name of a parameter that the file holds with other values. A norm may be folded into its layer."""
     import onnx
 
     modules = list(model.named_modules())

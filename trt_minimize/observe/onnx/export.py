@@ -1,4 +1,4 @@
-"""Observing `torch.onnx.export` and the functions that read and write ONNX files. The script gets its files as usual."""
+"""Observing `torch.onnx.export` and the functions that read and write ONNX files."""
 
 import inspect
 import os

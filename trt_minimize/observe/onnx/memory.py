@@ -12,6 +12,7 @@ from trt_minimize.observe.journal import Step
 from trt_minimize.observe.patching import Patches
 
 _MOST_KEPT = 256
+_UNKNOWN_LINE = Step("input")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Buffer:
     address: int
     on_gpu: bool
     layout: Layout | None = None  # of the script's tensor, if it is one
-    line: Step = Step("input")  # at which the script bound it
+    line: Step = _UNKNOWN_LINE  # at which the script bound it
 
     def read(self, shape: torch.Size, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
         """A copy of what the script has there. A runtime takes it as row-major, or else to lie at `offsets`."""

@@ -4,8 +4,9 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trt_minimize.observe.journal import Journal, Record, Step
 from trt_minimize.observe.onnx.model import ExportedModel
 from trt_minimize.observe.patching import Patches
 
+_LARGE = 2**25  # bytes, which cannot be written twice within one tick of a file's time
 _CLOCK_SLACK = 0.05  # seconds by which a file's time may lag behind the clock
 
 
@@ -43,13 +45,17 @@ class Version:
 class Versions:
     def __init__(self, patches: Patches) -> None:
         self.journal: Journal = patches.journal
-        self.known: dict[tuple[int, int], Version] = {}  # by checksum and size; the last was used last
+        self.known: dict[Hashable, Version] = {}  # by checksum; the last was used last
 
     def exported(self, export: Export, source: Any) -> Version:
         """Enter the exporter's own file. `source` is a path, or the bytes of a file."""
         file, copy = self._copied(source)
         export.model.bind(file)
-        return self._enter(source, _checksum(copy, file), Version(export, file, copy, None, export.step))
+        return self._enter(
+            source,
+            _checksum(copy if isinstance(source, bytes) else Path(source), file),
+            Version(export, file, copy, None, export.step),
+        )
 
     def find(self, source: Any, is_written: bool = False) -> Version | None:
         """The version that a file is, which may be a new one. None if it comes of no export of the script's.
@@ -75,7 +81,7 @@ class Versions:
             if path.is_file() and (version := self.find(path)):
                 yield version
 
-    def _enter(self, source: Any, key: tuple[int, int], version: Version) -> Version:
+    def _enter(self, source: Any, key: Hashable, version: Version) -> Version:
         self.known.pop(key, None)
         self.known[key] = version
         if not isinstance(source, bytes):
@@ -119,10 +125,18 @@ class Versions:
         return file, copy
 
 
-def _checksum(path: Path, file: OnnxFile) -> tuple[int, int]:
-    total = size = 0
-    for part in (path, *(path.parent / name for name in sorted(file.external))):
-        with part.open("rb") as stream:
-            while block := stream.read(2**24):
-                total, size = zlib.crc32(block, total), size + len(block)
+def _checksum(path: Path, file: OnnxFile) -> Hashable:
+    parts = (path, *(path.parent / name for name in sorted(file.external)))
+    stamped = ((part.resolve(), part.stat()) for part in parts)
+    return tuple((_crc if of.st_size < _LARGE else _crc_once)(part, of.st_mtime_ns, of.st_size) for part, of in stamped)
+
+
+def _crc(path: Path, _time: int, size: int) -> tuple[int, int]:
+    total = 0
+    with path.open("rb") as stream:
+        while block := stream.read(2**24):
+            total = zlib.crc32(block, total)
     return total, size
+
+
+_crc_once = cache(_crc)
