@@ -84,8 +84,7 @@ def test_killed_worker_leaves_the_report_unchanged():
     with subprocess.Popen([*COMMAND, *files, "--json", "killed.json"], env=ENVIRONMENT) as hunt:
         while "conv2d" not in Path("compiles.log").read_text() and hunt.poll() is None:
             time.sleep(0.02)
-        (server,) = psutil.Process(hunt.pid).children()
-        for worker in server.children():
+        for worker in [worker for server in psutil.Process(hunt.pid).children() for worker in server.children()]:
             worker.kill()
     killed = read("killed.json")
     assert killed["stats"]["builds"] > calm["stats"]["builds"]

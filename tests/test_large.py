@@ -44,6 +44,12 @@ def test_culprit_that_reproduces_the_build_needs_no_second_one(fault, names):
     assert result.report["verified_by"] == "reproduction" and "by reproduction" in result.out
 
 
+@pytest.mark.parametrize(("second", "basis"), [(1.5, "reproduction"), (3, "rebuilt_graph")])
+def test_equal_culprits_share_a_build_only_if_that_gives_the_users_error(second, basis):
+    result, _ = hunt_layers({"at": "tanh_9", "by": 1.5}, {"at": "tanh_20", "by": second})
+    assert result.found("tanh_9", "tanh_20").report["verified_by"] == basis
+
+
 @pytest.mark.parametrize("by", [1.5, 100])
 def test_pair_that_no_segment_holds_is_found(by):
     hunt_layers({"at": "add_9", "by": by}, FAR_PAIR)[0].found(["tanh_1", "tanh_30"], "add_9")

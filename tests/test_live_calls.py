@@ -248,7 +248,8 @@ def test_size_of_a_dynamic_batch_on_tensorrt():
         torch.compile(model, backend="tensorrt", options={"min_block_size": 1})(x)
         torch.compile(Net(lambda x: x + x.size(0)), backend="tensorrt", options={"min_block_size": 1})(x)
 
-    assert reports(script)[0] == 0
+    code, found = reports(script)
+    assert code == 0, [(report.message, report.culprits, report.notes) for report in found]
 
 
 @pytest.mark.tensorrt

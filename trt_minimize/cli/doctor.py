@@ -40,7 +40,7 @@ def doctor(backend: str) -> int:
         facts["nvFuser"] = next((f"{n} {v}" for n, v in installed.items() if n.startswith("nvfuser")), "not installed")
         settings = Settings(backend=backend)
         try:
-            traits = SmokeBuild(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits
+            traits = SmokeBuild(replace(settings, device=str(choose_device(settings))), Hooks(), pool).traits.as_asked
             facts |= {key: str(value) for key, value in traits.environment.items()} | {"smoke build": "passed"}
         except Inconclusive as error:
             facts["smoke build"] = f"FAILED. {str(error).partition(chr(10))[0]}"

@@ -133,6 +133,17 @@ class Graph:
             op for op in self.ops() if ":" not in op and not op.startswith(("aten.", "prims.", "higher_order."))
         )
 
+    def numbered(self) -> "Graph":
+        """This graph with its inputs and nodes named by their places, so that repeats of a layer are equal."""
+        names = {name: str(at) for at, name in enumerate((*self.inputs, *(node.name for node in self.nodes)))}
+        readers = {name: Ref(new) for name, new in names.items()}
+        return replace(
+            self,
+            inputs=tuple(names[name] for name in self.inputs),
+            nodes=tuple(replace(node.substituted(readers), name=names[node.name]) for node in self.nodes),
+            outputs=tuple(names.get(name, name) for name in self.outputs),
+        )
+
     def with_literals(self, values: Mapping[str, Any]) -> "Graph":
         """This graph with `values` written in place of the inputs so named."""
         inputs = tuple(name for name in self.inputs if name not in values)

@@ -20,6 +20,9 @@ from trt_minimize.graph.precision import Dtypes, clamp_extreme
 from trt_minimize.graph.program import Program, Reader, boxed
 from trt_minimize.graph.shapes import opt_shape, resized
 from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.store.log import digest
+
+Builds = dict[Hashable, Lowered | BaseException]  # by the signature of the inputs
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Lowering:
     program: Program
     backend: Backend
     cuda_graphs: str | None = None
+    shared: dict[str, Builds] | None = None  # if given, equal cuts are built once
 
     @cached_property
     def plan(self) -> Dtypes:
@@ -52,7 +56,7 @@ class Engine:
         self._typed = (lowering.plan if variant == PLAIN else Dtypes(program, variant)).apply(cut)
         self._values = {name: program.values[cut.source(name)] for name in cut.graph.inputs}
         self._tensors = [name for name, value in self._values.items() if not value.number]
-        self._built: dict[Hashable, Lowered | BaseException] = {}
+        self._built: Builds = {} if lowering.shared is None else lowering.shared.setdefault(self._digest(), {})
         self._dynamic = not variant.static and any(value.dynamic for value in self._values.values())
         # Whether a size that is dynamic in the model is fixed here.
         self.static = not cut.whole and any(value.data_dependent for value in self._values.values())
@@ -159,6 +163,11 @@ class Engine:
         dtype = self._typed.edges.get(name, tensor.dtype)
         narrowed: Tensor = clamp_extreme(dtype, tensor)
         return narrowed.to(dtype)
+
+    def _digest(self) -> str:
+        """Equal for cuts that differ only in the names of their inputs and nodes."""
+        dtypes = [self._typed.edges.get(name) for name in self._values]
+        return digest([self._typed.graph.numbered(), list(self._values.values()), dtypes])
 
     def _signature(self, inputs: dict[str, Tensor]) -> Hashable:
         def fixed(name: str) -> Hashable:

@@ -30,7 +30,7 @@ class Build:
     @property
     def traits(self) -> Traits:
         """It waits for the backend's smoke build."""
-        return self.smoke_build.traits
+        return self.smoke_build.traits.as_asked
 
     @property
     def case(self) -> Case:
@@ -71,6 +71,10 @@ class ExportBuild(Build):
 @dataclass(frozen=True)
 class CompileBuild(Build):
     """The model is lowered as it is called, through `torch.compile` or an exporter. It may have many graphs."""
+
+    @property
+    def traits(self) -> Traits:
+        return self.smoke_build.traits.under_compile
 
     @cached_property
     def census(self) -> Census:

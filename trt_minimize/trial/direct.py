@@ -11,6 +11,7 @@ from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.results import outputs_among
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
+from trt_minimize.runtime.engine import Lowering
 from trt_minimize.runtime.hybrid import Hybrid
 from trt_minimize.runtime.parts import lowered
 from trt_minimize.settings import PLAIN, Variant
@@ -51,10 +52,22 @@ def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
 
 def in_place(context: Context, nodes: frozenset[str], variant: Variant = PLAIN, keep: bool = False) -> Outcome:
     """The model with only `nodes` lowered. Its results may be kept, under `name_of(nodes)`."""
+    return _run_in_place(context, context.lowering, nodes, variant, keep)
+
+
+def reproduction(context: Context, nodes: frozenset[str]) -> Outcome:
+    """As `in_place`, but equal cuts share one build. It can show that `nodes` give the user's error, and no match."""
+    return _run_in_place(context, replace(context.lowering, shared={}), nodes, PLAIN, keep=True)
+
+
+def _run_in_place(context: Context, lowering: Lowering, nodes: frozenset[str], variant: Variant, keep: bool) -> Outcome:
     fallback = context.program.nodes.keys() - nodes - context.program.helpers
-    name = name_of(context, nodes) if keep else None
     is_small = context.program.nbytes(context.program.graph.constants) < MOST_KEPT
-    return run_model(context, partial(partly_lowered, context, fallback, variant, is_small), name)[0]
+
+    def build() -> Model:
+        return _as_model(context, Hybrid(lowering, fallback, variant, keeps_weights=is_small))
+
+    return run_model(context, build, name_of(context, nodes) if keep else None)[0]
 
 
 def compiled_parts(context: Context, changes: Changes) -> Outcome:
@@ -96,8 +109,12 @@ def _with_some_on_cpu(run: Callable[..., Any], places: Collection[int], *args: A
     return run(*(x.cpu() if at in places else x for at, x in enumerate(args)))
 
 
-def partly_lowered(context: Context, fallback: Collection[str], variant: Variant, keeps_weights: bool = True) -> Model:
-    hybrid, origins = Hybrid(context.lowering, fallback, variant, keeps_weights=keeps_weights), context.program.origins
+def partly_lowered(context: Context, fallback: Collection[str], variant: Variant) -> Model:
+    return _as_model(context, Hybrid(context.lowering, fallback, variant))
+
+
+def _as_model(context: Context, hybrid: Hybrid) -> Model:
+    origins = context.program.origins
     return Model(
         call=lambda *args, **kwargs: hybrid(context.case.named((args, kwargs))),
         coverage=lambda: (hybrid.compiled, frozenset(origins[name].name for name in hybrid.in_pytorch())),

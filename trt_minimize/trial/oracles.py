@@ -91,10 +91,16 @@ class GraphOracle(ABC):
         return type(self)(Runner(context, self.runner.pool, self.runner.log), self.verdict).verify(fallback)
 
     def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
-        names, built = self.names(nodes | self.given), self._in_place(nodes | self.given)
+        names, is_all = self.names(nodes | self.given), nodes | self.given == self.everything
+        is_probe_too = is_all or self.program.original
+        built = (
+            self._in_place(nodes | self.given)
+            if is_probe_too
+            else self.submit(direct.reproduction, names, lowers=names)
+        )
 
         def compared() -> Outcome:
-            users, is_all = self.whole().result(), nodes | self.given == self.everything
+            users = self.whole().result()
             if users.message or users.rate or not (users.gap and users.gap.relative_l2):  # all NaN looks alike
                 return Outcome(Status.UNKNOWN)
             if not (ours := built.result()).gap or ours.rate:

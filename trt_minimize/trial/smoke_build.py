@@ -5,6 +5,7 @@ import itertools
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -29,6 +30,13 @@ _LEAST_SECONDS = 30.0  # a backend's first build pays for its start-up
 _IMPORT_SECONDS = 10.0, 60.0  # allowed beyond --timeout: to import a plug-in, and to import a backend of ours
 
 
+class BackendTraits(NamedTuple):
+    """A backend's defaults, such as its runtime, may differ between its ways in."""
+
+    as_asked: Traits
+    under_compile: Traits
+
+
 class SmokeBuild:
     """Starts at once, and is asked for its result later."""
 
@@ -38,11 +46,11 @@ class SmokeBuild:
         self._first = self._ask(_OPS[0])
 
     @cached_property
-    def traits(self) -> Traits:
+    def traits(self) -> BackendTraits:
         """Raises `InputError` if the backend's name or options are wrong, and `Inconclusive` if it does not work."""
         answers = itertools.chain([self._first], map(self._ask, _OPS[1:]))
         for answer in answers:
-            if isinstance(result := answer.result(), Traits):
+            if isinstance(result := answer.result(), BackendTraits):
                 return result
             message = result.message
         raise Inconclusive(
@@ -80,7 +88,7 @@ def _open(settings: Settings, hooks: Hooks, sources: list[Path], folder: Path) -
     gc.freeze()  # Torch-TensorRT collects several times in each build, and each time would scan every module
 
 
-def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
+def _try_op(settings: Settings, hooks: Hooks, op: str) -> BackendTraits | Outcome:
     """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
     backend = backend_for(settings, hooks)
     graph = Graph(("x",), (), (Node("smoke", op, (Ref("x"),)),), ("smoke",))
@@ -99,4 +107,5 @@ def _try_op(settings: Settings, hooks: Hooks, op: str) -> Traits | Outcome:
     got = got.float() if isinstance(got, torch.Tensor) and got.dtype is backend.traits.rounding else got
     if not (gap := compare(to_module(graph, {})(x)[0], got, Rule(torch.bfloat16))).ok:
         return Outcome(Status.MISMATCH, message=f"the result was wrong. {gap.detail}".strip())
-    return backend.traits
+    compiling = backend if settings.route else backend_for(settings.under_compile(), hooks)
+    return BackendTraits(backend.traits, compiling.traits)
