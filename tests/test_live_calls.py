@@ -242,11 +242,14 @@ def test_full_disk_keeps_the_verdict(monkeypatch):
 def test_size_of_a_dynamic_batch_on_tensorrt():
     import torch_tensorrt  # noqa: F401
 
+    class ReadsSize(nn.Linear):  # Torch-TensorRT 2.11 cannot read a size of `*args`
+        def forward(self, x):
+            return super().forward(x) + x.size(0)
+
     def script():
         torch._dynamo.mark_dynamic(x := torch.randn(4, 3, device="cuda"), 0, min=2, max=8)
-        model = Net(lambda self, x: self.linear(x) + x.size(0), linear=nn.Linear(3, 3).cuda())
-        torch.compile(model, backend="tensorrt", options={"min_block_size": 1})(x)
-        torch.compile(Net(lambda x: x + x.size(0)), backend="tensorrt", options={"min_block_size": 1})(x)
+        for model in (ReadsSize(3, 3).cuda(), lambda x: x + x.size(0)):
+            torch.compile(model, backend="tensorrt", options={"min_block_size": 1})(x)
 
     code, found = reports(script)
     assert code == 0, [(report.message, report.culprits, report.notes) for report in found]

@@ -55,6 +55,8 @@ def test_example_prints_what_is_shown(page, block):
     shutil.copytree(TESTS.parent / "examples", Path(), dirs_exist_ok=True)
     for code, name in re.findall(r"(?s)```python\n(# (\w+\.py)\n.*?)```", page.read_text(encoding="utf-8")):
         Path(name).write_text(code, encoding="utf-8")
+    if page.stem == "quantization":
+        pytest.importorskip("modelopt")
     done = None
     for step in re.split(r"(?m)^\$ ", block)[1:]:
         command, _, shown = step.partition("\n")

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trt_minimize.outcome import Effect, Outcome, Status
+from trt_minimize.outcome import Effect, Gap, Outcome, Status
 from trt_minimize.search.driver import Search
 from trt_minimize.search.problem import Progress, Topology
 from trt_minimize.search.shrink import shrink
@@ -322,6 +322,18 @@ def test_build_without_an_answer_convicts_nobody(silence):
 
     found, _ = search(9, bug, families="abcdefghi")
     assert (blamed(found), is_complete(found)) == ([{1}], False)
+
+
+@pytest.mark.parametrize(("error", "culprits"), [(0.5, [{3}]), (0.1, [])])
+def test_only_suspect_that_gives_the_users_own_error_needs_no_build_of_our_whole_graph(error, culprits):
+    def wrong(by):
+        return Outcome(Status.MISMATCH, Gap(False, "relative_l2", by, 0.005, by, by))
+
+    oracle = Formula(9, lambda nodes: BROKEN if len(nodes) == 9 else wrong(error) if 3 in nodes else RIGHT)
+    oracle.is_users_graph = False
+    oracle.whole = lambda attempt=0: oracle.answer("whole", wrong(0.5))
+    oracle.reproduce = lambda nodes: oracle.answer("reproduce", Outcome(Status.UNKNOWN))
+    assert blamed(search(9, None, oracle=oracle)[0]) == culprits
 
 
 def test_wrong_result_that_makes_its_reader_raise_is_blamed():

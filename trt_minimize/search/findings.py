@@ -213,6 +213,8 @@ def _unexplained(evidence: SearchLog, whole: Outcome, culprits: list[Suspect]) -
 
 def _is_unproven(suspect: Suspect, needed: list[Suspect], evidence: SearchLog, whole: Outcome) -> bool:
     """Whether the builds that were to test it in place gave no result, or broke for a reason that is not its own."""
+    if needed == [suspect] and _is_same_mismatch(suspect.outcome, whole):  # then the user's build is that test
+        return False
     own = {whole.status, *(each.outcome.status for each in needed)} - {Status.ERROR}
     said = evidence.signatures(whole).union(*(evidence.signatures(each.outcome) for each in needed))
     if together := evidence.outcome("probe", suspect.nodes | context(suspect, evidence)):
@@ -225,6 +227,13 @@ def _is_unproven(suspect: Suspect, needed: list[Suspect], evidence: SearchLog, w
     fallback = nodes_of(needed)
     tests = [evidence.outcome(*key) for key in evidence.answers if _lowers(*key, suspect) and key[1] < fallback]
     return bool(tests) and all(each and is_silent(each) for each in tests)
+
+
+def _is_same_mismatch(ours: Outcome, users: Outcome) -> bool:
+    if not (ours.gap and users.gap and ours.message == users.message):
+        return False
+    errors = ours.gap.relative_l2, users.gap.relative_l2
+    return bool(errors[0] and errors[1] and math.isclose(errors[0], errors[1], rel_tol=_SAME_EFFECT))
 
 
 def _is_alike(evidence: SearchLog, whole: Outcome, culprits: list[Suspect]) -> bool | None:
