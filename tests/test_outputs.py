@@ -100,3 +100,16 @@ def test_gradient_function_without_a_module_and_damaged_weight():
     result = cli("suite", "cap/suite.toml", "--jobs", 0, "--json", "report.json")
     damaged, *others = result.report["hunts"]
     assert "missing or damaged" in damaged["error"] and {each["report"]["verdict"] for each in others} == {"pass"}
+
+
+def test_build_that_passes_replaces_an_older_saved_file():
+    Path("fixed.pt2").write_text("older")
+    model, x = torch.nn.Linear(8, 4), torch.randn(4, 8)
+    assert "is saved as fixed.pt2" in run(*save(model, x), "--save-fix", "fixed.pt2").passed().out
+    torch.testing.assert_close(torch.export.load("fixed.pt2").module()(x), model(x))
+
+
+def test_build_that_passes_and_cannot_be_saved_is_no_success():
+    run(*save(lambda x: x.add_(1).sin()), "--save-fix", "fixed.pt2").refused("the build passes", "writes to its")
+    run("model.pt2", "--save-fix", "fixed.onnx").refused("saves a .pt2")
+    assert not list(Path().glob("fixed.*"))

@@ -128,6 +128,8 @@ class Settings:
         if self.save_fix and not self.compiler.saves:
             able = ", ".join(name for name, each in registry.BACKENDS.items() if each.saves)
             raise InputError(f"--save-fix works with {able}. {self.backend} has no format to save in.")
+        if self.save_fix and self.save_fix.suffix == ".onnx" and not self.compiler.exports:
+            raise InputError(f"{self.backend} saves a .pt2 file. For ONNX, use --backend onnxruntime or onnx-tensorrt.")
         if self.built and self.task:
             raise InputError("--built cannot be used with --task, since a file has no modules for a task to call.")
         if self.fix and self.level != "aten":

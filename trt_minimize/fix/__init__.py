@@ -6,7 +6,7 @@ from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.fix import causes, nodes, parts
 from trt_minimize.fix.candidate import Candidates, assemble, first_that_holds
-from trt_minimize.fix.save import save_fix
+from trt_minimize.fix.save import save_fix, save_unchanged
 from trt_minimize.target.builds import CompileBuild
 from trt_minimize.verdict.decide import decide
 from trt_minimize.verdict.evidence import Graphs
@@ -15,6 +15,9 @@ from trt_minimize.verdict.evidence import Graphs
 def fix(investigation: Investigation) -> None:
     """Add to the evidence the fix that --fix asks for, or why there is none."""
     evidence, settings = investigation.evidence, investigation.build.settings
+    if settings.save_fix and decide(evidence).verdict == "pass":
+        investigation.step("saving the model")
+        save_unchanged(investigation, settings.save_fix)
     is_proof_wanted = settings.thorough and bool(investigation.graphs)
     if not (settings.fix or is_proof_wanted) or settings.verdict_only or decide(evidence).verdict != "fail":
         return

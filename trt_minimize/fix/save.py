@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
+from trt_minimize.errors import InputError
 from trt_minimize.executor.reply import counters
 from trt_minimize.explain.investigation import Investigation
+from trt_minimize.explain.nodes import functional_oracle
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
@@ -20,6 +22,7 @@ from trt_minimize.report.wording import folded
 from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.runtime.saving import fixed_program
 from trt_minimize.settings import Settings
+from trt_minimize.target.builds import ExportBuild
 from trt_minimize.torch_private import pytree
 from trt_minimize.trial.calls import judge_results
 from trt_minimize.trial.context import Context, Failed
@@ -41,24 +44,38 @@ with torch.no_grad():
 
 
 def save_fix(investigation: Investigation, fix: Fix, path: Path) -> None:
-    evidence = investigation.evidence
-    if not fix.verified:
-        why = "there is no verified fix"
-    elif fix.changes.parts:
-        why = "one exported file cannot hold this model's calls. Apply the fix with its code"
+    why = _write(investigation, fix.changes, path) if fix.verified else "there is no verified fix"
+    if why:
+        investigation.evidence.notes.append(f"{path} was not written: {why}.")
     else:
-        oracle = investigation.searches[0].oracle
-        why = _WRITES
-        if not (oracle.program.original or oracle.program.mutations or fix.changes.original_nodes):
-            draft = _draft_of(path, oracle.context.settings, oracle.program.folder)
-            outcome: Outcome = oracle.submit(_save_fix, fix.changes, draft).result()
-            why = outcome.message or "the saved model does not match when it is loaded"
-            if outcome.status is Status.MATCH:
-                evidence.notes += _keep(investigation.resources.guard, path, draft)
-                evidence.notes += _how_to_use(oracle.context, fix.changes)
-                evidence.fixes.append(replace(fix, saved=str(path)))
-                return
-    evidence.notes.append(f"{path} was not written: {why}.")
+        investigation.evidence.fixes.append(replace(fix, saved=str(path)))
+
+
+def save_unchanged(investigation: Investigation, path: Path) -> None:
+    """For a build that passes. Raises `InputError` if it cannot be saved, so that no older file is taken for it."""
+    if why := _write(investigation, Changes(), path):
+        raise InputError(f"the build passes, but {path} was not written: {why}.")
+    investigation.evidence.notes.append(f"The build that passed is saved as {path}, and matched when it was loaded.")
+
+
+def _write(investigation: Investigation, changes: Changes, path: Path) -> str:
+    """Returns why the file was not written, if it was not."""
+    build = investigation.build
+    if not isinstance(build, ExportBuild):
+        return "one exported file cannot hold this model's calls"
+    oracle = investigation.searches[0].oracle if investigation.searches else functional_oracle(build)
+    if oracle is None:
+        return build.prepared.problem
+    if oracle.program.original or oracle.program.mutations or changes.original_nodes:
+        return _WRITES
+
+    draft = _draft_of(path, oracle.context.settings, oracle.program.folder)
+    outcome: Outcome = oracle.submit(_save_fix, changes, draft).result()
+    if outcome.status is not Status.MATCH:
+        return outcome.message or "the saved model does not match when it is loaded"
+    investigation.evidence.notes += _keep(investigation.resources.guard, path, draft)
+    investigation.evidence.notes += _how_to_use(oracle.context, changes)
+    return ""
 
 
 def _draft_of(path: Path, settings: Settings, folder: Path) -> Path:

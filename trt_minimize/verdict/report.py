@@ -134,8 +134,8 @@ def _on_the_end(evidence: Evidence, decision: Decision, fix: Fix | None) -> Iter
     if any(each.nodes for each in decision.culprits):
         return
     settings, why = evidence.setup.settings, "no node is at fault" if decision.culprits else "no culprit was found"
-    if path := settings.get("save_fix"):
-        unsaved = {"pass": "there is no fault to fix", "fail": why}.get(decision.verdict, "there is no verdict")
+    if (path := settings.get("save_fix")) and decision.verdict != "pass":
+        unsaved = why if decision.verdict == "fail" else "there is no verdict"
         if fix and fix.verified:
             unsaved = "this fix changes how the model is built, and not its graph"
         yield f"{path} was not written, since {unsaved}."
