@@ -1,8 +1,11 @@
 """Every use of an API that torch does not promise to keep. One that has moved raises an error that names it."""
 
+import contextlib
 import copy
 import importlib
 import inspect
+import itertools
+import os
 import re
 import sys
 import traceback
@@ -324,6 +327,18 @@ def backend_error(error: BaseException) -> BaseException | None:
     if isinstance(error, _find("torch._dynamo.exc", "BackendCompilerFailed")):
         return error.inner_exception  # type: ignore[no-any-return]
     return None if isinstance(error, _find("torch._dynamo.exc", "TorchDynamoException")) else error
+
+
+def keeping_helper_frames() -> AbstractContextManager[Any]:
+    """Export records only the frames that are named `forward`. Within this it records those of helpers too."""
+    foreign = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parent) + os.sep, contextlib.__file__, "<")
+
+    def users_frames(_tracer: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
+        inside = itertools.dropwhile(lambda frame: frame.name != "forward", stack)
+        kept = [frame for frame in inside if frame.name == "forward" or not frame.filename.startswith(foreign)]
+        return traceback.StackSummary.from_list(kept)
+
+    return patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", users_frames, create=True)
 
 
 def reset_dynamo() -> None:

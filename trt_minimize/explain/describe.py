@@ -157,6 +157,7 @@ def nodes(program: Program, units: NodeSet) -> list[model.Node]:
     for name in program.listed(name for unit in units for name in program.units[unit]):
         origin, op = program.origins[name], "input" if program.is_layout(name) else program.nodes[name].op
         node = model.Node(origin.name, op, origin.module, origin.source, name, origin.occurrence, code=origin.code)
+        node.caller, node.caller_code = origin.caller, origin.caller_code
         if value := next((program.values[n] for n in (name, *program.users[name]) if n in program.values), None):
             node.shape, node.dtype = list(value.shape), dtype_name(value.dtype)
         found.append(node)

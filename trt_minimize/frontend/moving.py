@@ -14,7 +14,7 @@ from trt_minimize.frontend import modelopt
 from trt_minimize.graph.functional import tag
 from trt_minimize.graph.layout import copied
 from trt_minimize.graph.program import Bounds
-from trt_minimize.torch_private import pytree, with_weights
+from trt_minimize.torch_private import keeping_helper_frames, pytree, with_weights
 
 aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ def export(module: nn.Module, arguments: Any, dynamic: Iterable[Mapping[int, Bou
     for leaf, dims in zip(pytree.tree_leaves(arguments), dynamic, strict=True):
         if dims:
             shapes[leaf] = {dim: Dim.AUTO(min=low, max=high) for dim, (low, _, high) in dims.items()}
-    with modelopt.exporting():
+    with modelopt.exporting(), keeping_helper_frames():
         program = torch.export.export(module, *arguments, dynamic_shapes=shapes if len(shapes) else None, strict=False)
     tag(program.graph)
     return program

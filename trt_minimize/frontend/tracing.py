@@ -21,7 +21,7 @@ from trt_minimize.frontend.saved_graph import DYNAMIC
 from trt_minimize.graph.functional import tagged
 from trt_minimize.graph.shapes import resized, sizes
 from trt_minimize.settings import Profile
-from trt_minimize.torch_private import is_traced, pytree
+from trt_minimize.torch_private import is_traced, keeping_helper_frames, pytree
 
 
 class NotExportable(InputError):
@@ -132,7 +132,7 @@ def _export(module: nn.Module, call: Arguments, sample: str, dynamic: Any = None
     with _evaluating(module), tagged(module.graph) if isinstance(module, fx.GraphModule) else nullcontext():
         attributes = [(vars(part), dict(vars(part))) for part in module.modules()]
         try:
-            with modelopt.exporting():
+            with modelopt.exporting(), keeping_helper_frames():
                 program = torch.export.export(module, *call, dynamic_shapes=dynamic, strict=False)
             for name in (name for name, value in program.constants.items() if is_traced(value)):
                 raise RuntimeError(f"export keeps {name}, a value that exists only while it traces, as a constant")

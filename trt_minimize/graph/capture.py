@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -23,7 +23,7 @@ _METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a dev
 _MOVES = ("aten.to.dtype_layout", "aten._to_copy.default")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LONGEST_LINE = 200
-_FRAME = re.compile(r'File "([^"]+)", line (\d+).*(?:\n +(?!File ")(\S.*))?')
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?.*(?:\n +(?!File ")(\S.*))?')
 _TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|[/\\]modelopt[/\\]torch[/\\]|^<")
 
 
@@ -37,6 +37,8 @@ class Origin:
     occurrence: int = 0  # how many earlier nodes of ours in `module` have the same op
     stack: tuple[tuple[str, Any], ...] = ()  # its `nn_module_stack`, by which some compile options select nodes
     code: str = ""  # the line at `source`
+    caller: str | None = None  # the place in `forward` that led to `source`, if that is in a helper
+    caller_code: str = ""
 
 
 @dataclass(frozen=True)
@@ -179,8 +181,9 @@ def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[s
         if node.op in REGIONS:  # it has no line of its own
             body = next(leaf for leaf in node.args if isinstance(leaf, Graph))
             places += (theirs[each.name] for each in body.nodes if each.name in theirs)
-        source, code = next(filter(None, map(_source, places)), (None, ""))
-        origins[node.name] = Origin(user.name, module, source, stack=stack, code=code)
+        origins[node.name] = _placed(
+            Origin(user.name, module, None, stack=stack), next(filter(None, map(_frames, places)), [])
+        )
     return origins
 
 
@@ -199,9 +202,25 @@ def _module_path(node: fx.Node) -> str:
     return str(stack[-1][0]) if stack else ""
 
 
-def _source(node: fx.Node) -> tuple[str, str] | None:
-    """The innermost place outside torch, and the line of code there."""
-    frames = [
-        frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not _TORCH_FRAME.search(frame[0])
+class _Frame(NamedTuple):
+    place: str
+    function: str
+    code: str
+
+
+def _frames(node: fx.Node) -> list[_Frame]:
+    """Those outside torch, from the outermost to the innermost."""
+    return [
+        _Frame(f"{PurePath(file).name}:{line}", function, code[:_LONGEST_LINE])
+        for file, line, function, code in _FRAME.findall(node.meta.get("stack_trace") or "")
+        if not _TORCH_FRAME.search(file)
     ]
-    return (f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}", frames[-1][2][:_LONGEST_LINE]) if frames else None
+
+
+def _placed(origin: Origin, frames: list[_Frame]) -> Origin:
+    if not frames:
+        return origin
+    own = frames[-1]
+    origin = replace(origin, source=own.place, code=own.code)
+    caller = next((frame for frame in reversed(frames) if frame.function == "forward"), own)
+    return origin if caller.place == own.place else replace(origin, caller=caller.place, caller_code=caller.code)

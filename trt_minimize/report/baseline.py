@@ -46,7 +46,8 @@ def _holding_its_lines(old: Report | Suite, new: Report, namesake: Report | None
 
 
 def _lines(report: Report) -> set[tuple[str, str]]:
-    return {(node.op, node.source) for culprit in report.culprits for node in culprit.nodes if node.source}
+    nodes = [node for culprit in report.culprits for node in culprit.nodes]
+    return {(node.op, place) for node in nodes for place in (node.source, node.caller) if place}
 
 
 def _mark(old: Report, new: Report, matcher: Matcher) -> None:

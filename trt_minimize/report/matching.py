@@ -58,16 +58,18 @@ class Matcher:
 
     def spare_copies(self, old: Culprit, new: Culprit) -> int:
         """How many more of the code at `old` the model has than it had, if `new` is that code too."""
-        if not self.same_model or [(n.op, n.source) for n in old.nodes] != [(n.op, n.source) for n in new.nodes]:
+        if not self.same_model or len(old.nodes) != len(new.nodes):
             return 0
-        pairs = zip(old.nodes, new.nodes, strict=True)
+        pairs = list(zip(old.nodes, new.nodes, strict=True))
+        if not all(a.op == b.op and _is_same_line(a, b) for a, b in pairs):
+            return 0
         kinds = [self._new.kind(b) for a, b in pairs if a.source or self._old.kind(a) == self._new.kind(b)]
         return min((self._new.kinds[kind] - self._old.kinds[kind] for kind in kinds if kind), default=0)
 
     def _closeness(self, old: Node, new: Node) -> int:
         if old.op != new.op:
             return 0
-        same_count, same_line = old.occurrence == new.occurrence, bool(old.source) and old.source == new.source
+        same_count, same_line = old.occurrence == new.occurrence, bool(old.source) and _is_same_line(old, new)
         same_path = same_count and _within(old.module, new.module)
         neighbours = self._old.neighbours(old)
         same_neighbours = neighbours is not None and neighbours == self._new.neighbours(new)
@@ -81,6 +83,11 @@ class Matcher:
             return 0
         remains = any(n.op == old.op and _within(old.module, n.module) for n in self._new.nodes.values())
         return int(same_path or (same_count and not remains))
+
+
+def _is_same_line(old: Node, new: Node) -> bool:
+    """A report of a file that kept only the frames of `forward` has the caller's place for a helper's."""
+    return old.source == new.source or (new.caller is not None and old.source == new.caller)
 
 
 def _within(first: str, second: str) -> bool:

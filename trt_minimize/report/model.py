@@ -49,6 +49,8 @@ class Node:
     shape: list[int] | None = None
     dtype: str | None = None
     code: str = ""  # the line at `source`
+    caller: str | None = None  # the place in `forward` that led to `source`, if that is in a helper
+    caller_code: str = ""
 
 
 @dataclass
@@ -302,7 +304,8 @@ class Report:
         if self.verdict != "fail":
             return 0 if self.verdict == "pass" else 3
         has_news = any(culprit.status == "new" or culprit.worse for culprit in self.culprits)
-        if self.fixed is None or self.regression or has_news:
+        is_unsaved = self.settings.get("save_fix") and not (self.fix and self.fix.saved)
+        if self.fixed is None or self.regression or has_news or is_unsaved:
             return 1
         return 0 if self.complete else 3  # known faults may be hiding a new one
 

@@ -156,7 +156,8 @@ def _code(first: Culprit, nodes: list[Node]) -> list[str]:
     lines = list(dict.fromkeys(f"{n.source}: {n.code}" if n.code else n.source for n in nodes if n.source))
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {plural(len(lines) - _MOST_LINES, 'more line')}"]
-    return lines
+    callers = list(dict.fromkeys(f"called from {n.caller}: {n.caller_code}" for n in nodes if n.caller))
+    return lines + callers[:_MOST_LINES]
 
 
 def _module(node: Node) -> str:

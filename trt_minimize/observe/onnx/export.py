@@ -28,7 +28,7 @@ from trt_minimize.observe.program import label_of
 from trt_minimize.observe.values import environment, snapshot
 from trt_minimize.observe.watch import build_failed
 from trt_minimize.quiet import hushed
-from trt_minimize.torch_private import pytree
+from trt_minimize.torch_private import keeping_helper_frames, pytree
 
 _FRESH_IS_RIGHT = "A fresh export of this model is right, with the same opset and exporter."
 _LABEL = "torch.onnx.export"
@@ -192,7 +192,8 @@ def _as_program(model: ExportedModel, given: Mapping[str, Any]) -> ExportedProgr
         return model.source
     if shapes := given.get("dynamic_shapes"):
         shapes = pytree.tree_map_only(str, lambda _: torch.export.Dim.AUTO, shapes)
-        return torch.export.export(model.source, *model.example, dynamic_shapes=shapes, strict=False)
+        with keeping_helper_frames():
+            return torch.export.export(model.source, *model.example, dynamic_shapes=shapes, strict=False)
     axes, names = given.get("dynamic_axes") or {}, iter(given.get("input_names") or ())
     dynamic = [
         axes.get(next(names, None), ()) if isinstance(x, Tensor) else () for x in pytree.tree_leaves(model.example)
