@@ -83,6 +83,7 @@ class TestExplain:
         result = hunt(softplus, *planted("softplus", "log1p", "prims.log1p"), "--level", level).found("softplus")
         assert result.field("nodes")[0][0]["op"] == op
 
+    @pytest.mark.slow
     def test_op_that_torch_cannot_decompose_stays_whole(self):
         def model(x):
             return torch.linalg.solve(x[0], F.max_unpool1d(*F.max_pool1d(x, 2, return_indices=True), 2)).tanh()
@@ -163,6 +164,7 @@ PLUG_IN = "import planted\ndef backend(gm, inputs): return planted.backend(gm, i
 
 
 class TestRepro:
+    @pytest.mark.slow
     def test_small_private_and_gone_with_the_fault(self, monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(TESTS))
         Path("plug.py").write_text(PLUG_IN.format(faults=[{"at": "linear"}]))

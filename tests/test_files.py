@@ -61,6 +61,7 @@ class TestModels:
     def test_embedded_inputs(self):
         run(save(chain)[0], *TANH).found("tanh")
 
+    @pytest.mark.slow
     def test_transformers_export(self):
         import transformers
 

@@ -209,6 +209,7 @@ def repeating():
     return Repeating().eval(), torch.randn(4, 8)
 
 
+@pytest.mark.slow
 def test_graphs_that_fail_alike_are_searched_once_and_behind_their_integer():
     faults = "faults=[{'at': 'tanh', 'how': 'raise'}]"
     flags = "--backend", "planted_tensors_only", "--import", "planted", "--option", faults, "--fix"
@@ -311,6 +312,7 @@ def test_graphs_that_are_right_alone_do_not_pass_a_model_that_fails():
     assert "Each graph is right when it is built by itself" in result.out
 
 
+@pytest.mark.slow
 def test_graph_that_fails_once_is_no_pass(monkeypatch):
     monkeypatch.setattr("planted._builds", Counter())
     flags = "--backend", "planted_compiler", "--import", "planted", "--option", "faults=[{'at': 'cos', 'builds': 1000}]"

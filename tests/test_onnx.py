@@ -124,6 +124,7 @@ def test_branch_that_only_the_export_takes_is_judged():
 
 
 @both
+@pytest.mark.slow
 def test_plan_in_fp16_is_saved_as_onnx_and_holds_on_new_data(backend):
     result = run("onnx_cases:overflowing", *backend, "--precision", "fp16", "--save-fix", "fixed.onnx", "--jobs", 1)
     fix = result.report["fix"]
@@ -132,7 +133,8 @@ def test_plan_in_fp16_is_saved_as_onnx_and_holds_on_new_data(backend):
     run("onnx_cases:overflowing", *backend, "--precision", "fp16", "--built", "fixed.onnx").passed()
 
 
-@pytest.mark.parametrize("inputs", ["stream", pytest.param("one", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("inputs", ["stream", "one"])
+@pytest.mark.slow
 def test_plan_is_saved_with_its_casts_and_told_in_the_names_of_the_fp32_export(inputs):
     """ONNX Runtime hides an overflow between nodes, but not one in a weight."""
     Path(file := f"huge_{inputs}.py").write_text(
@@ -162,6 +164,7 @@ def test_task_runs_the_real_export(backend, planted):
 
 @both
 @pytest.mark.parametrize("exporter", [(), OLD], ids=["dynamo", "tracing"])
+@pytest.mark.slow
 def test_modelopt_quantizers_become_quantize_and_dequantize_nodes(backend, exporter):
     pytest.importorskip("modelopt.torch.quantization")
     Path(file := f"int8_{len(exporter)}.py").write_text(

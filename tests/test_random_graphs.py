@@ -12,6 +12,7 @@ def test_plug_in(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_registered_backend(seed):
     assert objections_when_registered(seed) == {}
 

@@ -70,6 +70,7 @@ def faulty(model, *faults, **arguments):
     return torch.compile(model, backend=planted_backends.compiler, options=options, **arguments)
 
 
+@pytest.mark.slow
 def test_script_with_a_graph_break_is_hunted_saved_and_replayed():
     result = run_script(BRANCHING, "--save", "cases", arguments=("script.py", "--jobs", "7"))
     assert result.code == 1, result.out + result.err

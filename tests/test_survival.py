@@ -57,6 +57,7 @@ def test_crashes_are_minimised_and_their_neighbours_are_not_blamed():
     assert all(word in result.out for word in ("SIGSEGV", "SIGABRT", "illegal memory access"))
 
 
+@pytest.mark.slow
 def test_hang():
     hunt(chain, *planted({"at": "tanh", "how": "hang"}), "--jobs", 2, "--timeout", 2).found("tanh", kind="timeout")
 
@@ -236,6 +237,7 @@ run()
         pytest.param(["doctor", "--backend", "eager"], 0, "passed", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_without_fork_or_alarms(arguments, code, words):
     Path("script.py").write_text(WITHOUT_POSIX)
     files = () if "doctor" in arguments else save(chain)
