@@ -202,6 +202,10 @@ def test_built_file_whose_rebuild_fails_alike_is_hunted(planted):
     assert (result.names(), result.report["complete"]) == ([["tanh"]], False) and "a fault of its own" in result.out
 
 
+def test_second_built_file_does_not_replace_the_first():
+    run(*save(chain), *ORT, "--built", "wrong.onnx", "--built", "right.onnx").refused("--built was given twice")
+
+
 @pytest.mark.slow
 def test_built_file_is_bound_by_name_then_by_position_and_else_refused():
     model, x, y = Net(lambda x, y: x - 2 * y).eval(), torch.randn(4, 8), torch.randn(4, 8)

@@ -171,6 +171,13 @@ _MOST_USED = ("backend", "precision", "metrics", "explain", "fix", "json", "base
 
 
 class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click keeps the last of a flag that is given twice, which would leave a built file unjudged."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        if [parameter.name for parameter in given].count("built") > 1:
+            raise InputError("--built was given twice, and a hunt judges one file. List several hunts in a suite.")
+        return super().parse_args(ctx, args)
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         titles = {flag.name: title for title, flags in GROUPS.items() for flag in flags}
         titles |= dict.fromkeys(_MOST_USED, "Most used")
