@@ -106,6 +106,20 @@ def test_each_of_two_exports_with_the_same_names_keeps_its_own_files():
     assert judged(script) == (0, [])
 
 
+@pytest.mark.parametrize("changed", "ab")
+def test_file_belongs_to_the_model_that_it_is_like_whichever_was_loaded_last(changed):
+    def script():
+        for name in "ab":
+            export(layers(), x, path=f"{name}.onnx")
+        files = {name: onnx.load(f"{name}.onnx") for name in "ab"}
+        files[changed].doc_string = "changed"
+        onnx.save(files[changed], "final.onnx")
+        call("final.onnx", x=x)
+
+    x = torch.randn(4, 8)
+    assert judged(script) == (0, [])
+
+
 def test_older_file_with_the_same_names_is_not_the_scripts():
     export(layers(), x := torch.randn(4, 8), path="older.onnx")
     assert judged(lambda: (time.sleep(0.2), export(layers(), x), call("older.onnx", x=x))) == (0, [])
@@ -142,6 +156,13 @@ def test_input_names_in_another_order_than_forward():
     assert (code, culprit.stage) == (1, "input") and "input_names" in culprit.explanation
     keywords = {"key": torch.randn(4), "query": torch.randn(4)}
     assert judged(lambda: export(Two(), kwargs=keywords, input_names=None)) == (0, [])
+
+
+def test_output_names_in_another_order_than_the_results():
+    model, x = Net(lambda x: {"boxes": x.sin(), "scores": x.cos()}), torch.randn(4)
+    code, (culprit,) = judged(lambda: export(model, x, output_names=["scores", "boxes"]))
+    assert (code, culprit.stage) == (1, "input") and "the file's scores is the model's boxes" in culprit.explanation
+    assert judged(lambda: export(model, x, output_names=["boxes", "scores"])) == (0, [])
 
 
 def by_length(x):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_minimize.backends.onnx.file import QUANTIZED
+from trt_minimize.backends.onnx.file import QUANTIZED, changed_weight
 from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.compare import lowest
 from trt_minimize.errors import Inconclusive
@@ -23,13 +23,18 @@ from trt_minimize.observe.journal import BuildRequest, Journal, Miss, Record, St
 from trt_minimize.observe.judging import LiveCriteria
 from trt_minimize.observe.keeping import Inputs, LiveCall, Results
 from trt_minimize.observe.onnx.model import Feed
-from trt_minimize.observe.onnx.versions import Version
+from trt_minimize.observe.onnx.versions import Version, run_onnx
 from trt_minimize.observe.values import environment
 from trt_minimize.observe.watch import Watch
 from trt_minimize.outcome import Gap, Outcome, Status
 from trt_minimize.registry import describe
 
 _QUANTIZED = "It is quantized, and differs by more than quantization steps explain."
+_INPUT_NAMES = (
+    "input_names are not in the order of forward's parameters",
+    "Give the example and input_names in the order of forward.",
+)
+_OUTPUT_NAMES = "output_names are not in the order of the model's results", "Give output_names in that order."
 
 
 @dataclass
@@ -132,19 +137,16 @@ class FileWatch(Watch):
         return all(gap.ok for gap in gaps.values())
 
     def _misnamed(self, request: Request) -> Step | None:
-        """The file is right if its inputs are taken in their order, and not by their names."""
-        if not (misnamed := self._model.misnamed):
-            return None
+        """The file is right if its inputs and outputs are taken in their order, and not by their names."""
+        model = self._model
         with suppress(Exception), torch.random.fork_rng(gpus_in_use()):
-            in_order = labelled(self._expected_of(self._model.new_module(), [request], by_name=False))
+            if not (misnamed := model.misnamed or model.misnamed_outputs):
+                return None
+            in_order = labelled(self._expected_of(model.new_module(), [request], by_name=False))
             if self._matches(in_order, list(request.got.values()), request):
                 said = " and ".join(f"the file's {name} is the model's {other}" for name, other in misnamed.items())
-                return replace(
-                    self.version.export.step,
-                    stage="input",
-                    detail=f"input_names are not in the order of forward's parameters, so {said}.",
-                    advice="Give the example and input_names in the order of forward.",
-                )
+                cause, advice = _INPUT_NAMES if model.misnamed else _OUTPUT_NAMES
+                return replace(self.version.export.step, stage="input", detail=f"{cause}, so {said}.", advice=advice)
         return None
 
     def _fixed_size(self, request: Request) -> Step | None:
@@ -162,21 +164,22 @@ class FileWatch(Watch):
         version = self.version
         while parent := version.parent:
             with suppress(Exception):
-                outputs = run_file(parent, request.feed)
+                outputs = run_onnx(parent.file, RuntimeSession(str(parent.copy)), request.feed)
                 got = _as_expected([outputs[name] for name in request.got or self._model.outputs], expected)
                 criteria = LiveCriteria(self.journal, self.build, self._model.narrowest, parent.file.floor)
                 if all(gap.ok for gap in criteria.gaps(expected, got, (), None, request.is_invented).values()):
-                    is_quantizing = version.file.floor is QUANTIZED and parent.file.floor is not QUANTIZED
-                    return replace(version.step, detail=f"{version.step.detail} {_QUANTIZED * is_quantizing}".strip())
+                    return self._step_to(version, parent)
             version = parent
         return None
 
-
-def run_file(version: Version, feed: Feed, runtime: Any = None) -> dict[str, Tensor]:
-    """In ONNX Runtime, unless another `runtime` has opened it."""
-    inputs = version.file.inputs
-    given = {name: feed[name].to(each.dtype or feed[name].dtype) for name, each in inputs.items()}
-    return dict(zip(version.file.outputs, (runtime or RuntimeSession(str(version.copy))).run(given), strict=True))
+    def _step_to(self, version: Version, parent: Version) -> Step:
+        step, module = version.step, self._model.module
+        if version.file.floor is QUANTIZED and parent.file.floor is not QUANTIZED:
+            return replace(step, detail=f"{step.detail} {_QUANTIZED}")
+        if (name := changed_weight(version.copy, module)) and not changed_weight(parent.copy, module):
+            detail = f"{step.detail} After that step, the weight {name} is not the model's."
+            return replace(step, detail=detail, advice="Check what that step writes.")
+        return step
 
 
 def _as_expected(got: Sequence[Tensor], expected: Results) -> Results:

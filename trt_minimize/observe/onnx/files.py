@@ -17,15 +17,17 @@ from trt_minimize.errors import Inconclusive
 from trt_minimize.graph.resizing import declared_axes, inputs_at, other_points
 from trt_minimize.observe.frames import stack, unobserved
 from trt_minimize.observe.journal import Journal
-from trt_minimize.observe.onnx.calls import FileWatch, Request, run_file
+from trt_minimize.observe.onnx.calls import FileWatch, Request
 from trt_minimize.observe.onnx.model import Feed
-from trt_minimize.observe.onnx.versions import Version, Versions
+from trt_minimize.observe.onnx.versions import Version, Versions, run_onnx
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.watch import build_failed
+from trt_minimize.report.wording import plural
 
 ONNX_RUNTIME = "onnxruntime"
 _WITHOUT_TENSORRT = "TensorRT cannot run here, so the ONNX file was judged in ONNX Runtime."
-_ON_EXAMPLES = "The script never called this file, so it was judged on its example inputs."
+_ON_EXAMPLES = "The script never called {}, so it was judged on its example inputs."
+_MORE_CALLS = "After the script's calls of {}, trt-minimize made {}, to try real fp16, a state or another size."
 # These load and run files of their own as they convert one.
 _TOOLS = (
     "onnxruntime.quantization",
@@ -88,8 +90,11 @@ class OnnxFiles:
             return
 
         watch = self.watch(version, backend)
-        if not called:
-            watch.record.notes.append(_ON_EXAMPLES)
+        name = min((path.name for path in version.paths), default="this file")
+        if called:
+            watch.record.notes.append(_MORE_CALLS.format(name, plural(len(requests), "more call")))
+        else:
+            watch.record.notes.append(_ON_EXAMPLES.format(name))
             if backend == ONNX_RUNTIME and not self._journal.chose_backend:
                 watch.record.notes.append(_WITHOUT_TENSORRT)
         exporter = open_backend(
@@ -105,7 +110,7 @@ class OnnxFiles:
             return
         for feed, is_invented in requests:
             with suppress(Exception):  # the watch has seen it
-                watch.judged(Request(feed, partial(run_file, version, feed, runtime), is_invented=is_invented))
+                watch.judged(Request(feed, partial(run_onnx, version.file, runtime, feed), is_invented=is_invented))
 
     def _calls_to_add(self, version: Version, called: list[FileWatch]) -> Iterator[tuple[Feed, bool]]:
         """Their inputs, and whether those are invented."""

@@ -84,6 +84,14 @@ class ExportedModel:
         is_known = self.places.keys() <= self._signature.parameters.keys()
         return wrong if is_known and all(at in parameters for at in self.places.values()) else {}
 
+    @cached_property
+    def misnamed_outputs(self) -> dict[str, str]:
+        """The outputs that have the name of one of the model's results and the place of another, with that other."""
+        args, kwargs = self.arguments(self.feed, by_name=False)
+        with torch.no_grad():
+            keys = self._named(self.new_module()(*args, **kwargs))
+        return {name: key for name, key in zip(self.outputs, keys, strict=False) if name != key}
+
     def arguments(self, feed: Feed, by_name: bool = True) -> Arguments:
         """A call of the model. An input that has the name of a parameter means that one, if this is `by_name`."""
         leaves, layout = pytree.tree_flatten(copied(self.example))
@@ -101,7 +109,8 @@ class ExportedModel:
         args, kwargs = self.arguments(feed, by_name)
         with torch.no_grad():
             result = module(*args, **kwargs)
-        results = list(labelled(result).values())
+        named = self._named(result) if by_name else {}
+        results = [named[name] for name in self.outputs] if named else list(labelled(result).values())
         if len(results) != len(self.outputs):
             results = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         if len(results) != len(self.outputs):
@@ -157,6 +166,12 @@ class ExportedModel:
                 names[at] = name
             at += len(pytree.tree_leaves(value))
         return names
+
+    def _named(self, result: Any) -> dict[str, Tensor]:
+        """The results by their keys or fields, if those are just the names of the file's outputs."""
+        fields = result._asdict() if hasattr(result, "_asdict") else result
+        is_flat = isinstance(fields, Mapping) and all(isinstance(x, Tensor) for x in fields.values())
+        return dict(fields) if is_flat and set(fields) == set(self.outputs) else {}
 
     def _like(self, example: Any, value: Tensor) -> Any:
         if not isinstance(example, Tensor):

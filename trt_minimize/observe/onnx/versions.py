@@ -1,20 +1,27 @@
 """The files that come of an export. A file is known by its content, since a script may move it or write over it."""
 
+import math
 import os
 import shutil
 import time
 import zlib
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from trt_minimize.backends.onnx.file import OnnxFile
+from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.errors import Inconclusive
-from trt_minimize.observe.frames import step_here
+from trt_minimize.graph.layout import gpus_in_use
+from trt_minimize.observe.frames import step_here, unobserved
 from trt_minimize.observe.journal import Journal, Record, Step
-from trt_minimize.observe.onnx.model import ExportedModel
+from trt_minimize.observe.onnx.model import ExportedModel, Feed
 from trt_minimize.observe.patching import Patches
 
 _LARGE = 2**25  # bytes, which cannot be written twice within one tick of a file's time
@@ -66,7 +73,7 @@ class Versions:
             return None
         file, copy = self._copied(source) if isinstance(source, bytes) else (OnnxFile.read(Path(source)), Path(source))
         version = self.known.get(key := _checksum(copy, file))
-        if version is None and (parent := self._parent(source, file, is_written)):
+        if version is None and (parent := self._parent(source, copy, file, is_written)):
             kept = copy if isinstance(source, bytes) else self._copied(source)[1]
             name = "the model" if isinstance(source, bytes) else Path(source).name
             said = f"The file that {name} was made from is right on the same inputs."
@@ -88,8 +95,8 @@ class Versions:
             version.paths.add(Path(source).resolve())
         return version
 
-    def _parent(self, source: Any, file: OnnxFile, is_written: bool) -> Version | None:
-        """The known file that the script has used last, among those whose inputs and outputs this one has."""
+    def _parent(self, source: Any, copy: Path, file: OnnxFile, is_written: bool) -> Version | None:
+        """Among the known files whose inputs and outputs this one has, the last used of the model that it is like."""
         path = None if isinstance(source, bytes) else Path(source).resolve()
 
         def may_be_parent(version: Version) -> bool:
@@ -106,10 +113,10 @@ class Versions:
         same_path = [version for version in newer if path in version.paths]
         if not candidates and same_path:
             raise Inconclusive(f"{path} no longer has the inputs and outputs that it was exported with.")
-        shared = max((len(file.weights & each.file.weights) for each in candidates), default=0)
-        alike = [each for each in candidates if len(file.weights & each.file.weights) == shared]
-        is_one_export = len({each.export for each in candidates}) == 1
-        return next(iter(candidates if is_one_export else alike), None)
+        if len(exports := list(dict.fromkeys(each.export for each in candidates))) > 1:
+            distances = {each: _distance(copy, file, each.model) for each in exports}
+            candidates.sort(key=lambda each: (distances[each.export], -len(file.weights & each.file.weights)))
+        return next(iter(candidates), None)
 
     def _copied(self, source: Any) -> tuple[OnnxFile, Path]:
         (folder := self.journal.new_file("onnx", "")).mkdir()
@@ -123,6 +130,23 @@ class Versions:
             with self.journal.storing(target):
                 shutil.copyfile(Path(source).parent / name, target)
         return file, copy
+
+
+def _distance(path: Path, file: OnnxFile, model: ExportedModel) -> float:
+    """The relative error of the file on the model's example. It is infinite if that cannot be measured."""
+    with suppress(Exception), unobserved(), torch.random.fork_rng(gpus_in_use()):
+        got = run_onnx(file, RuntimeSession(str(path)), model.feed)
+        expected = model.run(model.new_module(), model.feed, by_name=False)
+        pairs = [(x.double(), got[name].double()) for name, x in expected.items() if name in got]
+        error = sum(float((theirs - ours).norm() / ours.norm()) for ours, theirs in pairs if ours.any())
+        return math.inf if math.isnan(error) else error
+    return math.inf
+
+
+def run_onnx(file: OnnxFile, runtime: Any, feed: Feed) -> dict[str, Tensor]:
+    """`runtime` has opened the file."""
+    given = {name: feed[name].to(each.dtype or feed[name].dtype) for name, each in file.inputs.items()}
+    return dict(zip(file.outputs, runtime.run(given), strict=True))
 
 
 def _checksum(path: Path, file: OnnxFile) -> Hashable:
