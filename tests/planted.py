@@ -245,6 +245,22 @@ def takes_only_tensors(gm, example_inputs, options=None):
 torch._dynamo.register_backend(takes_only_tensors, name="planted_tensors_only")
 
 
+def erases_sizes(gm, example_inputs, options=None):
+    """For torch.compile. It erases the sizes among the inputs, in place, as Torch-TensorRT does."""
+    inputs = list(zip(gm.graph.find_nodes(op="placeholder"), example_inputs, strict=True))
+    for size in (node for node, x in inputs if isinstance(x, torch.SymInt)):
+        source = size.meta["grapharg"].source
+        owner = next(node for node, _ in inputs if node.meta["grapharg"].source == source.base)
+        with gm.graph.inserting_before(next(node for node in gm.graph.nodes if node.op != "placeholder")):
+            size.replace_all_uses_with(gm.graph.call_method("size", (owner, source.idx)))
+    for size in (node for node, x in inputs if isinstance(x, torch.SymInt)):
+        gm.graph.erase_node(size)
+    gm.recompile()
+    if (scale := (options or {}).get("scale", 1)) is None:
+        raise RuntimeError("planted: the build fails")
+    return lambda *tensors: [result * scale for result in gm(*tensors)]
+
+
 def rounds_differently(gm, example_inputs):
     """Right, but a `linear` in bf16 rounds its product before it adds the bias."""
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import planted  # noqa: F401
+import planted
 import trt_minimize
 from support import COMMAND, ENVIRONMENT, Net
 
@@ -236,6 +236,21 @@ def test_full_disk_keeps_the_verdict(monkeypatch):
         lambda: torch.compile(lambda x: x.tanh(), backend="planted_compiler", options=options)(torch.ones(4))
     )
     assert (code, report.complete) == (1, False) and "were not saved" in " ".join(report.notes)
+
+
+@pytest.mark.parametrize(("scale", "code"), [(1, 0), (2, 1), (None, 1)], ids=["right", "wrong", "fails"])
+def test_backend_that_erases_the_sizes_among_its_inputs_is_judged(scale, code):
+    model, results = Net(lambda self, x: self.linear(x) + x.size(0), linear=nn.Linear(3, 3)), []
+    batches = [torch.randn(size, 3) for size in (4, 6)]
+
+    def script():
+        torch._dynamo.mark_dynamic(batches[0], 0)
+        compiled = torch.compile(model, backend=planted.erases_sizes, options={"scale": scale})
+        results.extend(map(compiled, batches))
+
+    found, (report,) = reports(script)
+    assert found == code and (code or report.calls_compared == 2)
+    torch.testing.assert_close(results, [model(x) * (scale or 1) for x in batches])
 
 
 @pytest.mark.tensorrt

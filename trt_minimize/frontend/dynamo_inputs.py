@@ -45,6 +45,19 @@ class Signature:
         """A call as the saved graph takes it."""
         return *(inputs[at] for at in self._data), *(torch_private.hint(inputs[at]) for at in self._numbers)
 
+    def completed(self, kept: Mapping[int, Any]) -> list[Any]:
+        """Every input, given those at these places. The others are sizes, or integers that nothing reads."""
+        known = {
+            size: x.shape[dim]
+            for at, x in kept.items()
+            if isinstance(x, Tensor)
+            for dim, size in enumerate(self._shapes[at])
+        }
+        return [
+            kept[at] if at in kept else known.get(self._symbols[at], torch_private.hint(example_of(node)))
+            for at, node in enumerate(self._nodes)
+        ]
+
     def constants(self, inputs: Sequence[Any]) -> Hashable:
         """Equal for calls that can share a saved graph, if their weights are the same."""
         return self._autocast(), *(inputs[at].item() for at in self._floats), *(repr(inputs[at]) for at in self._others)

@@ -100,6 +100,7 @@ class _Observer:
         # A function that was given to torch.compile before the observation began is seen only here.
         entered, numbers, watch = _thread.entered or _Entered(traced.name, 1), itertools.count(1), None
         unchecked: list[Fingerprints] = []
+        placeholders = list(module.graph.find_nodes(op="placeholder"))
         with unobserved():
             with journal.guarding(entered.label):
                 watch = self._watch(entered, traced, module, examples)
@@ -107,8 +108,18 @@ class _Observer:
             if watch is None:
                 return traced.build(None)
             built = self._built(watch, traced, entered.number, [*examples, *watch.attributes])
+        # Torch-TensorRT erases the sizes among the graph's inputs, and dynamo then leaves them out of each call.
+        remaining = set(module.graph.find_nodes(op="placeholder"))
+        places = [at for at, node in enumerate(placeholders) if node in remaining]
+
+        def as_traced(inputs: Sequence[Any]) -> list[Any]:
+            if len(inputs) == len(placeholders):
+                return [*inputs, *watch.attributes]
+            held = dict(enumerate(watch.attributes, len(placeholders)))
+            return watch.signature.completed(dict(zip(places, inputs, strict=True)) | held)
+
         if built is None:
-            return lambda *inputs: watch.in_pytorch([*inputs, *watch.attributes])
+            return lambda *inputs: watch.in_pytorch(as_traced(inputs))
         entered.traced = True
         with journal.guarding(entered.label):
             for each in unchecked:
@@ -116,11 +127,11 @@ class _Observer:
 
         def run(*inputs: Any) -> Any:
             if this_thread.graphs_in_pytorch:
-                return watch.in_pytorch([*inputs, *watch.attributes])
+                return watch.in_pytorch(as_traced(inputs))
             if not (self._patches.active and watch.can_judge(inputs)):
                 return built(*inputs)
             now = _thread.entered or _Entered(watch.build.label, next(numbers))
-            results, call = watch.call(functools.partial(built, *inputs), [*inputs, *watch.attributes], now.number)
+            results, call = watch.call(functools.partial(built, *inputs), as_traced(inputs), now.number)
             now.ran.append((watch, call))
             with journal.guarding(now.label):
                 if unchecked:  # a backend may build in the first call
