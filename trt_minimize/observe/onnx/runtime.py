@@ -71,6 +71,8 @@ class _Observer:
     def open(self, init: Callable[..., None], session: Any, path_or_bytes: Any, *args: Any, **kwargs: Any) -> None:
         is_there = isinstance(path_or_bytes, bytes) or os.path.isfile(path_or_bytes)  # noqa: PTH113
         version = self._files.opened(path_or_bytes) if is_there else None
+        if version and not args and kwargs.get("sess_options") is None:
+            kwargs["sess_options"] = _without_spinning()
         try:
             init(session, path_or_bytes, *args, **kwargs)
         except (TypeError, ValueError):  # a wrong argument
@@ -168,3 +170,12 @@ def _tensor(value: Any) -> Tensor:
             torch.cuda.synchronize()
         return value.buffer.read(value.shape, value.dtype).to(value.dtype)
     return torch.from_numpy(numpy.array(value.numpy() if hasattr(value, "numpy") else value))
+
+
+def _without_spinning() -> Any:
+    """The default options, but idle threads do not spin after a call, on the cores that the reference then needs."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
