@@ -42,10 +42,6 @@ class Decision:
     suspects: list[Culprit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def is_unlowered(self) -> bool:
-        return self.outcome is not None and self.outcome.status is Status.NOT_LOWERED
-
 
 @dataclass(frozen=True)
 class _Graph:
