@@ -19,6 +19,10 @@ def faulty(*names):
     options = {"faults": [{"at": name} for name in names]}
     return lambda module, examples: planted.compiler(module, examples, options=options)
 
+@pytest.fixture(autouse=True)
+def same_inputs():
+    torch.manual_seed(0)
+
 shared = torch.compile(lambda x: x.cos().erf() if x.dim() == 2 else x.cos(), backend=faulty("erf"))
 """
 TESTS = """
@@ -111,6 +115,19 @@ def test_the_test_that_made_a_wrong_call_fails_unless_the_baseline_has_it():
     ]
     page = Path("page.html").read_text().replace("<wbr>", "")
     assert page.index("test_new") < page.index("test_wrong") < page.index("test_right")
+
+
+@pytest.mark.slow
+def test_a_known_fault_whose_error_grew_fails_and_says_so():
+    call = "torch.compile(lambda x: x.tanh() + {}, backend=conftest.faulty('tanh'))(torch.ones(4))"
+    test = f"import torch, conftest\ndef test_it(): {call}"
+    Path("conftest.py").write_text(CONFTEST)
+    Path("test_it.py").write_text(test.format(9.0))
+    run_pytest("--trt-minimize-json=known.json", "--trt-minimize-flags=--jobs 0")
+    Path("test_it.py").write_text(test.format(0.25))
+    code, _, out = run_pytest("--trt-minimize-baseline=known.json", "--trt-minimize-flags=--jobs 0")
+    assert code == 1 and "error is larger than the baseline's" in out, out
+    assert "so the exit code is 0" not in out and "Changed: backend" not in out, out
 
 
 def test_the_plugin_imports_no_torch_unless_asked_and_refuses_bad_flags():

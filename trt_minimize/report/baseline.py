@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from trt_minimize.errors import InputError
@@ -127,8 +128,14 @@ def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:
         yield f"the model: {sizes}{doubt}"
     for before, after in ((old.environment, new.environment), (old.settings, new.settings)):
         for key in dict.fromkeys([*before, *after]):
-            if before.get(key) != after.get(key) and key not in _DIAGNOSING:
-                yield f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}"
+            was, now = _without_folder(before.get(key)), _without_folder(after.get(key))
+            if was != now and key not in _DIAGNOSING:
+                yield f"{key}: {_show(was)} -> {_show(now)}"
+
+
+def _without_folder(value: Any) -> Any:
+    """A script's own backend is a file that is named for its content, in a new folder for each run."""
+    return Path(value).name if isinstance(value, str) and value.endswith(".pickle") else value
 
 
 def _show(value: Any) -> str:

@@ -52,12 +52,12 @@ class Merged:
         """Each note, and the graphs that have it."""
         said: dict[str, list[str]] = {}
         for graph, each in self.reports:
-            notes = [*each.notes, each.regression]
+            notes = list(each.notes)
             if each.verdict == "inconclusive" and each.message != self.message:
                 notes.insert(0, each.message)
             if each.fix and not (self.fix and self.fix.verified):
                 notes.append(f"{'a verified fix is to' if each.fix.verified else 'no fix:'} {each.fix.description}")
-            for note in filter(None, notes):
+            for note in notes:
                 said.setdefault(note, []).append(graph)
         return said
 
@@ -110,7 +110,7 @@ def for_display(suite: Suite) -> Report:
         fixed=None if leading.fixed is None else listed("fixed"),
         unscanned=merged.unscanned,
         tolerance_rules=sorted(merged.tolerance_rules),
-        regression="",
+        regression=" ".join(dict.fromkeys(each.regression for each in reports if each.regression)),
         calls_compared=sum(each.calls_compared or 0 for each in reports) or None,
         compared_with=next((each for each in ("graph", "program", "function") if each in references), None),  # type: ignore[arg-type]
         cosine=leading.cosine if len(reports) == 1 else None,
