@@ -1,6 +1,9 @@
 """python -m benchmarks.autocast [MODEL...]: our fp16 plan beside that of ModelOpt's AutoCast, as ONNX files on the CPU.
 
 It needs transformers, scikit-image and nvidia-modelopt[onnx].
+
+Each file is scored on samples that the hunt never saw, with every fp16 result rounded. Our plan starts from the model
+as PyTorch casts it and keeps whole modules in fp32, where AutoCast keeps single nodes.
 """
 
 import copy

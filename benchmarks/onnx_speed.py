@@ -1,4 +1,7 @@
-"""python -m benchmarks.onnx_speed [FOLDER]: the ONNX route on a GPU, against one export and build, and Polygraphy."""
+"""python -m benchmarks.onnx_speed [FOLDER]: the ONNX route on a GPU, against one export and build, and Polygraphy.
+
+It uses ConvNeXt, because TensorRT-RTX 1.4 on an H200 gets the ONNX export of ResNet-50 wrong in about half its calls.
+"""
 
 import sys
 import tempfile

@@ -1,4 +1,9 @@
-"""python -m benchmarks.stock [NAME...]: hunts of the models in `fixtures/stock.py` on a GPU, against their floors."""
+"""python -m benchmarks.stock [NAME...]: hunts of the models in `fixtures/stock.py` on a GPU, against their floors.
+
+The floor of a model that cannot be built ends at its first error, while a hunt needs a whole build that succeeds. The
+floor makes one call, so it misses a fault that comes and goes.
+With `--at-once`, hunts share cores and ratios are rough.
+"""
 
 import argparse
 import inspect

@@ -1,6 +1,8 @@
 """python -m benchmarks.tasks [CASE...]: hunts of tasks on the CPU, each with its fix tried on new samples.
 
 It needs transformers, ModelOpt, and the photographs that ship with scikit-image.
+
+The images are random crops of those. The ResNet's labels are model-labelled: they are the float model's own answers.
 """
 
 import copy
