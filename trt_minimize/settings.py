@@ -69,6 +69,7 @@ class Settings:
     imports: tuple[str, ...] = ()
     trust_inputs: bool = False
     built: Path | None = None
+    built_parts: Mapping[str, Path] = field(default_factory=dict)  # --built MODULE=FILE
     route: str | None = None  # no flag: a captured case has one, and its options reach the backend as they were given
 
     rtol: float | None = None
@@ -130,8 +131,8 @@ class Settings:
             raise InputError(f"--save-fix works with {able}. {self.backend} has no format to save in.")
         if self.save_fix and self.save_fix.suffix == ".onnx" and not self.compiler.exports:
             raise InputError(f"{self.backend} saves a .pt2 file. For ONNX, use --backend onnxruntime or onnx-tensorrt.")
-        if self.built and self.task:
-            raise InputError("--built cannot be used with --task, since a file has no modules for a task to call.")
+        if self.built and (self.task or self.built_parts):
+            raise InputError("a file for the whole model cannot stand beside a task or the file of a module.")
         if self.fix and self.level != "aten":
             raise InputError("--fix changes the model's own nodes, so it cannot be used with --level core or prims.")
         if self.experimental_rt and not self.compiler.has_runtimes:
@@ -140,6 +141,10 @@ class Settings:
     @property
     def compiler(self) -> registry.Description:
         return registry.describe(self.backend)
+
+    @property
+    def built_files(self) -> list[Path]:
+        return [self.built] if self.built else list(self.built_parts.values())
 
     def under_compile(self) -> "Settings":
         """For a model that `torch.compile` splits into graphs, each of which is to be lowered however small it is."""

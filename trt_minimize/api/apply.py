@@ -38,6 +38,9 @@ def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str 
     settings = Settings(**given, labels=data.get("settings", {}).get("labels"))
     made = Changes(**{field.name: changes[field.name] for field in fields(Changes) if field.name in changes})
 
+    if made.edits_onnx:
+        raise InputError("this fix edits an ONNX file. Write that file with --save-fix OUT.onnx.")
+
     @hushed()
     def build(samples: Any) -> LoweredModel:
         return LoweredModel(model, samples, settings, made, data["fix"].get("graph", "")).build()

@@ -82,6 +82,7 @@ class Snippet:
     guard: str = ""  # code that defines the context manager `guard`, which turns a logged failure into an exception
     helpers: str = ""  # other code that `body` needs
     files: Mapping[str, str] = field(default_factory=dict)  # to put beside the script
+    runtime: str = ""  # code that opens the ONNX file at `path`
     command: str = ""  # it runs the ONNX file that the script writes
 
 
@@ -154,6 +155,9 @@ class Backend(ABC):
 class Runtime(Protocol):
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]: ...
 
+    def fused_layers(self) -> list[list[str]]:
+        """The names of the ONNX nodes in each layer that was built, where the runtime tells."""
+
 
 class Exporter(Backend):
     """It writes the whole model as one ONNX file and builds that, so it can leave no node to PyTorch."""
@@ -163,6 +167,10 @@ class Exporter(Backend):
     @abstractmethod
     def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
         """Build a file, with `options` added to the hunt's own. `profile` has the min, opt and max shapes by input."""
+
+    @abstractmethod
+    def export(self, case: Case, path: Path) -> None:
+        """Write the file that `build` builds."""
 
     @abstractmethod
     def onnx_nodes(self, program: ExportedProgram) -> Mapping[str, list[OnnxNode]]:

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from trt_minimize import torch_private
 from trt_minimize.backends.base import Backend, Exporter
-from trt_minimize.backends.onnx.file import OnnxFile
 from trt_minimize.backends.tensorrt.engine_file import Engine, library
 from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.frontend.binding import Binder, by_name_or_position, describe
 from trt_minimize.frontend.formats import Built, recognise_built
+from trt_minimize.graph.onnx.file import OnnxFile
+from trt_minimize.settings import Profile
 
 Ranges = Sequence[tuple[float, float]]  # the least and greatest size of each dimension
 Run = Callable[[Mapping[str, Any]], Any]
@@ -49,9 +50,9 @@ class Input:
 class BuiltFile:
     path: Path
     inputs: Mapping[str, Input] | None  # None if it takes the model's tensors by position, and does not say more
-    outputs: int | None
+    outputs: Sequence[str] | None  # None if it gives them as the model does
     start: Callable[[], Run]  # whatever this raises is a failure of the build
-    floor: torch.dtype | None = None  # the lowest precision in which it computes, where it tells
+    onnx: OnnxFile | None = None
     fits_a_profile: Callable[[Mapping[str, Any]], bool] = lambda _: True
 
     def takes(self, given: Mapping[str, Any]) -> bool:
@@ -67,20 +68,17 @@ class BuiltFile:
                 f"the file takes  {', '.join(f'{name} {each}' for name, each in inputs.items())}\n"
                 f"the model takes {', '.join(f'{name} {describe(value)}' for name, value in given.items())}"
             )
-        if self.outputs not in (None, outputs):
+        if self.outputs is not None and len(self.outputs) != outputs:
             raise InputError(
-                f"the outputs of {self.path} are not the model's: the file has {self.outputs}, and the model has "
+                f"the outputs of {self.path} are not the model's: the file has {len(self.outputs)}, and the model has "
                 f"{outputs}.\nPass the very module that was exported, with any wrapper that it had."
             )
 
-    def load(self) -> Run:
-        run, inputs = self.start(), self.inputs or {}
-
-        def cast(name: str, value: Any) -> Any:
-            dtype = inputs[name].dtype if name in inputs else None
-            return torch.as_tensor(value).to(dtype) if dtype else value
-
-        return lambda given: run({name: cast(name, value) for name, value in self.bound(given).items()})
+    def feed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's flat inputs, by the file's names and in its dtypes."""
+        dtypes = {name: each.dtype for name, each in (self.inputs or {}).items()}
+        bound = self.bound(given).items()
+        return {name: torch.as_tensor(x).to(dtypes[name]) if dtypes.get(name) else x for name, x in bound}
 
     def bound(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         if self.inputs is None:
@@ -88,11 +86,11 @@ class BuiltFile:
         return by_name_or_position(list(self.inputs), given)
 
 
-def open_built(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile:
-    """`backend` and its `options` build a file that is ONNX."""
+def open_built(path: Path, backend: Backend, options: Mapping[str, Any], profile: Profile) -> BuiltFile:
+    """`backend`, its `options` and the `profile` build a file that is ONNX."""
     kind = recognise_built(path)
     if kind is Built.ONNX:
-        return _onnx(path, backend, options)
+        return _onnx(path, backend, options, profile)
     if kind is Built.ENGINE:
         return _engine(path)
     try:
@@ -113,27 +111,22 @@ def external_weights(path: Path) -> set[Path]:
     return set()
 
 
-def _onnx(path: Path, backend: Backend, options: Mapping[str, Any]) -> BuiltFile:
+def _onnx(path: Path, backend: Backend, options: Mapping[str, Any], profile: Profile) -> BuiltFile:
     if not isinstance(backend, Exporter):
         raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
-    try:
-        file = OnnxFile.read(path)
-    except Exception as error:
-        raise InputError(
-            f"{path} is truncated or damaged ({summarize(error, 120)}).\nSave or copy it again."
-        ) from error
-    for name in (name for name in file.external if not (path.parent / name).is_file()):
-        raise InputError(f"{path} has its weights in {name}, which is not beside it.\nCopy the two together.")
-    inputs = {
-        name: Input(None if each.shape is None else [(n, n) if n else _ANY_SIZE for n in each.shape], each.dtype)
-        for name, each in file.inputs.items()
-    }
+    file = OnnxFile.read(path)
+    outputs, inputs = file.outputs[: len(file.outputs) - file.barriers], {}
+    for name, each in file.inputs.items():
+        ranges: Ranges | None = None if each.shape is None else each.ranges
+        if name in profile and each.dynamic:
+            ranges = list(zip(profile[name][0], profile[name][2], strict=True))
+        inputs[name] = Input(ranges, each.dtype)
 
     def start() -> Run:
-        runtime = backend.open(path, options)
-        return lambda given: [x.to(backend.device) for x in runtime.run(given)]
+        runtime = backend.open(path, options, {name: shapes for name, shapes in profile.items() if name in inputs})
+        return lambda given: [x.to(backend.device) for x in runtime.run(given)[: len(outputs)]]
 
-    return BuiltFile(path, inputs, len(file.outputs), start, file.floor)
+    return BuiltFile(path, inputs, outputs, start, file)
 
 
 def _engine(path: Path) -> BuiltFile:
@@ -147,7 +140,7 @@ def _engine(path: Path) -> BuiltFile:
             f"Run this where it was built, or pass its ONNX file.\n{error}"
         ) from error
     inputs = {name: Input(engine.ranges(name)) for name in engine.inputs}
-    return BuiltFile(path, inputs, len(engine.outputs), lambda: engine.run, fits_a_profile=engine.takes)
+    return BuiltFile(path, inputs, engine.outputs, lambda: engine.run, fits_a_profile=engine.takes)
 
 
 def _module(path: Path, kind: Built) -> BuiltFile:

@@ -38,12 +38,12 @@ Other commands, each with its own --help:
 @click.argument("inputs", nargs=-1, type=PATH)
 @click.version_option(__version__, prog_name="trt-minimize")
 def hunt(model: str, inputs: tuple[Path, ...], **flags: Any) -> int:
-    """Find the nodes of a PyTorch model that Torch-TensorRT gets wrong.
+    """Find the nodes of a PyTorch or ONNX model that TensorRT gets wrong.
 
-    MODEL is a .pt2, a module saved with torch.save, or file.py:function. It is a program: loading it runs its code.
+    MODEL is a .pt2, an .onnx, a module saved with torch.save, or file.py:function. Loading it can run its code.
     INPUTS are files or folders with one sample in each file. A .pt2 may use its own example inputs.
     """
-    settings = settings_from(flags)
+    settings = settings_from(flags, model)
     outputs = Outputs(flags, files_named(model, inputs, settings))
     with open_session(flags, outputs.guard) as session:
         report = session.hunt(model, list(inputs) or None, settings)

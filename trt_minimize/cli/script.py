@@ -74,8 +74,8 @@ def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:
         raise InputError(
             "--task, --labels and --holdout need the model itself.\nPass it as file.py:function, without `run`."
         )
-    if settings.built or settings.sweep:
-        raise InputError("--built and --sweep need the model itself.\nPass it as file.py:function, without `run`.")
+    if settings.built_files:
+        raise InputError("--built needs the model itself.\nPass it as file.py:function, without `run`.")
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
     settings = replace(  # the script may change its working folder

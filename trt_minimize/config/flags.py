@@ -1,8 +1,9 @@
 """The flags, in the groups that `--help` shows. A suite file's keys are the same flags."""
 
 import ast
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ import click
 
 from trt_minimize.errors import InputError
 from trt_minimize.executor.memory import UNLIMITED, Memory
-from trt_minimize.frontend.formats import Built, recognise_built
+from trt_minimize.frontend.formats import Built, is_onnx, recognise_built
 from trt_minimize.output import check_writable
 from trt_minimize.registry import DEFAULT, DEFAULT_FOR_ONNX
+from trt_minimize.search.module_tree import is_inside
 from trt_minimize.settings import (
     CUDA_GRAPH_MODES,
     HOLDOUT,
@@ -85,7 +87,12 @@ GROUPS = {
             "tensorrt (default), onnx-tensorrt, onnxruntime, eager, nvfuser, a torch.compile one, or module:function.",
             metavar="NAME",
         ),
-        _flag("--built", "Judge this .onnx, engine or compiled module.", type=PATH, metavar="FILE"),
+        _flag(
+            "--built",
+            "Judge this .onnx, engine or compiled module; repeatable for modules.",
+            metavar="[MODULE=]FILE",
+            multiple=True,
+        ),
         _flag("--experimental-rt", "Use Torch-TensorRT's C++ runtime."),
         _flag("--precision", "Cast the model, and compare with it in fp32.", type=click.Choice(PRECISIONS)),
         _flag(
@@ -171,13 +178,6 @@ _MOST_USED = ("backend", "precision", "metrics", "explain", "fix", "json", "base
 
 
 class Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Click keeps the last of a flag that is given twice, which would leave a built file unjudged."""
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        if [parameter.name for parameter in given].count("built") > 1:
-            raise InputError("--built was given twice, and a hunt judges one file. List several hunts in a suite.")
-        return super().parse_args(ctx, args)
-
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         titles = {flag.name: title for title, flags in GROUPS.items() for flag in flags}
         titles |= dict.fromkeys(_MOST_USED, "Most used")
@@ -198,16 +198,38 @@ def command(*groups: str, interspersed: bool = True, **details: Any) -> Callable
     return click.command(cls=Command, params=flags, context_settings=context, **details)
 
 
-def settings_from(flags: Mapping[str, Any]) -> Settings:
-    comes_from_onnx = flags["built"] and recognise_built(flags["built"]) in (Built.ONNX, Built.ENGINE)
-    backend = flags["backend"] if flags["backend"] is not None else DEFAULT_FOR_ONNX if comes_from_onnx else DEFAULT
-    flags = {**flags, "backend": backend, "fix": flags["fix"] or bool(flags["save_fix"])}
+def settings_from(flags: Mapping[str, Any], model: object = None, folder: Path = Path()) -> Settings:
+    """The files that the flags and `model` name lie in `folder`."""
+    files = _built_files(flags["built"], folder)
+    kinds = {recognise_built(folder / path) for path in files.values()}
+    is_from_onnx = is_onnx(folder / model if isinstance(model, str) else model) or kinds & {Built.ONNX, Built.ENGINE}
+    backend = flags["backend"] if flags["backend"] is not None else DEFAULT_FOR_ONNX if is_from_onnx else DEFAULT
+    built = files.pop("") if list(files) == [""] and not flags["task"] else None
+    flags = {**flags, "backend": backend, "built": built, "built_parts": files}
+    flags["fix"] = flags["fix"] or bool(flags["save_fix"])
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings) if field.name in flags})
     if settings.strategy == "skip" and not settings.skip:
         raise InputError("--strategy skip needs at least one --skip NODE.")
     if settings.repro:
         check_writable(settings.repro, folder=True)
     return for_baseline(settings) if flags["baseline"] else settings
+
+
+def _built_files(given: Iterable[str], folder: Path) -> dict[str, Path]:
+    """By the module that each stands for, which is "" for the whole model."""
+    files: dict[str, Path] = {}
+    for text in given:
+        is_of_module = re.match(r"[\w.]+=", text) and not os.path.exists(folder / text)  # noqa: PTH110
+        module, _, path = text.partition("=") if is_of_module else ("", "", text)
+        for other in (
+            other for other in files if is_inside(module, other) or is_inside(other, module) or other == module
+        ):
+            raise InputError(
+                f"--built names two files for {max(module, other) or 'the whole model'}, and one would not be judged.\n"
+                "Give each as MODULE=FILE for a module of its own, or list several hunts in a suite."
+            )
+        files[module] = Path(path)
+    return files
 
 
 def for_baseline(settings: Settings) -> Settings:

@@ -59,6 +59,7 @@ class SuiteHunt:
             backend=code(given.backend),
             task=code(given.task) if isinstance(given.task, str) else given.task,
             built=given.built and Path(move(str(given.built))),
+            built_parts={part: Path(move(str(path))) for part, path in given.built_parts.items()},
             imports=tuple(map(code, given.imports)),
             metrics={code(name): limit for name, limit in given.metrics.items()},
             options={key: {"pickle": code(x["pickle"])} if is_pickled(x) else x for key, x in given.options.items()},
@@ -105,7 +106,8 @@ def read_suite(path: Path) -> Listing:
             hunt = _hunt_of(name, defaults, _canonical(table), path.parent)
         except (OSError, ValueError) as error:  # `InputError`, or a path that no system takes
             hunt = SuiteHunt(name, error=str(error))
-        values = (value for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS)
+        named = (value for key, value in (*defaults.items(), *table.items()) if key in _FILE_KEYS)
+        values = (list(value.values()) if isinstance(value, dict) else value for value in named)
         words = (word for value in values for word in listed(value) if isinstance(word, str))
         named_files = (path.parent / (function_source(word) or word) for word in words)
         implied = map(Path, filter(None, files_named(hunt.model or None, (), hunt.settings)))
@@ -144,7 +146,7 @@ def _hunt_of(name: str, defaults: dict[str, Any], own: dict[str, Any], folder: P
     earlier = read_report(folder / str(table["baseline"])) if "baseline" in table else None
     if not isinstance(earlier, Report | None):
         raise InputError(f"{table['baseline']} is the report of a suite. Pass it to the command as --baseline.")
-    settings = settings_from(flags)
+    settings = settings_from(flags, model, folder)
     resources = table.get("resources", {})
     if not isinstance(resources, dict) or not all(type(n) in (int, float) and n >= 0 for n in resources.values()):
         raise InputError(f"resources must be a table of amounts, such as {{GPU = 1, CPU = 8}}, not {resources!r}.")

@@ -13,6 +13,7 @@ from trt_minimize.diagnose.onnx_nodes import find_onnx_nodes
 from trt_minimize.diagnose.repro import write_bug_reports, write_reproducers
 from trt_minimize.diagnose.stage import find_stages
 from trt_minimize.explain.investigation import Investigation
+from trt_minimize.verdict.decide import decide
 
 T = TypeVar("T")
 
@@ -23,6 +24,12 @@ def diagnosing(investigation: Investigation) -> Iterator[None]:
     for graph in investigation.graphs.values():
         with graph.evidence.keeping_errors(), diagnosing(graph):
             pass
+    if (search := investigation.onnx) and (folder := investigation.build.settings.repro):
+        from trt_minimize.diagnose import onnx_repro
+
+        investigation.step("writing reproducers")
+        found = onnx_repro.write_reproducers(search, decide(investigation.evidence).culprits, folder)
+        investigation.evidence.details.extend(found.items())
     if not Inquiry.of(investigation).culprits:
         yield
         return

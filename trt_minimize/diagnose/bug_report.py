@@ -35,7 +35,7 @@ def bug_report(
         culprit.descent and culprit.descent.detail,
         "precision" in setup.settings and f"The compiled side is cast to {setup.settings['precision']}.",
         f"Random values hid the fault, so the script needs real data from the model ({', '.join(repro.real_data)}). "
-        "That is in data.pt, which is not in this folder unless its owner has put it here."
+        "That is not in this folder unless its owner has put it here."
         if repro.real_data
         else "Every input and weight is a seeded random value.",
         repro.copied and f"The script needs {', '.join(repro.copied)} from its own folder.",
@@ -43,8 +43,8 @@ def bug_report(
     ]
     lines += [f"- {escape(fact)}" for fact in facts if isinstance(fact, str) and fact]
     if command and (Path(repro.private_folder or repro.folder) / "model.onnx").exists():
-        where = "beside data.pt" if repro.real_data else "into its folder"
-        lines += ["", "## Without PyTorch", "", f"The script writes `model.onnx` and `inputs.npz` {where}."]
+        where = "with the real data" if repro.real_data else "in this folder"
+        lines += ["", "## Without PyTorch", "", f"`model.onnx` and `inputs.npz` are {where}."]
         lines += ["", fenced(command, "sh")]
     lines += ["", "## Versions", ""]
     lines += [f"- {escape(f'{key}: {value}')}" for key, value in environment.items()]

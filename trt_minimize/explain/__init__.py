@@ -5,9 +5,21 @@ To add an explainer, write a function of the investigation and put it into `EXPL
 
 from collections.abc import Callable
 
-from trt_minimize.explain import arguments, fresh_build, graphs, modules, nodes, options, original_graph, races, tracing
+from trt_minimize.explain import (
+    arguments,
+    fresh_build,
+    graphs,
+    modules,
+    nodes,
+    onnx,
+    options,
+    original_graph,
+    races,
+    shipped_parts,
+    tracing,
+)
 from trt_minimize.explain.investigation import Investigation, Next
-from trt_minimize.target.builds import Build, CompileBuild, ExportBuild
+from trt_minimize.target.builds import Build, CompileBuild, ExportBuild, OnnxBuild
 
 
 def explain(investigation: Investigation) -> None:
@@ -27,11 +39,15 @@ def _unless_verdict_only(investigation: Investigation) -> Next:
 
 EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
     (Build, _unless_verdict_only),
+    (Build, lambda investigation: shipped_parts.search(investigation, explain)),
     (Build, tracing.name_the_line),  # something that an ONNX exporter froze
+    (Build, onnx.search_shipped),
     (Build, fresh_build.compare),  # a stale file, or a step in the life of a script's build
+    (OnnxBuild, onnx.search_model),
     (ExportBuild, arguments.find_refused),  # errors that end a build before it comes to any node
     (ExportBuild, nodes.scan),
     (ExportBuild, options.behind_build_errors),
+    (ExportBuild, onnx.search_racing_export),
     (ExportBuild, races.measure),
     (ExportBuild, nodes.search),
     (ExportBuild, original_graph.search),

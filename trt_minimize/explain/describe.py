@@ -1,18 +1,20 @@
 """A search's findings, which are node ids and outcomes -> a report's entries, in the user's own terms."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from trt_minimize.frontend.prepare import Prepared
 from trt_minimize.graph.ir import dtype_name
-from trt_minimize.graph.program import Program
+from trt_minimize.graph.program import Call, Program
 from trt_minimize.graph.resizing import Axis
 from trt_minimize.judge.spread import names_random
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report import model
 from trt_minimize.search.findings import Findings
-from trt_minimize.search.log import Suspect
+from trt_minimize.search.log import SearchLog, Suspect
 from trt_minimize.search.problem import NodeSet
-from trt_minimize.target.builds import Build, CompileBuild
+from trt_minimize.target.builds import Build, CompileBuild, OnnxBuild
 from trt_minimize.trial.oracles import Searched
 from trt_minimize.verdict.evidence import Evidence, Finding
 
@@ -26,11 +28,17 @@ def add_setup(evidence: Evidence, build: Build) -> None:
     setup.calls = [f"{call.sample} (varied)" if call.varied and not call.resized else call.sample for call in made]
     setup.reference = dtype_name(prepared.reference) if prepared.reference else None
     setup.quantization = prepared.quantization
+    if isinstance(build, OnnxBuild):
+        setup.onnx_reference = "stored_outputs" if build.has_stored_outputs else "onnxruntime"
     if prepared.settings.sweep:
         setup.swept = [*prepared.resized, *(call.sample for call in made if call.resized)]
     tried = [*prepared.right_sizes, *prepared.resized.values()]
     setup.sizes = [_sizes(axis, [*axis.seen, *(point[at] for point in tried)]) for at, axis in enumerate(prepared.axes)]
-    if isinstance(build, CompileBuild) and (build.case.task or prepared.quantization == "loss"):
+    if (
+        isinstance(build, CompileBuild)
+        and not build.settings.built_parts
+        and (build.case.task or prepared.quantization == "loss")
+    ):
         setup.parts = build.unchanged.parts
     setup.environment = setup.environment | build.traits.environment
     evidence.notes += [*prepared.notes, *build.traits.notes]
@@ -44,21 +52,31 @@ def _sizes(axis: Axis, tried: list[int]) -> model.Sizes:
     return model.Sizes(name, dim, low, high if axis.is_bounded else None, sizes)
 
 
+@dataclass(frozen=True)
+class Naming:
+    """How the units of one graph are shown to the user."""
+
+    nodes: Callable[[NodeSet], list[model.Node]]
+    culprit: Callable[[Suspect], model.Culprit]
+    graph: Callable[[Mapping[int, Outcome]], list[model.GraphNode]]  # given each unit's outcome alone
+
+
 def finding(searched: Searched, prepared: Prepared, is_last: bool) -> Finding:
     """What one graph's search shows. A later search holds its culprits in PyTorch, and so has the last word."""
-    program, evidence, found, settings = (
-        searched.oracle.program,
-        searched.evidence,
-        searched.findings,
-        prepared.settings,
-    )
+    program = searched.oracle.program
+    naming = Naming(partial(nodes, program), partial(culprit, program), partial(graph, program))
+    return finding_of(searched.evidence, searched.findings, naming, prepared, is_last)
+
+
+def finding_of(evidence: SearchLog, found: Findings, naming: Naming, prepared: Prepared, is_last: bool) -> Finding:
+    settings = prepared.settings
 
     def listed(suspects: list[Suspect]) -> list[model.Culprit]:
-        return [culprit(program, each) for each in suspects]
+        return list(map(naming.culprit, suspects))
 
     ranking = []
     for unit in evidence.ranking[:_MOST_RANKED]:
-        ranked = nodes(program, frozenset([unit]))
+        ranked = naming.nodes(frozenset([unit]))
         ranking += (
             [ranked[-1].module or ranked[-1].name]
             if prepared.quantization == "loss"
@@ -77,12 +95,12 @@ def finding(searched: Searched, prepared: Prepared, is_last: bool) -> Finding:
         latent=listed(found.latent),
         suspects=listed(found.undecided + (found.cleared if settings.strategy != "auto" else [])),
         unscanned=[
-            model.Unscanned(nodes(program, each.nodes), each.outcome.message or _AT_AN_EDGE)
+            model.Unscanned(naming.nodes(each.nodes), each.outcome.message or _AT_AN_EDGE)
             for each in (*found.unscanned, *found.obstacles)
         ],
-        region=[] if evidence.finished else nodes(program, evidence.region),
+        region=[] if evidence.finished else naming.nodes(evidence.region),
         ranking=list(dict.fromkeys(ranking)),
-        graph=graph(program, alone),
+        graph=naming.graph(alone),
         rules=sorted({rule for each in evidence.scanned.values() if each.gap for rule in each.gap.rules}),
         notes=notes,
     )
@@ -130,11 +148,16 @@ def coverage(program: Program, whole: Outcome) -> model.Coverage:
 
 
 def culprit(program: Program, suspect: Suspect) -> model.Culprit:
+    units = _rounding(program, suspect.nodes) if suspect.source == "drift" else suspect.nodes
+    return culprit_of(suspect, nodes(program, units), program.calls)
+
+
+def culprit_of(suspect: Suspect, listed: list[model.Node], calls: Sequence[Call]) -> model.Culprit:
     outcome = suspect.outcome
-    exposing = [program.calls[index] for index in outcome.calls] or program.calls
+    exposing = [calls[index] for index in outcome.calls] or calls
     return model.Culprit(
         kind=suspect.source if suspect.drift else outcome.status.value,  # type: ignore[arg-type]
-        nodes=nodes(program, _rounding(program, suspect.nodes) if suspect.source == "drift" else suspect.nodes),
+        nodes=listed,
         error=model.error_of(outcome.gap),
         message=outcome.message,
         samples=list(dict.fromkeys(call.sample for call in exposing)),

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from trt_minimize.backends.onnx.file import QUANTIZED, OnnxFile, changed_weight
 from trt_minimize.explain.investigation import Cause, Investigation, Next
 from trt_minimize.frontend.formats import Built, recognise_built
+from trt_minimize.graph.onnx.file import OnnxFile, changed_weight
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Culprit, culprit_at
 from trt_minimize.search.findings import without_search
-from trt_minimize.target.builds import ExportBuild
+from trt_minimize.target.builds import CompileBuild
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.same_failure import file_fails_alike
 from trt_minimize.verdict.evidence import Finding
@@ -62,7 +62,7 @@ def compare(investigation: Investigation) -> Next:
 
 
 def _gives_the_same(investigation: Investigation, observed: Outcome) -> bool:
-    if not isinstance(build := investigation.build, ExportBuild):
+    if isinstance(build := investigation.build, CompileBuild):
         return False
     return build.runner.submit(file_fails_alike, observed.calls, lowers=()).result() is True
 
@@ -79,7 +79,7 @@ def _difference(context: Context, path: Path) -> str:
     """What sets an ONNX file apart from the model, as far as the file itself shows."""
     if recognise_built(path) is not Built.ONNX:
         return ""
-    if OnnxFile.read(path).floor is QUANTIZED:
+    if OnnxFile.read(path).is_quantized and not context.case.is_quantized_onnx:
         return _QUANTIZED
     module = context.case.load_reference()
     if name := changed_weight(path, module):

@@ -13,16 +13,19 @@ from trt_minimize.report import wording
 from trt_minimize.report.model import Changes, Culprit
 from trt_minimize.search.driver import Search
 from trt_minimize.search.problem import NodeSet
-from trt_minimize.target.builds import CompileBuild, ExportBuild, Target
+from trt_minimize.target.builds import Build, CompileBuild, ExportBuild, Target
 from trt_minimize.target.resources import Resources
 from trt_minimize.trial import budget, direct
 from trt_minimize.trial.oracles import GraphOracle, Searched
 from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.shipped import shipped
+from trt_minimize.trial.shipped_parts import shipped_parts
 from trt_minimize.verdict.evidence import Evidence, Finding, Graphs, Observation
 from trt_minimize.verdict.report import report_of
 
 if TYPE_CHECKING:
     from trt_minimize.explain.modules import ModulePlans
+    from trt_minimize.explain.onnx.search import FileSearch
 
 _UNSTEADY = "a second copy of the model gives other results than the first, even in PyTorch. It may be random."
 
@@ -68,12 +71,13 @@ class Investigation:
     evidence: Evidence
     resources: Resources
     stack: ExitStack
-    build: ExportBuild | CompileBuild  # the target's, or a change of it in which a cause no longer hides the nodes
+    build: Build  # the target's, or a change of it in which a cause no longer hides the nodes
     is_fresh: bool  # the verdict comes from that build, and not from a file or from a script's calls
     causes: list[Cause] = field(default_factory=list)
     searches: list[GraphSearch] = field(default_factory=list)
     original: Runner | None = None  # of trials on the graph as the user has it, once that is needed
     modules: "ModulePlans | None" = None
+    onnx: "FileSearch | None" = None
     graphs: dict[str, "Investigation"] = field(default_factory=dict)
     attempts: list[Changes] = field(default_factory=list)  # with which a model of several graphs was built whole
     _is_recorded: bool = False
@@ -100,14 +104,14 @@ class Investigation:
         self.resources.progress.step(doing)
 
     def tell_of(self, oracle: GraphOracle, nodes: NodeSet, outcome: Outcome) -> None:
-        """Show the user a suspect as soon as it is found."""
         if outcome.status.failed:
-            stats = self.evidence.setup.stats
-            stats.first_suspect_seconds = stats.first_suspect_seconds or round(
-                time.monotonic() - self.evidence.started, 2
-            )
-            names = dict.fromkeys(node.name for node in describe.nodes(oracle.program, nodes))
-            self.resources.progress.suspect(", ".join(list(names)[:4]))
+            self.tell_of_suspect([node.name for node in describe.nodes(oracle.program, nodes)])
+
+    def tell_of_suspect(self, names: list[str]) -> None:
+        """Show the user a suspect as soon as it is found."""
+        stats, seconds = self.evidence.setup.stats, round(time.monotonic() - self.evidence.started, 2)
+        stats.first_suspect_seconds = stats.first_suspect_seconds or seconds
+        self.resources.progress.suspect(", ".join(list(dict.fromkeys(names))[:4]))
 
     def go_on_with(self, build: ExportBuild) -> None:
         self.build, self.searches, self.original = build, [], None
@@ -149,6 +153,9 @@ class Investigation:
         evidence.findings += (Finding([cause.culprit]) for cause in self.causes if not cause.explains_all)
         evidence.findings += (describe.finding(each, self.build.prepared, each is searched[-1]) for each in searched)
         evidence.findings += (Finding([cause.culprit], "build") for cause in self.causes if cause.explains_all)
+        if self.onnx:
+            evidence.observations += self.onnx.observations(evidence.observed)
+            evidence.findings.append(self.onnx.finding())
         if self.modules:
             evidence.findings.append(self.modules.finding())
         if not searched and self.build.settings.route and (program := self.build.prepared.functional):
@@ -174,7 +181,7 @@ class Investigation:
 
 def observe(target: Target, evidence: Evidence, resources: Resources, stack: ExitStack) -> Investigation:
     """Start the user's own build, or run their file. A script's own calls are among the `evidence` already."""
-    build, is_fresh = target.build, not (evidence.observations or target.shipped)
+    build, is_fresh = target.build, not (evidence.observations or target.shipped or target.shipped_parts)
     investigation = Investigation(target, evidence, resources, stack, build, is_fresh)
     evidence.graphs_role = _role_of_graphs(target, resources)
     budget.allot(resources.pool, budget.need(build.runner.context, None), build.case.device)
@@ -184,7 +191,10 @@ def observe(target: Target, evidence: Evidence, resources: Resources, stack: Exi
     describe.add_setup(evidence, build)
     if target.shipped:
         investigation.step(f"running {target.shipped.name}")
-        evidence.observations.append(Observation(build.runner.submit(direct.shipped, target.shipped).result()))
+        evidence.observations.append(Observation(build.runner.submit(shipped, target.shipped).result()))
+    elif parts := target.shipped_parts:
+        investigation.step("running the model with its files")
+        evidence.observations.append(Observation(build.runner.submit(shipped_parts, parts).result()))
     elif whole and not build.settings.route:
         whole.add_done_callback(lambda done: _announce(done, investigation))
     return investigation
@@ -192,7 +202,7 @@ def observe(target: Target, evidence: Evidence, resources: Resources, stack: Exi
 
 def _role_of_graphs(target: Target, resources: Resources) -> Graphs:
     build, settings = target.build, target.build.settings
-    if isinstance(build, ExportBuild):
+    if not isinstance(build, CompileBuild) or target.shipped_parts:
         return Graphs.EXPLAIN
     if build.case.task or build.prepared.quantization == "loss":
         return Graphs.NEED_PROOF
@@ -208,7 +218,7 @@ def _announce(whole: Future[Outcome], investigation: Investigation) -> None:
     if whole.cancelled() or whole.exception():
         return
     outcome = whole.result()
-    if isinstance(investigation.build, ExportBuild) or outcome.status.broke:
+    if not isinstance(investigation.build, CompileBuild) or outcome.status.broke:
         report = report_of(Evidence(replace(investigation.evidence.setup), [Observation(outcome)]))
         if report.verdict != "inconclusive":
             investigation.resources.progress.verdict(wording.verdict(report))

@@ -17,8 +17,8 @@ from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.target.builds import ExportBuild
 from trt_minimize.trial import direct
 
-_CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
-_ENOUGH = 7  # failures, beside which a run without any is luck in under one case of a hundred
+RATE_CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
+ENOUGH_FAILURES = 7  # failures, beside which a run without any is luck in under one case of a hundred
 _RAN = Status.MATCH, Status.MISMATCH
 _CALMER = 4  # times, by which a race may be rarer in a trial than it was when it was measured
 _MISSED = 0.01  # the chance that a trial of the search may have of missing the fault
@@ -30,7 +30,7 @@ def measure(investigation: Investigation) -> Next:
         return Next.GO_ON
     build, scanned = investigation.exported, investigation.searches[-1].search.evidence
     failure = build.whole.result()
-    if any(each.outcome.visible for each in standing(scanned)) or not _comes_and_goes(failure, build.case.calls):
+    if any(each.outcome.visible for each in standing(scanned)) or not comes_and_goes(failure, build.case.calls):
         return Next.GO_ON
 
     investigation.step("measuring how often it fails")
@@ -51,27 +51,33 @@ def measure(investigation: Investigation) -> Next:
     return Next.GO_ON
 
 
-def _comes_and_goes(outcome: Outcome, calls: Sequence[Call]) -> bool:
+def comes_and_goes(outcome: Outcome, calls: Sequence[Call]) -> bool:
     wrong = {calls[at].values for at in outcome.calls}
     is_mixed = any(call.values in wrong and at not in outcome.calls for at, call in enumerate(calls))
     return outcome.status is Status.MISMATCH and bool(wrong) and (is_mixed or outcome.rate is not None)
 
 
+def enough_calls(wrong: int, count: int) -> int:
+    """With how many calls in a trial a fault that showed in `wrong` of `count` is all but sure to show."""
+    share = min(wrong / count, 0.5) / _CALMER
+    return min(math.ceil(math.log(_MISSED) / math.log(1 - share)), count)
+
+
 class _Race:
     def __init__(self, build: ExportBuild, failure: Outcome) -> None:
         self._build, self._call = build, replace(build.case.calls[failure.calls[0]], fresh=False)
-        for self.count in _CALLS:
+        for self.count in RATE_CALLS:
             plain = self._repeated(PLAIN)
             self._answers = {each: self._repeated(Variant((each,))) for each in build.traits.for_races}
             self.plain = plain.result()
             self.wrong = len(self.plain.calls) if self.plain.status is Status.MISMATCH else 0
-            if self.wrong >= _ENOUGH or self.plain.status not in _RAN:
+            if self.wrong >= ENOUGH_FAILURES or self.plain.status not in _RAN:
                 break
 
     def compare_runtimes(self) -> tuple[str, Workaround | None]:
         """What was measured, and the first option with which no call of any sample is wrong."""
         said, found = [f"A new build was wrong in {self.wrong} of {self.count} calls with the same inputs."], None
-        for (name, value), answer in self._answers.items() if self.wrong >= _ENOUGH else ():
+        for (name, value), answer in self._answers.items() if self.wrong >= ENOUGH_FAILURES else ():
             words = "the streams synchronized" if name == SYNCHRONIZED else f"{name}={value!r}"
             if (outcome := answer.result()).status in _RAN:
                 said.append(f"With {words}, it was wrong in {len(outcome.calls) or 'none'}.")
@@ -81,9 +87,7 @@ class _Race:
         return " ".join(said), found
 
     def with_enough_calls(self) -> ExportBuild:
-        """The build with so many more calls in every trial that the fault is all but sure to show."""
-        share = min(self.wrong / self.count, 0.5) / _CALMER
-        more = min(math.ceil(math.log(_MISSED) / math.log(1 - share)), self.count)
+        more = enough_calls(self.wrong, self.count)
         return self._build.with_case(calls=(*self._build.case.calls, *(self._call,) * more))
 
     def _repeated(self, variant: Variant) -> Future[Outcome]:

@@ -50,7 +50,11 @@ class _Reading:
 
 def name_the_line(investigation: Investigation) -> Next:
     build = investigation.build
-    if not (build.settings.compiler.exports and build.case.saved.has_module) or build.case.task:
+    if (
+        not (build.settings.compiler.exports and build.case.saved.has_module)
+        or build.case.task
+        or build.case.onnx_outputs
+    ):
         return Next.GO_ON
     if investigation.is_fresh:
         investigation.wait_for_verdict()

@@ -2,14 +2,18 @@
 
 import pprint
 import textwrap
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Changes, Fix, error_of
 from trt_minimize.settings import APPLIED
+from trt_minimize.trial.timing import Timed
 from trt_minimize.verdict.decide import decide
 
 
@@ -26,6 +30,8 @@ class Candidate:
     is_tuned: bool = False  # to some of the samples, so it must hold by itself on those that were held out
     tries: int = 1  # the changes that were tested on those, with this one
     measures: Mapping[str, Any] = field(default_factory=dict)  # more fields of `Fix`
+    timed: Timed | None = None
+    write: Callable[[Path], Future[Outcome]] | None = None  # a file that is not the model's graph, and a build of that
 
     @property
     def holds(self) -> bool:
@@ -35,14 +41,16 @@ class Candidate:
 Candidates = Generator[Candidate, None, str]  # the cheapest first. It returns why none of them holds.
 
 
-def first_that_holds(candidates: Candidates, investigation: Investigation) -> Fix:
-    while True:
-        try:
-            candidate = next(candidates)
-        except StopIteration as end:
-            return Fix(False, end.value, Changes())
-        if candidate.holds:
-            return assemble(candidate, investigation, verified=True)
+def first_that_holds(candidates: Candidates) -> Candidate | str:
+    """Or else why none does."""
+    with closing(candidates):
+        while True:
+            try:
+                candidate = next(candidates)
+            except StopIteration as end:
+                return str(end.value)
+            if candidate.holds:
+                return candidate
 
 
 def assemble(candidate: Candidate, investigation: Investigation, verified: bool) -> Fix:

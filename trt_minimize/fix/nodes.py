@@ -2,14 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from trt_minimize.diagnose.faults import Inquiry
 from trt_minimize.diagnose.onnx_nodes import start_exclusions
 from trt_minimize.explain.investigation import Investigation
-from trt_minimize.fix.assess import Assessment, Latency, assess, unfixed_latency
+from trt_minimize.fix.assess import Assessment, assess, changed_model
 from trt_minimize.fix.candidate import Candidate, Candidates
 from trt_minimize.fix.recipes import modules_of, start_recipe
 from trt_minimize.fix.workarounds import Curve, workarounds_for
@@ -18,6 +18,7 @@ from trt_minimize.report.model import Changes
 from trt_minimize.report.wording import folded, in_one_line, modules_in_words, options_in_words, plural, short_op
 from trt_minimize.search.log import nodes_of
 from trt_minimize.trial.oracles import GraphOracle
+from trt_minimize.trial.timing import Timed
 from trt_minimize.verdict.decide import decide
 
 
@@ -25,7 +26,6 @@ def candidates(inquiry: Inquiry, investigation: Investigation) -> Candidates:
     """The first workaround of each fault, then the second of each, and so on. All are built side by side."""
     failure = decide(investigation.evidence).outcome
     gap = failure.gap if failure else None
-    unfixed = inquiry.searches[0].oracle.verdict.submit(unfixed_latency) if gap else None
     curve: Curve = [[0.0, gap.value]] if gap and gap.value is not None else []
     ladders = []
     for fault in inquiry.faults():
@@ -55,11 +55,12 @@ def candidates(inquiry: Inquiry, investigation: Investigation) -> Candidates:
             graph=program.digest,
             is_tuned=bool(program.spared),
             tries=rung + 1,
+            timed=Timed(oracle.runner, partial(changed_model, changes=changes)),
         )
         if candidate.holds:
             for later in answers:
                 later.cancel()
-            measures = _measures(result, changes, program, unfixed)
+            measures = _measures(result, changes, program)
             measures |= {"tried_in_fp32": sorted(curve) if len(curve) > 1 else [], "nodes_to_exclude": excluded()}
             candidate = replace(candidate, recipe=recipe(), measures=measures)
         yield candidate
@@ -67,16 +68,9 @@ def candidates(inquiry: Inquiry, investigation: Investigation) -> Candidates:
     return f"the model did not match with any change tried{even}."
 
 
-def _measures(result: Assessment, changes: Changes, program: Program, unfixed: Future[Any] | None) -> dict[str, Any]:
-    before = unfixed.result() if unfixed and isinstance(unfixed.result(), Latency) else None
+def _measures(result: Assessment, changes: Changes, program: Program) -> dict[str, Any]:
     nodes = len(program.listed(program.nodes))
-    return {
-        "lowered_share": 1 - len(result.in_pytorch) / nodes,
-        "fp32_share": len(changes.fp32_nodes) / nodes,
-        "latency_ms": result.latency.ms if result.latency else None,
-        "unfixed_latency_ms": before.ms if before else None,
-        "latency_is_steady": all(each and each.is_steady for each in (before, result.latency)),
-    }
+    return {"lowered_share": 1 - len(result.in_pytorch) / nodes, "fp32_share": len(changes.fp32_nodes) / nodes}
 
 
 def _plan(inquiry: Inquiry, workarounds: Sequence[Changes]) -> tuple[Changes, GraphOracle]:

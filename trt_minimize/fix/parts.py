@@ -89,6 +89,7 @@ def _candidate(
         recipe=_recipe(investigation, plans, changes),
         is_tuned=bool(modules) or investigation.evidence.graphs_role is Graphs.NEED_PROOF,
         tries=len(investigation.attempts),
+        timed=investigation.compiled.timed_with(changes),
         measures={"precise_share": plans.share(modules)} if plans and modules else {},
     )
 

@@ -13,20 +13,31 @@ from trt_minimize.errors import InputError
 from trt_minimize.executor.reply import counters
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.explain.nodes import functional_oracle
+from trt_minimize.fix.candidate import Candidate
+from trt_minimize.fix.save_parts import save_parts
+from trt_minimize.frontend.formats import is_onnx
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.output import Guard
-from trt_minimize.report.model import Changes, Fix
+from trt_minimize.report.model import Changes
 from trt_minimize.report.wording import folded
 from trt_minimize.runtime.hybrid import variant_of, with_elements
 from trt_minimize.runtime.saving import fixed_program
 from trt_minimize.settings import Settings
-from trt_minimize.target.builds import ExportBuild
+from trt_minimize.target.builds import CompileBuild, ExportBuild, OnnxBuild
 from trt_minimize.torch_private import pytree
 from trt_minimize.trial.calls import judge_results
 from trt_minimize.trial.context import Context, Failed
-from trt_minimize.trial.direct import shipped
+from trt_minimize.trial.oracles import GraphOracle
+from trt_minimize.trial.shipped import shipped
+from trt_minimize.verdict.decide import decide
+from trt_minimize.verdict.evidence import Evidence
+
+
+class NotSaved(Exception):
+    """Its text says why."""
+
 
 _WRITES = "the model writes to its buffers or inputs, which only apply_fix can do for it"
 _LOADER = f"""
@@ -43,39 +54,87 @@ with torch.no_grad():
 """
 
 
-def save_fix(investigation: Investigation, fix: Fix, path: Path) -> None:
-    why = _write(investigation, fix.changes, path) if fix.verified else "there is no verified fix"
-    if why:
-        investigation.evidence.notes.append(f"{path} was not written: {why}.")
+def save_as_asked(investigation: Investigation, fixed: Candidate | None, evidence: Evidence, path: Path) -> None:
+    """Raises `InputError` if what passes cannot be saved, so that no older file is taken for it."""
+    decision = decide(evidence)
+    if decision.verdict != "pass" and not any(culprit.nodes for culprit in decision.culprits):
+        return
+    try:
+        if not (fixed or decision.verdict == "pass"):
+            raise NotSaved("there is no verified fix")
+        evidence.notes += _save(investigation, fixed, path)
+    except NotSaved as why:
+        if decision.verdict == "pass":
+            raise InputError(f"the build passes, but {path} was not written: {why}.") from None
+        evidence.notes.append(f"{path} was not written: {why}.")
+        return
+    if evidence.fixes:
+        evidence.fixes.append(replace(evidence.fixes[-1], saved=str(path)))
     else:
-        investigation.evidence.fixes.append(replace(fix, saved=str(path)))
+        evidence.notes.append(f"The build that passed is saved as {path}, and matched when it was loaded.")
 
 
-def save_unchanged(investigation: Investigation, path: Path) -> None:
-    """For a build that passes. Raises `InputError` if it cannot be saved, so that no older file is taken for it."""
-    if why := _write(investigation, Changes(), path):
-        raise InputError(f"the build passes, but {path} was not written: {why}.")
-    investigation.evidence.notes.append(f"The build that passed is saved as {path}, and matched when it was loaded.")
+def _save(investigation: Investigation, fixed: Candidate | None, path: Path) -> list[str]:
+    """Write the model with that fix, or else as it passes. Returns notes for its user.
+
+    Raises `NotSaved` if no file holds.
+    """
+    investigation.step("saving the model")
+    build, changes = investigation.build, fixed.changes if fixed else Changes()
+    draft = _draft_of(path, build.settings, build.case.folder)
+    given = investigation.target.shipped or (build.path if isinstance(build, OnnxBuild) else None)
+    notes: list[str] = []
+    if fixed and fixed.write:
+        answer = fixed.write(draft)
+    elif given and is_onnx(given) and not fixed:
+        answer = build.runner.submit(_save_copy, given, draft)
+    elif isinstance(build, CompileBuild):
+        return _save_parts(investigation, fixed.changes if fixed else build.unchanged, path, draft.with_name(path.name))
+    else:
+        oracle = _oracle_for(investigation, changes)
+        answer, notes = (
+            oracle.verdict.on(oracle.program).submit(_save_fix, changes, draft),
+            list(_how_to_use(oracle.context, changes)),
+        )
+    _check(answer.result())
+    return _keep(investigation.resources.guard, path, draft) + notes
 
 
-def _write(investigation: Investigation, changes: Changes, path: Path) -> str:
-    """Returns why the file was not written, if it was not."""
+def _oracle_for(investigation: Investigation, changes: Changes) -> GraphOracle:
     build = investigation.build
     if not isinstance(build, ExportBuild):
-        return "one exported file cannot hold this model's calls"
+        raise NotSaved("an engine cannot be saved as ONNX")
     oracle = investigation.searches[0].oracle if investigation.searches else functional_oracle(build)
     if oracle is None:
-        return build.prepared.problem
+        raise NotSaved(build.prepared.problem)
     if oracle.program.original or oracle.program.mutations or changes.original_nodes:
-        return _WRITES
+        raise NotSaved(_WRITES)
+    return oracle
 
-    draft = _draft_of(path, oracle.context.settings, oracle.program.folder)
-    outcome: Outcome = oracle.submit(_save_fix, changes, draft).result()
+
+def _check(outcome: Outcome) -> None:
     if outcome.status is not Status.MATCH:
-        return outcome.message or "the saved model does not match when it is loaded"
-    investigation.evidence.notes += _keep(investigation.resources.guard, path, draft)
-    investigation.evidence.notes += _how_to_use(oracle.context, changes)
-    return ""
+        raise NotSaved(outcome.message or "the saved model does not match when it is loaded")
+
+
+def _save_parts(investigation: Investigation, changes: Changes, path: Path, draft: Path) -> list[str]:
+    """One file for each part that a task calls."""
+    build = investigation.build
+    if not build.case.task or changes.pytorch_sites or changes.functional or investigation.target.shipped_parts:
+        raise NotSaved("one exported file cannot hold this model's calls")
+    files = tuple((part, draft.with_stem(".".join(filter(None, [draft.stem, part])))) for part in changes.parts)
+    _check(build.runner.submit(save_parts, changes, files).result())
+    for file in sorted(draft.parent.iterdir()):
+        investigation.resources.guard.write("--save-fix", path.with_name(file.name), file)
+    flags = (f"--built {part}{'=' if part else ''}{path.with_name(file.name)}" for part, file in files)
+    return [f"Each part that the task calls has a file of its own. To judge them again, add: {' '.join(flags)}"]
+
+
+def _save_copy(context: Context, given: Path, path: Path) -> Outcome:
+    from trt_minimize.graph.onnx.assemble import copy_file
+
+    copy_file(given, path)
+    return shipped(context, path, keep=None)
 
 
 def _draft_of(path: Path, settings: Settings, folder: Path) -> Path:

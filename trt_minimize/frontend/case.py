@@ -90,6 +90,8 @@ class Case:
     unquantized: bool = False  # the reference has its quantizers off
     floor: torch.dtype | None = None  # the lowest precision of the shipped file that is being judged
     random: frozenset[str] = frozenset()  # the labels of the results that PyTorch itself does not repeat
+    onnx_outputs: tuple[str, ...] = ()  # if the model is an ONNX file
+    is_quantized_onnx: bool = False
     weight_bytes: int = 0
     seconds: float = 0.0  # that PyTorch took for all the calls
     variant: int = 0  # tells apart the cases that `Runner.with_case` makes of one
@@ -123,14 +125,16 @@ class Case:
         """Call the model or its task. Gives its results, with the inputs that it wrote to, and what it returned."""
         inputs = {name: x for name, x in self.named(arguments).items() if isinstance(x, Tensor)}
         before = {name: tensor.clone() for name, tensor in inputs.items()}
-        if self.task:
-            with _seeded(sample, self.device):
-                task = find_function(self.task) if isinstance(self.task, str) else self.task
-                value = task(model, *arguments[0], **arguments[1])
-        else:
-            value = model(*arguments[0], **arguments[1])
+        value = self.run(model, arguments, sample)
         written = {f"input {name}": x for name, x in inputs.items() if not identical(x, before[name])}
         return (with_structure if self.is_structured else labelled)(value) | written, value
+
+    def run(self, model: Callable[..., Any], arguments: Arguments, sample: str) -> Any:
+        if not self.task:
+            return model(*arguments[0], **arguments[1])
+        with _seeded(sample, self.device):
+            task = find_function(self.task) if isinstance(self.task, str) else self.task
+            return task(model, *arguments[0], **arguments[1])
 
     def arguments(self, call: Call, cast: bool = False) -> Arguments:
         """A fresh copy, with the strides and the shared storage that the user gave."""

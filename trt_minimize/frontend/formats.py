@@ -1,7 +1,9 @@
 """Telling what a file is by its content, and refusing early what cannot be used. Imports no torch."""
 
+import os
 import re
 import zipfile
+from contextlib import suppress
 from enum import Enum
 from pathlib import Path
 
@@ -23,6 +25,7 @@ class Format(Enum):
     NPY = "a NumPy array"
     NPZ = "a NumPy archive"
     SAFETENSORS = "a safetensors file"
+    ONNX = "an ONNX model"
 
 
 class Built(Enum):
@@ -92,21 +95,24 @@ def recognise(path: Path, limit: int) -> Format:
     if (built := _built_without_archive(head)) is Built.ENGINE:
         raise already_compiled(f"{path} is a TensorRT engine")
     if built:
-        raise InputError(
-            f"{path} is an ONNX model, and this tool hunts in PyTorch graphs.\n"
-            f"Pass the PyTorch model that it came from, and add --built {path}. "
-            "Without that model, use `polygraphy debug reduce`."
-        )
+        return Format.ONNX
     raise InputError(f"{path} is not a file that torch.save, torch.export.save, NumPy or safetensors wrote.")
 
 
+def is_onnx(model: object) -> bool:
+    """Whether MODEL names an ONNX file."""
+    with suppress(InputError, ValueError):
+        return isinstance(model, str | os.PathLike) and _built_without_archive(_head(Path(model))) is Built.ONNX
+    return False
+
+
 def samples_in(folder: Path) -> list[Path]:
-    """In the order of their names, with numbers as they are counted: 10.pt comes after 9.pt."""
-
-    def as_counted(path: Path) -> list[int | str]:
-        return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path.name))]
-
     return sorted((path for path in folder.iterdir() if path.is_file() and may_be_sample(path)), key=as_counted)
+
+
+def as_counted(path: Path) -> list[int | str]:
+    """A key that sorts by name, with numbers as they are counted: 10.pt comes after 9.pt."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", path.name))]
 
 
 def may_be_sample(path: Path) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.frontend import formats
+from trt_minimize.frontend import formats, onnx_inputs
 from trt_minimize.frontend.formats import Format
 from trt_minimize.torch_private import pytree
 
@@ -30,6 +30,7 @@ class Sample:
     name: str
     read: Callable[[], Any]
     truth: Callable[[], Any] = lambda: None  # reads its labels
+    outputs: Callable[[], Sequence[Tensor]] = tuple  # reads the right outputs, if those are stored with it
     held_out: bool = False
     resized: bool = False  # it is made from one of the user's, at another size
 
@@ -62,18 +63,28 @@ def find_samples(paths: Sequence[Path], trusted: bool) -> list[Sample]:
     """The files given, and those in the folders given. A sample has its file's name, or its path if two share one."""
     files: list[Path] = []
     for path in paths:
-        found = formats.samples_in(path) if path.is_dir() else [path]
+        found = (onnx_inputs.data_sets_in(path) or formats.samples_in(path)) if path.is_dir() else [path]
         if not found:
             raise InputError(f"the folder {path} holds no input files.")
         files += found
     files = list(dict.fromkeys(files))
     distinct = len({file.name for file in files}) == len(files)
-    return [Sample(file.name if distinct else str(file), partial(load_inputs, file, trusted)) for file in files]
+    return [each for file in files for each in _samples_at(file, file.name if distinct else str(file), trusted)]
+
+
+def _samples_at(path: Path, name: str, trusted: bool) -> list[Sample]:
+    if path.is_dir():
+        inputs, outputs = (partial(onnx_inputs.read_tensors, path, kind) for kind in ("input", "output"))
+        return [Sample(name, inputs, outputs=outputs)]
+    if path.suffix.lower() == ".json":
+        feeds = onnx_inputs.read_polygraphy(path)
+        return [Sample.of(f"{name} #{at}" if len(feeds) > 1 else name, feed) for at, feed in enumerate(feeds, 1)]
+    return [Sample(name, partial(load_inputs, path, trusted))]
 
 
 def load_inputs(path: Path, trusted: bool) -> Any:
     found = formats.recognise(path, formats.MAX_INPUT_BYTES)
-    if found is Format.PT2:
+    if found in (Format.PT2, Format.ONNX):
         raise _is_a_model(path)
     try:
         if found is Format.PICKLE:

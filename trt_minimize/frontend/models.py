@@ -16,6 +16,7 @@ from trt_minimize.errors import InputError, summarize
 from trt_minimize.frontend import formats, modelopt, saved_graph
 from trt_minimize.frontend.formats import EXPORT_ADVICE, SWAPPED, Format
 from trt_minimize.frontend.imports import find_function, function_source, import_module, use_working_folder
+from trt_minimize.frontend.onnx_model import OnnxModel
 from trt_minimize.frontend.pt2 import gpu_to, load_pt2
 
 Model = nn.Module | ExportedProgram
@@ -31,6 +32,8 @@ def load_model(spec: str, imports: Sequence[str], device: torch.device) -> tuple
     found = formats.recognise(path, formats.MAX_MODEL_BYTES)
     if found is Format.PT2:
         return load_pt2(path, device), None
+    if found is Format.ONNX:
+        return OnnxModel(path), None
     if found is not Format.PICKLE:
         raise InputError(
             f"{path} is {found.value}: tensors, with no graph.\n{SWAPPED}\n"

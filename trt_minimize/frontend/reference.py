@@ -82,7 +82,7 @@ class _Reference:
         self.calls: list[Call] = []
         self.labels: dict[int, tuple[str, ...]] = {}
         self.notes: list[str] = []
-        self.random: frozenset[str] = frozenset()
+        self.random = case.random
         self.shapes: set[object] = set()
         self.is_stateful = case.is_stateful
         self._case, self._new_model = case, new_model
@@ -101,8 +101,9 @@ class _Reference:
         if isinstance(called, Exception):
             given = ", ".join(map(describe, pytree.tree_leaves(arguments)))
             what = "task" if self._case.task else "model"
+            who = "ONNX Runtime" if self._case.onnx_outputs else "PyTorch itself"
             raise CannotRun(
-                f"{sample.name}: PyTorch itself cannot run the {what} on these inputs: {summarize(called)}\n"
+                f"{sample.name}: {who} cannot run the {what} on these inputs: {summarize(called)}\n"
                 f"given {given}{failing_line(called)}"
             ) from called
         if self._fresh and not all(map(torch.equal, random_state, self._random_state())):
@@ -249,7 +250,8 @@ def _weaknesses(case: Case) -> list[str]:
     if not flaws and case.is_structured:  # its graphs are still judged
         return ["The model returns no tensor."]
     weak = {label: found for label, found in flaws.items() if None not in found}
-    notes = [f"PyTorch's own {label} is {' or '.join(sorted(map(str, found)))}." for label, found in weak.items()]
+    whose = "The reference's" if case.onnx_outputs else "PyTorch's own"
+    notes = [f"{whose} {label} is {' or '.join(sorted(map(str, found)))}." for label, found in weak.items()]
     if not any(shows_something(found, case.part) for found in flaws.values()):
         said = " ".join(notes) or "The model returns no tensor."
         raise Inconclusive(f"{said} There is no reference to compare with: check the weights and the inputs.")

@@ -63,4 +63,4 @@ def files_named(model: object, inputs: Iterable[Path], settings: Settings) -> li
     path = Path(model) if isinstance(model, str | Path) else None
     weights = path.parent.glob("weight-*.pt") if path and settings.route else ()
     options = (each["pickle"] for each in settings.options.values() if is_pickled(each))
-    return [path or "", *inputs, settings.backend, settings.built or "", *weights, *options]
+    return [path or "", *inputs, settings.backend, *settings.built_files, *weights, *options]

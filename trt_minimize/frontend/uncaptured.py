@@ -42,7 +42,7 @@ def prepare_uncaptured(
     is_loss = bool(settings.reference and modelopt.quantizers(module))
 
     def placed(name: str, inputs: Any) -> Arguments:
-        arguments = readings(inputs)[refusal.reading] if refusal else _for_task(settings.task, inputs, name)
+        arguments = readings(inputs)[refusal.reading] if refusal else _for(settings.task, module, inputs, name)
         moved = copied(arguments, lambda tensor: tensor.to(device, copy=True))
         return copied(moved, widening.widened) if is_widened else moved
 
@@ -96,12 +96,12 @@ def _saved(module: nn.Module, code: list[str], path: Path) -> SavedModel:
     return SavedModel(module=path, code=tuple(code), search_path=tuple(sys.path))
 
 
-def _for_task(task: Any, inputs: Any, sample: str) -> Arguments:
-    """A sample as the arguments that the task takes after the model."""
-    signature = inspect.signature(find_function(task) if isinstance(task, str) else task)
+def _for(task: Any, module: nn.Module, inputs: Any, sample: str) -> Arguments:
+    """A sample as the arguments that the task takes after the model or, with no task, that the model takes."""
+    signature = inspect.signature(find_function(task) if isinstance(task, str) else task or type(module).forward)
     for args, kwargs in readings(inputs):
         with suppress(TypeError):
             signature.bind(None, *args, **kwargs)
             return args, kwargs
     wanted = ", ".join(list(signature.parameters)[1:9])
-    raise InputError(f"{sample} is {describe(inputs)}, and the task takes ({wanted}).")
+    raise InputError(f"{sample} is {describe(inputs)}, and the {'task' if task else 'model'} takes ({wanted}).")

@@ -20,6 +20,7 @@ from trt_minimize.frontend.imports import function_source, import_module
 from trt_minimize.frontend.inputs import Sample, find_samples, is_stream, streamed
 from trt_minimize.frontend.models import Model, check_model, load_model
 from trt_minimize.frontend.moving import moved_module
+from trt_minimize.frontend.onnx_model import RANDOM_INPUTS, OnnxModel
 from trt_minimize.graph.layout import copied
 from trt_minimize.settings import HOLDOUT, LEAST_FOR_HOLDOUT, Settings
 from trt_minimize.torch_private import pytree
@@ -65,6 +66,9 @@ def load_workload(
         check_model(model, "the model")
     if isinstance(model, ExportedProgram) and embedded is None:
         embedded = model.example_inputs
+    if inputs is None and isinstance(model, OnnxModel):
+        samples = model.fitted([model.random_sample(settings.profile)])
+        return Workload(model, samples, [RANDOM_INPUTS], code, path, Files(model_file))
     if inputs is None and embedded is None:
         raise InputError(
             "the model comes with no example inputs.\nSave some with torch.save, and pass that file as INPUTS."
@@ -87,6 +91,8 @@ def load_workload(
     may_hold_labels = settings.labels is None and is_stream(inputs) and isinstance(samples[0].read(), list | dict)
     if settings.labels is not None:
         samples = [_with_labels_apart(sample, settings.labels) for sample in samples]
+    if isinstance(model, OnnxModel):
+        samples = model.fitted(samples)
     files = Files(model_file, tuple(map(str, paths)))
     return Workload(model, _with_some_held_out(samples, settings.holdout), notes, code, path, files, may_hold_labels)
 

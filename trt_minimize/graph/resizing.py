@@ -1,7 +1,9 @@
 """Inputs of other sizes, made from a sample so that they stay as valid as can be."""
 
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 Point = tuple[int, ...]  # a size for each axis
+Shapes = Mapping[str, Sequence[int]]  # of the inputs of one call
+_MOST_SWEPT = 4  # times the sample's size, where a file names no greatest one
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,19 @@ def other_sizes(size: int) -> list[int]:
     return [each for each in dict.fromkeys([*halved, 2 * size, size + 1, size - 1]) if each > 1]
 
 
-def declared_axes(dynamic: Mapping[str, Sequence[int]], inputs: Mapping[str, Tensor]) -> list[Axis]:
-    """The axes of a file, which names no range. Dimensions that have one size in `inputs` are taken for one."""
+def declared_axes(ranges: Mapping[str, Sequence[tuple[float, float]]], inputs: Mapping[str, Tensor]) -> list[Axis]:
+    """The axes of a file, given each dimension's range. Those that have one size in `inputs` are taken for one."""
     by_size = defaultdict(list)
-    for name, dims in dynamic.items():
-        for dim in dims:
+    for name, dims in ranges.items():
+        for dim in (dim for dim, (low, high) in enumerate(dims) if low < high):
             by_size[inputs[name].shape[dim]].append((name, dim, 1, 0))
-    return [Axis(tuple(dims), 1, 2 * size, False, (size,)) for size, dims in by_size.items() if size]
+    axes = []
+    for size, own in by_size.items():
+        high = min(ranges[name][dim][1] for name, dim, *_ in own)
+        axes.append(
+            Axis(tuple(own), 1, _MOST_SWEPT * size if high == math.inf else int(high), high < math.inf, (size,))
+        )
+    return [axis for axis in axes if axis.seen[0]]
 
 
 def other_points(axes: Sequence[Axis]) -> Iterator[list[Point]]:
@@ -51,6 +61,20 @@ def other_points(axes: Sequence[Axis]) -> Iterator[list[Point]]:
         yield [
             (*usual[:at], size, *usual[at + 1 :]) for size in other_sizes(usual[at]) if axis.low <= size <= axis.high
         ]
+
+
+def points_to_try(
+    axes: Sequence[Axis], seen: Sequence[Shapes], is_valid: Callable[[Point], bool], sweeps: bool
+) -> Iterator[Point]:
+    """For a file: a second size of each axis that has only one among the shapes `seen`, or many of every axis."""
+    usual = [axis.seen[0] for axis in axes]
+    for at, (axis, alternatives) in enumerate(zip(axes, other_points(axes), strict=True)):
+        name, dim, *_ = axis.dims[0]
+        if sweeps:
+            sizes = (size for size in axis.sizes() if size != usual[at])
+            yield from filter(is_valid, ((*usual[:at], size, *usual[at + 1 :]) for size in sizes))
+        elif all(shapes[name][dim] == usual[at] for shapes in seen if name in shapes):
+            yield from itertools.islice(filter(is_valid, alternatives), 1)
 
 
 def shapes_at(point: Point, axes: Sequence[Axis], inputs: Mapping[str, Any]) -> dict[str, list[int]]:

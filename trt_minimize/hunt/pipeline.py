@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from trt_minimize.backends import versions
@@ -14,6 +15,9 @@ from trt_minimize.explain.investigation import observe
 from trt_minimize.explain.nodes import functional_oracle
 from trt_minimize.explain.scope import find_scope
 from trt_minimize.fix import fix, offer_best_so_far
+from trt_minimize.fix.latency import time_fix
+from trt_minimize.fix.save import save_as_asked
+from trt_minimize.frontend.formats import is_onnx
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.frontend.workload import input_paths, load_workload
 from trt_minimize.outcome import Outcome
@@ -48,7 +52,11 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
             offer_best_so_far(investigation)
             raise
         with diagnosing(investigation):
-            fix(investigation)
+            fixed = fix(investigation)
+        if fixed:
+            time_fix(investigation, fixed)
+        if settings.save_fix:
+            save_as_asked(investigation, fixed, evidence, settings.save_fix)
 
     stats = evidence.setup.stats
     stats.builds, stats.jobs = pool.builds - builds, pool.size
@@ -70,8 +78,8 @@ def run_range(model: Any, inputs: Any, settings: Settings, resources: Resources,
 
 def _open(model: Any, inputs: Any, settings: Settings, resources: Resources, stack: ExitStack) -> Workspace:
     resources.guard.protect(files_named(model, input_paths(inputs), settings))
-    if settings.built and settings.compiler.exports:
-        resources.guard.protect(external_weights(settings.built), f"the weights of {settings.built}")
+    for path in filter(is_onnx, [model, *settings.built_files]):
+        resources.guard.protect(external_weights(Path(path)), f"the weights of {path}")
     if settings.save_fix:
         resources.guard.check("--save-fix", settings.save_fix)
     return Workspace.open(settings, resources, stack)

@@ -24,6 +24,7 @@ Gathered = Sequence[tuple[str, Evidence]]
 
 _UNFINISHED = "{} was compiled, and its process ended before a call of it did. It was built again to be judged."
 _NEEDS_SCRIPT = "It was hunted in the script's own process, with the passes, converters and settings that it has."
+_NOT_SWEPT = "Under `run`, --sweep tries only ONNX files. Pass this model itself to sweep it."
 _ONLY_LIVE = "{} went wrong in the script, in a way that a fresh build of the saved graph does not show."
 
 
@@ -82,6 +83,8 @@ class ScriptHunts:
             return by_workers(*hunt.arguments, self._blank(hunt))
 
         observed = self._as_observed(record, hunt)
+        if _is_converted_wrongly(record):
+            return self._with_its_nodes(observed, record, hunt, by_workers)
         if record.failed:
             is_wanted = any(not miss.proven for miss in record.misses)
         else:
@@ -107,6 +110,17 @@ class ScriptHunts:
         observed.notes.append(f"It could not be hunted: {why}")
         return observed
 
+    def _with_its_nodes(self, observed: Evidence, record: Record, hunt: SuiteHunt, by_workers: Gather) -> Evidence:
+        """The step that converted a file is known to be at fault. A hunt of that file tells which of its nodes are."""
+        observed.is_explained = True
+        settings = replace(hunt.settings, built=self.graphs.journal.folder / str(record.built))
+        own = by_workers(hunt.model, list(hunt.inputs), settings, self._blank(hunt))
+        observed.setup.stats = own.setup.stats
+        if found := next((each for each in own.findings if each.onnx_file and each.culprits), None):
+            observed.findings.append(replace(found, onnx_file="the converted file"))
+            observed.details, observed.fixes = own.details, own.fixes
+        return observed
+
     def _blank(self, hunt: SuiteHunt) -> Evidence:
         evidence = Evidence.of(hunt.model, hunt.settings)
         evidence.setup.script = None if self.keeps_files else self.command
@@ -125,6 +139,8 @@ class ScriptHunts:
             compared_with=_reference_of(record),
         )
         evidence.notes += record.notes
+        if self.graphs.journal.settings.sweep and not hunt.settings.compiler.exports:
+            evidence.notes.append(_NOT_SWEPT)
         if isinstance(record.refusal, InputError):
             evidence.end = End(Reason.REFUSED, str(record.refusal))
         elif record.failed:
@@ -181,6 +197,11 @@ def _is_unfinished(record: Record) -> bool:
     if record.failed or record.refusal:
         return False
     return record.running or not record.judged
+
+
+def _is_converted_wrongly(record: Record) -> bool:
+    stages = {miss.step.stage if miss.proven and miss.step else None for miss in record.misses}
+    return stages == {"conversion"} and bool(record.built) and _can_be_hunted(record)
 
 
 def _can_be_hunted(record: Record) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from trt_minimize.compare import MOST_GROWTH, Rule, compare, lowest
 from trt_minimize.graph.ir import Node, call
-from trt_minimize.judge import noise, steps, ties
+from trt_minimize.judge import noise, ties
 from trt_minimize.judge.reference import Reference, Values
 from trt_minimize.judge.rounding import Rounding, in_double
 from trt_minimize.judge.strict import Comparison
@@ -164,9 +164,7 @@ def _steps(review: _Review) -> None:
 
 
 def _for_steps(reference: Reference, rules: Rules, with_tf32: bool) -> Rules:
-    if not (rules and (quantizers := steps.quantizers(reference.trace.nodes))):
-        return rules
-    up, down = (reference.rerun(steps.Nudged(quantizers, reference.lowered_dtype, with_tf32, sign)) for sign in (1, -1))
+    up, down = reference.across_steps(with_tf32) if rules else ({}, {})
     widened = dict(rules)
     for label in rules.keys() & up.keys() & down.keys():
         if moved := compare(up[label], down[label], rules[label]).relative_l2:

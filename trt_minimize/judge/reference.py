@@ -14,6 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trt_minimize.compare import Rule, lowest
 from trt_minimize.frontend import modelopt
 from trt_minimize.graph.ir import GETITEM, Node, Ref, call, map_leaves, op_name
+from trt_minimize.judge import steps
+from trt_minimize.judge.rounding import Rounding
 from trt_minimize.torch_private import OpOverload, TorchDispatchMode, dispatching_whole_ops
 
 Values = Mapping[str, Tensor]
@@ -62,6 +64,17 @@ class Reference(ABC):
             raise
         except Exception:
             return {}
+
+    def rounded(self, seed: int) -> Values:
+        """The results with the noise of another kernel's rounding."""
+        return self.rerun(Rounding(self.lowered_dtype, seed))
+
+    def across_steps(self, with_tf32: bool) -> tuple[Values, Values]:
+        """The results when the values on the boundary of a quantization step go one way, and when they go the other."""
+        if not (quantizers := steps.quantizers(self.trace.nodes)):
+            return {}, {}
+        up, down = (self.rerun(steps.Nudged(quantizers, self.lowered_dtype, with_tf32, sign)) for sign in (1, -1))
+        return up, down
 
     def name(self, label: str) -> str:
         """What the user calls a result."""
@@ -124,6 +137,22 @@ class CallReference(Reference):
         run = self._again()
         with modelopt.exporting(), dispatching_whole_ops(), mode:
             return run()
+
+
+class OnnxReference(CallReference):
+    """An ONNX graph. torch does not see its ops, so it simulates rounding by itself, given a seed and a sign."""
+
+    def __init__(
+        self, results: Values, rule: Rule, rounded: Callable[[int, int], Values], is_quantized: bool, is_whole: bool
+    ) -> None:
+        super().__init__(results, rule, list, None)
+        self._rounded, self._is_quantized, self.is_whole = rounded, is_quantized, is_whole
+
+    def rounded(self, seed: int) -> Values:
+        return self._rounded(seed, 1)
+
+    def across_steps(self, with_tf32: bool) -> tuple[Values, Values]:
+        return (self._rounded(0, 1), self._rounded(0, -1)) if self._is_quantized else ({}, {})
 
 
 class _Intercepting(TorchDispatchMode):

@@ -12,7 +12,6 @@ from trt_minimize.compare import Rule, compare
 from trt_minimize.judge.noise import distance
 from trt_minimize.judge.parts import Part, by_label, by_scale
 from trt_minimize.judge.reference import Reference, Values
-from trt_minimize.judge.rounding import Rounding
 from trt_minimize.outcome import Gap
 
 _FEW = 16  # elements; so few may be near zero by chance
@@ -65,7 +64,7 @@ class Comparison:
 
     @cached_property
     def _rounded_runs(self) -> list[Values]:
-        return [self.reference.rerun(Rounding(self.reference.lowered_dtype, seed)) for seed in range(_SIMULATIONS)]
+        return [self.reference.rounded(seed) for seed in range(_SIMULATIONS)]
 
 
 def _stands_out(wanted: Tensor, found: Tensor, expected: Tensor, got: Tensor) -> bool:

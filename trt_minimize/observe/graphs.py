@@ -37,7 +37,7 @@ class CapturedGraphs:
     def hunt(self, name: str) -> SuiteHunt:
         record, folder, flags = self.records[name], self.journal.folder, self.journal.settings
         settings = record.build.settings(flags, folder)
-        settings = replace(settings, imports=(*flags.imports, *record.imports), trust_inputs=True)
+        settings = replace(settings, imports=(*flags.imports, *record.imports), trust_inputs=True, sweep=False)
         return SuiteHunt(
             name, str(folder / (record.model or "")), tuple(folder / each for each in record.inputs), settings
         )

@@ -88,6 +88,7 @@ class Record:
     build: BuildRequest
     model: str | None = None  # the file of its graph, if that could be saved
     example: str | None = None  # the file of the inputs with which the script exported a module
+    built: str | None = None  # the ONNX file whose calls these are, if a step of the script has made it of another
     imports: list[str] = field(default_factory=list)
     step: Step | None = None  # how it came from `parent`
     parent: Id | None = None
@@ -112,7 +113,7 @@ class Record:
 
     def sibling(self, step: Step | None = None, new_build: bool = False) -> "Record":
         """A record with no calls yet, of the same build or of one that `step` makes of it."""
-        shared = ("example", "imports", "lowered", "in_pytorch", "nodes", "needs_script", "environment")
+        shared = ("example", "built", "imports", "lowered", "in_pytorch", "nodes", "needs_script", "environment")
         build = replace(self.build, id=new_id()) if new_build else self.build
         record = Record(build, None if new_build else self.model, **{name: getattr(self, name) for name in shared})
         record.step, record.parent = (step, self.id) if step else (self.step, self.parent)

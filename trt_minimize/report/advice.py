@@ -4,7 +4,7 @@ import pprint
 from collections.abc import Iterator
 
 from trt_minimize.report.model import Fix, Report
-from trt_minimize.report.wording import backend_name, describe_error, plural
+from trt_minimize.report.wording import backend_name, describe_error, milliseconds, plural, timing_caveat
 from trt_minimize.settings import HOLDOUT
 
 _FAULTS = ("wrong_value", "build_error", "crash", "timeout")
@@ -27,7 +27,9 @@ def next_step(report: Report) -> str:
                 "Next: say how much error your task can bear, as with --metric top1=0.99, and add --fix to meet that."
             )
         return "Next: add --fix to find the smallest change that makes the outputs match."
-    is_backends = any(each.kind in _FAULTS and each.stage != "precision" for each in report.culprits)
+    is_backends = any(
+        each.kind in _FAULTS and each.stage not in ("precision", "built_file") for each in report.culprits
+    )
     if is_backends and not (asked.get("repro") or asked.get("backend") == "eager"):
         flags = "--repro DIR" if asked.get("explain") else "--explain --repro DIR"
         return f"Next: add {flags} to write a bug report for the backend's maintainers."
@@ -60,10 +62,13 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
             f"little about new data. Give more samples, and --holdout {HOLDOUT}."
         )
     if fix.latency_is_steady and fix.latency_ms and fix.unfixed_latency_ms:
-        yield f"A call takes {fix.latency_ms:,.1f} ms, against {fix.unfixed_latency_ms:,.1f} ms without the fix."
+        after = milliseconds(fix.latency_ms, fix.latency_spread_ms)
+        yield f"A call takes {after}, against {milliseconds(fix.unfixed_latency_ms, fix.unfixed_latency_spread_ms)} without the fix.{timing_caveat(report)}"
     takes_other_shapes = fix.recipe or fix.changes.parts or report.sizes
     if fix.code and not takes_other_shapes:
         yield "The fixed model takes only the shapes of your samples. --profile makes them dynamic."
+    if fix.changes.edits_onnx and not report.settings.get("save_fix"):
+        yield "--save-fix OUT.onnx writes the fixed file."
     if fix.saved:
         how = "that file was built" if "onnx" in report.environment else "a new process loaded it"
         yield f"The fixed model is saved as {fix.saved}, and matched when {how}."

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from trt_minimize.errors import InputError
 from trt_minimize.outcome import signature
-from trt_minimize.report.growth import grew, worse_metric
+from trt_minimize.report.growth import grew, is_same_error, worse_metric
 from trt_minimize.report.matching import Matcher
 from trt_minimize.report.model import Culprit, Report, Suite, entries
 
@@ -53,6 +53,11 @@ def _lines(report: Report) -> set[tuple[str, str]]:
 
 def _mark(old: Report, new: Report, matcher: Matcher) -> None:
     known = old.culprits if old.verdict == "fail" else []
+    if new.onnx_file and any(_is_of_the_same_file(each, new) for each in known):
+        for culprit in new.culprits + new.latent:
+            culprit.status = "known"
+        new.fixed = []
+        return
     pairs = [
         (a, b) for a in range(len(known)) for b in range(len(new.culprits)) if known[a].kind == new.culprits[b].kind
     ]
@@ -90,6 +95,13 @@ def _mark(old: Report, new: Report, matcher: Matcher) -> None:
 
     gone = (each for a, each in enumerate(known) if searched and a not in matched.values() and is_gone(each))
     new.fixed = [replace(each, status="fixed") for each in gone]
+
+
+def _is_of_the_same_file(old: Culprit, new: Report) -> bool:
+    """A file that was blamed as a whole has only its error to be known by."""
+    is_whole = old.stage == "built_file" and not old.nodes
+    is_alike = _way(old) == _whole_way(new) and is_same_error(old.error, new.error)
+    return is_whole and is_alike and all(each.nodes for each in new.culprits)
 
 
 def _regression(old: Report, new: Report) -> str:

@@ -42,6 +42,10 @@ class Merged:
         return [node for _, each in self.reports for node in each.graph]
 
     @property
+    def onnx_file(self) -> str | None:
+        return " and ".join(each.onnx_file for _, each in self.reports if each.onnx_file) or None
+
+    @property
     def coverage(self) -> Coverage:
         own = [each.coverage for _, each in self.reports]
         left = [node for each in own for node in each.in_pytorch]

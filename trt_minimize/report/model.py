@@ -9,6 +9,7 @@ SCHEMA_VERSION = 1
 
 Kind = Literal["wrong_value", "build_error", "crash", "timeout", "drift", "quantization"]
 Quantization = Literal["engine", "loss"]  # the build against the quantized model, or against the model in float
+OnnxReference = Literal["onnxruntime", "stored_outputs"]
 Stage = Literal[
     "precision",
     "decomposition",
@@ -131,6 +132,7 @@ class Culprit:
     value_range: list[float] | None = None  # the least and greatest size of the values that the precision cannot hold
     descent: Descent | None = None
     onnx_nodes: list[OnnxNode] = field(default_factory=list)
+    fused_layers: list[str] = field(default_factory=list)  # of the engine, which hold its nodes
     repro: Repro | None = None
     status: Literal["new", "known", "fixed"] | None = None
     worse: bool = False  # known, but its error grew, or it fails with another message
@@ -184,6 +186,16 @@ class Changes:
     pytorch_sites: list[list[str]] = field(default_factory=list)  # nodes of any graph, by module, op and source line
     casts_graphs: bool = False  # each graph is cast node by node, so that those sites compute in fp32
     low_precision_results: bool = False  # the task computes with the weights, so the parts' results are not cast back
+    onnx_restored: list[str] = field(
+        default_factory=list
+    )  # these four edit an ONNX file: nodes as its reference has them
+    onnx_rewritten: list[str] = field(default_factory=list)  # nodes that are written with other ops
+    onnx_barriers: list[str] = field(default_factory=list)  # tensors after which a node is put that breaks a fusion
+    onnx_outputs: list[str] = field(default_factory=list)  # tensors that become outputs too
+
+    @property
+    def edits_onnx(self) -> bool:
+        return bool(self.onnx_restored or self.onnx_rewritten or self.onnx_barriers or self.onnx_outputs)
 
 
 @dataclass
@@ -197,7 +209,9 @@ class Fix:
     lowered_share: float | None = None
     latency_ms: float | None = None
     unfixed_latency_ms: float | None = None
-    latency_is_steady: bool = False  # both were long and even enough to be compared
+    latency_spread_ms: float | None = None  # among the rounds in which each was timed
+    unfixed_latency_spread_ms: float | None = None
+    latency_is_steady: bool = False  # both were timed in the same rounds, so they can be compared
     graph: str = ""  # a digest of the graph in which the nodes of `changes` have their names
     fp32_share: float = 0.0
     tried_in_fp32: list[list[float]] = field(default_factory=list)  # a share of the nodes, and the model's error then
@@ -268,6 +282,8 @@ class Report:
     changed: list[str] = field(default_factory=list)  # the versions and settings that differ from the baseline's
     regression: str = ""  # how the whole model fails worse than the baseline's did, or in another way
     reference: str | None = None  # the dtype of the weights with which PyTorch ran the model
+    onnx_reference: OnnxReference | None = None  # what stands for PyTorch, if the model is an ONNX file
+    onnx_file: str | None = None  # the file whose own nodes the culprits are
     quantization: Quantization | None = None  # for a quantized model, which question the hunt answers
     cosine: float | None = None  # the least cosine similarity of any output
     top1: Top1 | None = None  # of the outputs that look like scores

@@ -120,8 +120,8 @@ def _step_row(group: list[Culprit], report: Report) -> Row:
     status = _status(first)
     cells = "none", "", places, _stacked(first.stage, status), describe_error(first.error, "\n")
     what = _STEPS.get(first.stage or "", "The build goes wrong")
-    blame = "which is no node's fault" if any(each.nodes for each in report.culprits) else "and no node is at fault"
-    headline = f"{what}, {blame}.{_STATUSES.get(status, '')}"
+    blame = ", which is no node's fault" if any(each.nodes for each in report.culprits) else ", and no node is at fault"
+    headline = f"{what}{'' if first.stage == 'conversion' else blame}.{_STATUSES.get(status, '')}"
     code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source and each.code))
     return Row(group, cells, headline, code[:_MOST_LINES], list(_details(group, report)))
 
@@ -164,6 +164,10 @@ def _module(node: Node) -> str:
     return re.sub(r"\.\w+_quantizer$", "", node.module)
 
 
+def _layer(node: Node, report: Report) -> str:
+    return node.name if report.onnx_file else _module(node) or node.name
+
+
 def _does(culprit: Culprit, count: int) -> str:
     if culprit.status == "fixed":
         return "failed in the baseline"
@@ -178,10 +182,10 @@ def _details(group: list[Culprit], report: Report) -> Iterator[str]:
     if made := list(dict.fromkeys(f"{each.op_type} {each.name}".strip() for each in first.onnx_nodes)):
         more = f" and {len(made) - _MOST_OPS} more" if len(made) > _MOST_OPS else ""
         yield f"In ONNX: {', '.join(made[:_MOST_OPS])}{more}"
+    if first.fused_layers:
+        yield f"In the engine: {', '.join(first.fused_layers[:_MOST_LINES])}"
     if first.kind == "quantization":
-        yield from (
-            f"{_module(each.nodes[-1]) or each.nodes[-1].name}: {each.message}" for each in group if each.message
-        )
+        yield from (f"{_layer(each.nodes[-1], report)}: {each.message}" for each in group if each.message)
     elif first.message:
         yield first.message
     elif first.kind == "drift" and first not in report.suspects:

@@ -99,8 +99,13 @@ def _sureness(report: Report) -> str:
             "The list is verified by reproduction, with no second build of the whole model: the culprits alone "
             "give the same wrong outputs as your build, and each segment of the rest is right."
         )
-    if report.quantization == "loss":
+    if all(each.kind == "quantization" for each in report.culprits if each.nodes):
         how = "left unquantized"
+    elif report.onnx_file:
+        count = sum(bool(each.nodes) for each in report.culprits)
+        these = "this culprit" if count == 1 else f"these {count} culprits"
+        what = "the model" if report.settings.get("built_parts") else report.onnx_file
+        return f"The list is verified complete: {what} matches when the reference computes {these}."
     elif any(modules):
         how = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
     else:
@@ -159,7 +164,7 @@ def _cosine_tells(report: Report) -> bool:
 def effort(report: Report) -> str:
     cached = f", and took {plural(report.stats.cached, 'result')} from the cache" if report.stats.cached else ""
     if not report.stats.builds:
-        return f"The hunt took {report.stats.seconds:.1f} s."
+        return f"The hunt took {report.stats.seconds:.1f} s." if report.stats.seconds else ""
     return f"The hunt made {plural(report.stats.builds, 'build')} in {report.stats.seconds:.1f} s{cached}."
 
 

@@ -91,7 +91,7 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
     if graphs:
         console.print(graphs)
     notes, rest = brief.fewer_notes(report)
-    for line in (*summary.lines(replace(report, notes=notes)), *rest, summary.effort(report)):
+    for line in filter(None, (*summary.lines(replace(report, notes=notes)), *rest, summary.effort(report))):
         _say(console, line)
     if report.fix:
         console.print()

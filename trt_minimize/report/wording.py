@@ -14,6 +14,13 @@ _BROKEN: dict[str | None, str] = {
     "crash": "FAIL: the process crashes when the model is built or run.",
     "timeout": "FAIL: the model hangs when it is built or run.",
 }
+_REFERENCES = {
+    None: "PyTorch",
+    "engine": "the quantized model in PyTorch",
+    "loss": "the unquantized model",
+    "onnxruntime": "the model's graph in ONNX Runtime, unoptimized and in fp32",
+    "stored_outputs": "those stored with the test data",
+}
 _MEASURES = {
     "relative_l2": "relative L2 error",
     "element": "worst element's error",
@@ -132,13 +139,16 @@ def _verdict(report: Report) -> str:
         return f"INCONCLUSIVE: {report.message}"
     if report.error is None:
         broken = _BROKEN.get(report.failure, "FAIL: the model cannot be built or run.")
-        return "PASS: the outputs match PyTorch." if report.verdict == "pass" else broken
+        return f"PASS: the outputs match {reference_name(report)}." if report.verdict == "pass" else broken
     top1 = f"top-1 agrees on {report.top1.agreeing} of {report.top1.rows}" if report.top1 else ""
     measures = "; ".join(filter(None, [describe_error(report.error), top1]))
-    reference = {"engine": "the quantized model in PyTorch", "loss": "the unquantized model", None: "PyTorch"}
     what = "task's results" if report.settings.get("task") else "outputs"
     match = f"PASS: the {what} match" if report.verdict == "pass" else f"FAIL: the {what} do not match"
-    return f"{match} {reference[report.quantization]} ({measures})."
+    return f"{match} {reference_name(report)} ({measures})."
+
+
+def reference_name(report: Report) -> str:
+    return _REFERENCES[report.onnx_reference or report.quantization]
 
 
 def plural(count: int, noun: str) -> str:
@@ -147,3 +157,16 @@ def plural(count: int, noun: str) -> str:
 
 def options_in_words(options: Mapping[str, Any]) -> list[str]:
     return [f"compile with {key}={value!r}" for key, value in options.items()]
+
+
+def milliseconds(ms: float, spread: float | None) -> str:
+    digits = max(0, 2 - math.floor(math.log10(ms or 1)))
+    return f"{ms:,.{digits}f} ms" + ("" if spread is None else f" (spread {spread:,.{digits}f})")
+
+
+def timing_caveat(report: Report) -> str:
+    """A sentence, after a space, unless the times are TensorRT's."""
+    if backend_name(report) == "TensorRT":
+        return ""
+    where = "the CPU" if report.environment.get("device") == "cpu" else "this GPU"
+    return f" These are times of {backend_name(report)} on {where}, and tell nothing about TensorRT."

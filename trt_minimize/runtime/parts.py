@@ -61,6 +61,7 @@ def for_graphs(settings: Settings, changes: Changes) -> Settings:
         reference=None,
         metrics={},
         built=None,
+        built_parts={},
         task=None,
         labels=None,
         holdout=0,
@@ -91,13 +92,13 @@ def lowered(
         builds.append(build)
         if not settings.compiler.exports:
             return build.run
-        return lambda *args, **kwargs: (build.run if _is_plain((args, kwargs)) else in_graphs)(*args, **kwargs)
+        return lambda *args, **kwargs: (build.run if is_plain((args, kwargs)) else in_graphs)(*args, **kwargs)
 
     is_traced = own.options.get("dynamo") is False
     return compiling_parts(model, changes.parts, lower, nullcontext if is_traced else modelopt.exporting), builds
 
 
-def _is_plain(arguments: Any) -> bool:
+def is_plain(arguments: Any) -> bool:
     """An object such as a cache of keys and values cannot be the input of an ONNX file."""
     leaves = pytree.tree_leaves(arguments, is_leaf=lambda each: not isinstance(each, tuple | list | dict))
     return all(isinstance(each, Tensor | int | float | str | None) for each in leaves)

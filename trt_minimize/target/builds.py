@@ -1,8 +1,8 @@
-"""The two ways in which a model is built afresh, and the target that holds one of them."""
+"""The ways in which a model is built afresh, and the target that holds one of them."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,12 @@ from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Changes
 from trt_minimize.settings import PLAIN, Settings
 from trt_minimize.trial import direct
+from trt_minimize.trial.calls import USERS
 from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.shipped import shipped, shipped_model
+from trt_minimize.trial.shipped_parts import Parts
 from trt_minimize.trial.smoke_build import SmokeBuild
+from trt_minimize.trial.timing import Timed
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,11 @@ class Build:
     def whole(self) -> Future[Outcome]:
         """The model, built and called as the user would. It is built once, however often this is read."""
         return self.runner.submit(direct.whole, PLAIN, True)
+
+    @property
+    def timed(self) -> Timed:
+        """The same build as `whole`."""
+        return Timed(self.runner, direct.users_build)
 
 
 @dataclass(frozen=True)
@@ -90,10 +99,19 @@ class CompileBuild(Build):
 
     @property
     def whole(self) -> Future[Outcome]:
+        return super().whole if self._is_given_whole else self.changed(self.unchanged)
+
+    @property
+    def timed(self) -> Timed:
+        return super().timed if self._is_given_whole else self.timed_with(self.unchanged)
+
+    def timed_with(self, changes: Changes) -> Timed:
+        return Timed(self.runner, partial(direct.with_parts_lowered, changes=changes))
+
+    @property
+    def _is_given_whole(self) -> bool:
         takes_the_module = self.settings.compiler.form_on("compile") == "module" and not self.runner.context.hooks.lower
-        if takes_the_module and not self.case.task:
-            return super().whole
-        return self.changed(self.unchanged)
+        return takes_the_module and not self.case.task
 
     def changed(self, changes: Changes) -> Future[Outcome]:
         """The model as `apply_fix` gives it, on every sample."""
@@ -101,7 +119,32 @@ class CompileBuild(Build):
 
 
 @dataclass(frozen=True)
+class OnnxBuild(Build):
+    """The model is an ONNX file, which the backend builds as it is."""
+
+    path: Path
+    has_stored_outputs: bool  # they are its reference
+
+    @property
+    def whole(self) -> Future[Outcome]:
+        return self.runner.submit(shipped, self.path, PLAIN, USERS)
+
+    @property
+    def timed(self) -> Timed:
+        return Timed(self.runner, partial(shipped_model, path=self.path))
+
+
+@dataclass(frozen=True)
 class Target:
-    build: ExportBuild | CompileBuild
+    build: Build
     files: Files
     shipped: Path | None = None  # the file that the user runs. A fresh build only explains what that does.
+
+    @property
+    def shipped_parts(self) -> Parts:
+        """Or the files that they run in place of some modules."""
+        return tuple(self.build.settings.built_parts.items())
+
+    @property
+    def timed(self) -> Timed:
+        return Timed(self.build.runner, partial(shipped_model, path=self.shipped)) if self.shipped else self.build.timed

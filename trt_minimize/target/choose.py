@@ -12,6 +12,8 @@ from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import InlinePool
 from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.device import choose_device
+from trt_minimize.frontend.onnx_case import check_settings, prepare_onnx
+from trt_minimize.frontend.onnx_model import OnnxModel
 from trt_minimize.frontend.prepare import Prepared, prepare
 from trt_minimize.frontend.subject import Subject, export_workload
 from trt_minimize.frontend.tracing import NotExportable
@@ -21,7 +23,7 @@ from trt_minimize.frontend.workload import Workload
 from trt_minimize.graph.functional import calls_of
 from trt_minimize.registry import Form
 from trt_minimize.settings import PLAIN, Settings
-from trt_minimize.target.builds import CompileBuild, ExportBuild, Target
+from trt_minimize.target.builds import CompileBuild, ExportBuild, OnnxBuild, Target
 from trt_minimize.target.checks import between, check_metrics
 from trt_minimize.target.file_sizes import with_other_sizes
 from trt_minimize.target.resources import Resources
@@ -70,26 +72,47 @@ class Workspace:
 
 
 def choose_target(workload: Workload, workspace: Workspace, builds_now: bool = True) -> Target:
-    """A task, and a model that cannot be exported, are lowered as they are called. Any other model is exported.
+    """A task, and a model that is not to be exported or cannot be, are lowered as they are called. Any other module is exported.
 
     When this returns, nothing in the result holds the weights of a model that came from a file.
     """
     settings = workspace.settings
+    if isinstance(model := workload.model, OnnxModel):
+        check_settings(settings, model.path)
     workload = with_other_sizes(workload, settings, workspace.device)
-    build: ExportBuild | CompileBuild
+    build = (
+        _onnx_build(workload, model, workspace)
+        if isinstance(model, OnnxModel)
+        else _torch_build(workload, workspace, builds_now)
+    )
+    check_metrics(build.case, build.settings)
+    return Target(build, workload.files, settings.built)
+
+
+def _onnx_build(workload: Workload, model: OnnxModel, workspace: Workspace) -> OnnxBuild:
+    resources = workspace.resources
+    resources.progress.step("running the reference")
+    prepared = prepare_onnx(workload, model, workspace.settings, workspace.folder)
+    runner = Runner(
+        Context(prepared.case, prepared.settings, resources.hooks, None, None), resources.pool, resources.log
+    )
+    return OnnxBuild(prepared, runner, workspace.smoke_build, model.path, model.has_stored_outputs)
+
+
+def _torch_build(workload: Workload, workspace: Workspace, builds_now: bool) -> ExportBuild | CompileBuild:
+    settings = workspace.settings
     try:
         with workspace.resources.guard.protecting_reads():
-            exported = None if settings.task else export_workload(workload, settings, workspace.device)
+            exported = (
+                None if settings.task or settings.built_parts else export_workload(workload, settings, workspace.device)
+            )
         if isinstance(exported, Subject):
-            build = _export_build(exported, workspace, builds_now and not settings.built)
-        else:
-            build = _compile_build(workload, exported, workspace)
+            return _export_build(exported, workspace, builds_now and not settings.built)
+        return _compile_build(workload, exported, workspace)
     except InputError as error:
         if workload.may_hold_labels:
             raise InputError(f"{error}\n{_LABELS_HINT}") from error
         raise
-    check_metrics(build.case, build.settings)
-    return Target(build, workload.files, settings.built)
 
 
 def _export_build(subject: Subject, workspace: Workspace, builds_now: bool) -> ExportBuild:

@@ -24,7 +24,7 @@ def assert_matches(module: Any, inputs: Any = None, **settings: Any) -> None:
     own = {each.name: settings.pop(each.name) for each in fields(TensorRTMinimizerSetting) if each.name in settings}
     jobs = settings.pop("jobs", 0)
     flags = as_flags(settings) | {"jobs": jobs}
-    chosen = _joined(as_settings(TensorRTMinimizerSetting(**own)), settings_from(flags))
+    chosen = _joined(as_settings(TensorRTMinimizerSetting(**own)), settings_from(flags, module))
     outputs = Outputs(flags | {"save_fix": chosen.save_fix}, ())
     with hushed(), paused(), open_session(flags, outputs.guard) as session:
         report = outputs.compared(session.hunt(module, inputs, chosen))

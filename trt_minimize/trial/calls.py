@@ -12,7 +12,7 @@ from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.case import LATER_CALLS, on_cpu
 from trt_minimize.frontend.prepare import labelled_outputs
-from trt_minimize.frontend.results import Results, outputs_among
+from trt_minimize.frontend.results import Results, labelled, outputs_among
 from trt_minimize.graph import cuts
 from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.layout import identical
@@ -21,7 +21,7 @@ from trt_minimize.judge.judge import Criteria, judge
 from trt_minimize.judge.measures import agreement
 from trt_minimize.judge.metrics import Returned, looks_like_scores
 from trt_minimize.judge.recorded import CutReference
-from trt_minimize.judge.reference import CallReference, Reference
+from trt_minimize.judge.reference import CallReference, OnnxReference, Reference
 from trt_minimize.judge.spread import compare_spread
 from trt_minimize.judge.structure import with_sequences
 from trt_minimize.judge.tally import Tally
@@ -54,13 +54,15 @@ def run_model(
 ) -> tuple[Outcome, Model | None]:
     """Build a model for each fresh state, and make the case's calls. Also gives the last model that was built.
 
-    Where engines and PyTorch take turns, they may race. So the build of the verdict is then called for a while.
+    Where engines and PyTorch take turns they may race, and so may the kernels of an engine from ONNX. So the build of
+    the verdict is then called for a while.
     """
     calls = _Calls(context, build, keep, recorded or (lambda: context))
     if broken := make_calls(context.case.calls, calls.make):
         return broken, None
     outcome = calls.outcome()
-    if keep == USERS and outcome.left and outcome.status is Status.MATCH and not context.settings.metrics:
+    may_race = outcome.left or context.settings.compiler.exports
+    if keep in (USERS, SHIPPED) and may_race and outcome.status is Status.MATCH and not context.settings.metrics:
         outcome = calls.repeat(outcome)
     return outcome, calls.model
 
@@ -290,4 +292,11 @@ def _by_the_model(context: Context, index: int, expected: Results) -> CallRefere
         return [leaf for leaf in pytree.tree_leaves(case.arguments(call)) if isinstance(leaf, Tensor)]
 
     rule = Rule(lowest(*context.criteria.low_dtypes), rtol=settings.rtol, atol=settings.atol)
+    if case.onnx_outputs:
+
+        def rounded(seed: int, sign: int) -> Results:
+            model: Any = context.reference_model
+            return labelled(model.rounded(inputs(), seed, sign))
+
+        return OnnxReference(expected, rule, rounded, case.is_quantized_onnx, is_whole=True)
     return CallReference(expected, rule, inputs, None if context.builds_our_graph else again)

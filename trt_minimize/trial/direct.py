@@ -1,14 +1,11 @@
-"""Trials of a whole model: the user's own build, a file that they ship, or the model with only some nodes lowered."""
+"""Trials of a whole model: the user's own build, or the model with only some nodes lowered."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from trt_minimize.backends.built import open_built
 from trt_minimize.executor.reply import counters
-from trt_minimize.frontend.results import outputs_among
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.engine import Lowering
@@ -17,7 +14,7 @@ from trt_minimize.runtime.parts import lowered
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.store.log import digest
 from trt_minimize.torch_private import reset_dynamo, specializing_integers
-from trt_minimize.trial.calls import SHIPPED, USERS, Model, Recorded, run_model
+from trt_minimize.trial.calls import USERS, Model, Recorded, run_model
 from trt_minimize.trial.context import Context
 
 MOST_KEPT = 2**30  # bytes of weights that a trial of the search keeps on the device between its calls
@@ -33,21 +30,6 @@ def judged_build(context: Context, variant: Variant, keep: str | None, recorded:
     if outcome.status is Status.MATCH and (program := recorded().searched) and not program.graph.nodes:
         outcome = replace(outcome, status=Status.NOT_LOWERED)
     return replace(outcome, basis="build")
-
-
-def shipped(context: Context, path: Path, variant: Variant = PLAIN) -> Outcome:
-    """A built file, called as the model is. Raises `InputError` if its inputs or outputs are not the model's."""
-    case, file = context.case, open_built(path, context.backend, dict(variant.options))
-    for call in case.calls:
-        file.check(case.named(case.arguments(call)), len(outputs_among(case.labels[call.values])), call.sample)
-
-    def build() -> Model:
-        counters.builds += 1
-        run = file.load()
-        return Model(lambda *args, **kwargs: run(case.named((args, kwargs))))
-
-    context = replace(context, case=replace(case, floor=file.floor))
-    return replace(run_model(context, build, SHIPPED)[0], basis="build")
 
 
 def in_place(context: Context, nodes: frozenset[str], variant: Variant = PLAIN, keep: bool = False) -> Outcome:
@@ -75,13 +57,17 @@ def compiled_parts(context: Context, changes: Changes) -> Outcome:
 
     def build() -> Model:
         reset_dynamo()
-        own = context.backend if context.hooks.lower else None
-        model, builds = lowered(context.case.saved.load_module(), context.settings, changes, own)
-        return Model(
-            model, lambda: (any(each.compiled for each in builds), frozenset()), casts=changes.low_precision_results
-        )
+        return with_parts_lowered(context, changes)
 
     return replace(run_model(context, build)[0], basis="build")
+
+
+def with_parts_lowered(context: Context, changes: Changes) -> Model:
+    own = context.backend if context.hooks.lower else None
+    model, builds = lowered(context.case.saved.load_module(), context.settings, changes, own)
+    return Model(
+        model, lambda: (any(each.compiled for each in builds), frozenset()), casts=changes.low_precision_results
+    )
 
 
 def uncompiled(context: Context) -> Outcome:
@@ -93,7 +79,7 @@ def name_of(context: Context, nodes: frozenset[str]) -> str:
     return digest([context.digest, nodes])
 
 
-def users_build(context: Context, variant: Variant) -> Model:
+def users_build(context: Context, variant: Variant = PLAIN) -> Model:
     """The user's own program, built by the backend as they would build it."""
     if context.builds_our_graph:
         return partly_lowered(context, (), variant)

@@ -23,6 +23,11 @@ _BYTES_PER_COST = 2**22
 LARGE, _MANY_NODES = 2 * 2**30, 100  # a second build of so many bytes of weights, or of so many nodes, is expensive
 
 
+def cost_of(is_contraction: bool, size: int) -> float:
+    """The estimated build time of a unit that touches `size` bytes."""
+    return (_CONTRACTION_COST if is_contraction else 1.0) + size / _BYTES_PER_COST
+
+
 class GraphOracle(ABC):
     """Implements `search.problem.Oracle`. `verdict` runs the user's own build."""
 
@@ -60,8 +65,7 @@ class GraphOracle(ABC):
             members = [program.nodes[name] for name in unit]
             first = next((node for node in members if node.name not in program.quantized), members[0])
             producers.append(frozenset(unit_of[name] for name in operands if name in unit_of) - {index})
-            size = program.nbytes((*unit, *operands)) / _BYTES_PER_COST
-            costs.append((_CONTRACTION_COST if first.is_contraction else 1.0) + size)
+            costs.append(cost_of(first.is_contraction, program.nbytes((*unit, *operands))))
             families.append("" if unit[-1] in program.constants else first.op)
         views = frozenset(unit_of[node.name] for node in program.graph.nodes if node.is_view)
         quantized = frozenset(unit_of[name] for name in program.quantized)

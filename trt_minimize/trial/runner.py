@@ -31,6 +31,12 @@ class Runner:
         self._changed: dict[Hashable, Runner] = {}
         self._lock = threading.Lock()  # the steps of diagnosis run side by side
 
+    @property
+    def timeout(self) -> float:
+        """Of one trial."""
+        case = self.context.case
+        return self.context.settings.timeout + (_SLOWDOWN * case.seconds if case.task else 0)
+
     def on(self, program: Program) -> "Runner":
         """One whose trials cut `program`."""
         same = program is self.context.searched
@@ -72,9 +78,8 @@ class Runner:
         with self._lock:
             if key not in self._futures or self._futures[key].cancelled():
                 started, need = time.monotonic(), budget.need(context, lowers)
-                timeout = context.settings.timeout + (_SLOWDOWN * context.case.seconds if context.case.task else 0)
                 task = partial(_run, trial, bound.args, need)
-                self._futures[key] = begun or self.pool.submit(task, timeout, need)
+                self._futures[key] = begun or self.pool.submit(task, self.timeout, need)
                 self._futures[key].add_done_callback(log)
             return self._futures[key]
 

@@ -161,7 +161,8 @@ def _lists(
     needs_proof = evidence.graphs_role is Graphs.NEED_PROOF
     proof = next((each for each in reversed(evidence.proofs) if each.holds), None)
     for graph in graphs:
-        calls = None if evidence.setup.parts else graph.evidence.setup.calls  # a task calls a part many times
+        is_of_a_part = evidence.setup.parts or "built_parts" in evidence.setup.settings  # it is called many times
+        calls = None if is_of_a_part else graph.evidence.setup.calls
         own, hidden, doubtful = (
             [in_graph(each, graph.name, calls, evidence.setup.samples) for each in listed]
             for listed in (graph.decision.culprits, graph.decision.latent, graph.decision.suspects)

@@ -11,7 +11,18 @@ from typing import Any, Literal
 
 from trt_minimize.errors import Inconclusive, InputError, NothingToCompile, Stopped, no_room, summarize
 from trt_minimize.outcome import Basis, Outcome, Status
-from trt_minimize.report.model import Coverage, Culprit, Fix, GraphNode, Node, Quantization, Sizes, Stats, Unscanned
+from trt_minimize.report.model import (
+    Coverage,
+    Culprit,
+    Fix,
+    GraphNode,
+    Node,
+    OnnxReference,
+    Quantization,
+    Sizes,
+    Stats,
+    Unscanned,
+)
 from trt_minimize.settings import Settings, stored
 
 Site = tuple[str, str, str]  # a node of any graph: its module, its op and its source line
@@ -40,6 +51,7 @@ class Finding:
     region: list[Node] = field(default_factory=list)
     ranking: list[str] = field(default_factory=list)
     graph: list[GraphNode] = field(default_factory=list)
+    onnx_file: str | None = None  # whose nodes those are
     rules: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -86,6 +98,7 @@ class Setup:
     samples: list[str] = field(default_factory=list)
     calls: list[str] = field(default_factory=list)
     reference: str | None = None
+    onnx_reference: OnnxReference | None = None
     quantization: Quantization | None = None
     parts: list[str] = field(default_factory=list)
     sizes: list[Sizes] = field(default_factory=list)

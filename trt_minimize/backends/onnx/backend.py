@@ -51,9 +51,10 @@ class Onnx(Exporter):
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         if self._route == "compile":  # its integers vary, and its sizes may
             return Lowered(_AsCalled(self, case.load_module(), options))
-        model = case.load_module() if case.saved.module else case.load_program()
-        dynamic = [case.dynamic.get(name, {}) for name in case.names]
-        return Lowered(self._built(model, case.example(), dynamic, options, case.keep_onnx_nodes))
+        return Lowered(self._built(*_users(case), options, case.keep_onnx_nodes))
+
+    def export(self, case: Case, path: Path) -> None:
+        export(*_users(case), self._options, path, case.names)
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         return Lowered(self._built(*_parts(source), options))
@@ -217,6 +218,11 @@ class _Function(nn.Module):
     def forward(self, *leaves: Any) -> Any:
         args, kwargs = pytree.tree_unflatten(leaves, self._layout)
         return self._function(*args, **kwargs)
+
+
+def _users(case: Case) -> tuple[nn.Module | ExportedProgram, Arguments, Dynamic]:
+    model = case.load_module() if case.saved.module else case.load_program()
+    return model, case.example(), [case.dynamic.get(name, {}) for name in case.names]
 
 
 def _parts(source: Source) -> tuple[ExportedProgram, Arguments, Dynamic]:

@@ -1,5 +1,6 @@
 """Building an ONNX file with TensorRT's parser, strongly typed. A reproducer holds a copy of this code."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,10 @@ class Builder:
         outputs = dict(zip(self._engine.outputs, self._engine.run(inputs), strict=True))  # in an order of its own
         return [outputs[self._network.get_output(at).name] for at in range(self._network.num_outputs)]
 
+    def fused_layers(self) -> list[list[str]]:
+        layers = self._engine.layers() if self._engine else []
+        return [re.findall(r"\[ONNX Layer: ([^]]+)]", each.get("Metadata", "")) for each in layers]
+
     def serialized(self) -> bytes:
         config, profile = self._config(), self._builder.create_optimization_profile()
         with tensorrt_errors():
@@ -55,6 +60,7 @@ class Builder:
     def _config(self) -> Any:
         trt, options, config = self._trt, self._options, self._builder.create_builder_config()
         config.builder_optimization_level = options.get("optimization_level", config.builder_optimization_level)
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # it changes no kernel
         config.max_aux_streams = options.get("max_aux_streams", config.max_aux_streams)
         if options.get("workspace_size"):
             config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options["workspace_size"])

@@ -61,12 +61,17 @@ def export(
     options: Mapping[str, Any],
     path: Path,
     names: Sequence[str] = (),
+    notes_lines: bool = False,
 ) -> Exported:
-    """`names` are for the leaves of `arguments`. A program brings its own dynamic dimensions."""
+    """`names` are for the leaves of `arguments`. A program brings its own dynamic dimensions.
+
+    The new exporter notes the source line of each node. The old one does so only if it `notes_lines`.
+    """
     arguments = pytree.tree_map_only(Tensor, Tensor.clone, arguments)
     exporter = _by_dynamo if options.get("dynamo", True) else _by_tracing
+    chosen = for_exporter(options) | {"verbose": notes_lines and exporter is _by_tracing}
     try:
-        return exporter(model, arguments, dynamic, for_exporter(options), path, names)
+        return exporter(model, arguments, dynamic, chosen, path, names)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -89,7 +94,6 @@ def _by_dynamo(
             dynamic_shapes=shapes.dynamic_shapes(model, *arguments) if len(shapes) else None,  # type: ignore[arg-type]
             input_names=[name for name, x in zip(names, leaves, strict=False) if isinstance(x, Tensor)] or None,
             custom_translation_table=quantizers.translations(),
-            verbose=False,
             **options,
         )
     assert done and done.exported_program

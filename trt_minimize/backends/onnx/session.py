@@ -37,6 +37,9 @@ class RuntimeSession:
         given = {name: self._value(tensor.detach().cpu().contiguous()) for name, tensor in inputs.items()}
         return [self._tensor(value) for value in self._session.run_with_ort_values(None, given)]
 
+    def fused_layers(self) -> list[list[str]]:
+        return []
+
     def _with_real_fp16(self, path: str) -> bytes | None:
         """The file with each fp16 result rounded, as on a GPU. None if it has no such result.
 

@@ -4,6 +4,7 @@ A reproducer may hold a copy of this code.
 """
 
 import importlib
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -113,6 +114,11 @@ class Engine:
             flat, places = memory.view(self._dtype(name)), offsets(context, name, shape)
             outputs.append(flat[: shape.numel()].view(shape) if places is None else flat[places.to(flat.device)])
         return outputs
+
+    def layers(self) -> list[dict[str, Any]]:
+        """What the inspector says of each, if the engine was built with details."""
+        report = self._engine.create_engine_inspector().get_engine_information(library().LayerInformationFormat.JSON)
+        return [each for each in json.loads(report)["Layers"] if isinstance(each, dict)]
 
     def ranges(self, name: str) -> list[tuple[int, int]]:
         """The least and greatest size of each dimension of an input, over all the profiles."""

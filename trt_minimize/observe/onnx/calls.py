@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_minimize.backends.onnx.file import QUANTIZED, changed_weight
 from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.compare import lowest
 from trt_minimize.errors import Inconclusive
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.layout import gpus_in_use
+from trt_minimize.graph.onnx.file import QUANTIZED, changed_weight
 from trt_minimize.graph.shapes import show
 from trt_minimize.observe import keeping
 from trt_minimize.observe.frames import step_here
@@ -64,6 +64,7 @@ class FileWatch(Watch):
         self.version, self._model, self._numbers = version, version.export.model, itertools.count(1)
         self.record = Record(build, first.model, first.example, environment=environment(build))
         self.record.step = version.export.step
+        self.record.built = str(version.copy.relative_to(journal.folder)) if version.parent else None
         floors = [each for each in (floor, version.file.floor) if each]
         self.criteria = LiveCriteria(journal, build, self._model.narrowest, lowest(*floors) if floors else None)
         self.shapes: set[tuple[tuple[str, torch.Size], ...]] = set()  # of the calls so far

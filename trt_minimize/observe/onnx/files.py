@@ -14,7 +14,7 @@ from trt_minimize.backends import open_backend
 from trt_minimize.backends.base import Exporter
 from trt_minimize.backends.tensorrt.engine_file import library
 from trt_minimize.errors import Inconclusive
-from trt_minimize.graph.resizing import declared_axes, inputs_at, other_points
+from trt_minimize.graph.resizing import Point, declared_axes, inputs_at, points_to_try
 from trt_minimize.observe.frames import stack, unobserved
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.onnx.calls import FileWatch, Request
@@ -124,14 +124,16 @@ class OnnxFiles:
                 yield example, False
             return
 
-        shapes = [dict(each) for watch in called for each in watch.shapes]
-        axes = declared_axes({name: each.dynamic for name, each in file.inputs.items()}, example)
-        for at, (axis, points) in enumerate(zip(axes, other_points(axes), strict=True)):
-            name, dim, *_ = axis.dims[0]
-            if all(each[name][dim] == axis.seen[0] for each in shapes if name in each):
-                feeds = (inputs_at(point, axes, example) for point in points if model.allows(axis.seen[0], point[at]))
-                if feed := next(filter(model.takes, feeds), None):
-                    yield feed, True
+        axes = declared_axes({name: each.ranges for name, each in file.inputs.items()}, example)
+
+        def is_valid(point: Point) -> bool:
+            sizes = zip(axes, point, strict=True)
+            is_allowed = all(size in axis.seen or model.allows(axis.seen[0], size) for axis, size in sizes)
+            return is_allowed and model.takes(inputs_at(point, axes, example))
+
+        seen = [dict(each) for watch in called for each in watch.shapes]
+        for point in points_to_try(axes, seen, is_valid, self._journal.settings.sweep):
+            yield inputs_at(point, axes, example), True
 
 
 def default_backend(journal: Journal) -> str:

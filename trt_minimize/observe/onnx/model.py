@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from trt_minimize.backends.onnx.file import OnnxFile
 from trt_minimize.compare import lowest
 from trt_minimize.errors import Inconclusive
 from trt_minimize.frontend.binding import Arguments
@@ -21,6 +20,7 @@ from trt_minimize.frontend.moving import homes, moved_module, moved_program
 from trt_minimize.frontend.results import labelled
 from trt_minimize.frontend.widening import widened
 from trt_minimize.graph.layout import copied, gpus_in_use, identical
+from trt_minimize.graph.onnx.file import OnnxFile
 from trt_minimize.graph.program import boxed
 from trt_minimize.torch_private import pytree
 

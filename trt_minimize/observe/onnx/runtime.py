@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from trt_minimize.backends.onnx.file import DTYPES
+from trt_minimize.graph.onnx.file import DTYPES
 from trt_minimize.observe.journal import Step
 from trt_minimize.observe.onnx.calls import FileWatch, Request
 from trt_minimize.observe.onnx.files import ONNX_RUNTIME, OnnxFiles

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_minimize.backends.onnx.file import OnnxFile
 from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.errors import Inconclusive
 from trt_minimize.graph.layout import gpus_in_use
+from trt_minimize.graph.onnx.file import OnnxFile
 from trt_minimize.observe.frames import step_here, unobserved
 from trt_minimize.observe.journal import Journal, Record, Step
 from trt_minimize.observe.onnx.model import ExportedModel, Feed

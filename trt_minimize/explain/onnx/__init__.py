@@ -1,0 +1,98 @@
+"""The explainers that search the graph of an ONNX file. The other modules here need the extra `onnx`."""
+
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trt_minimize.backends.base import Exporter
+from trt_minimize.explain.investigation import Investigation, Next
+from trt_minimize.explain.races import comes_and_goes
+from trt_minimize.frontend.formats import is_onnx
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.findings import standing, without_search
+from trt_minimize.target.builds import OnnxBuild
+from trt_minimize.trial.context import Context, Failed
+
+if TYPE_CHECKING:
+    from trt_minimize.explain.onnx.search import FileSearch
+
+_NO_REFERENCE = (
+    "No node could be tested, since neither ONNX Runtime nor ONNX's reference evaluator gets the graph right."
+)
+
+
+def search_shipped(investigation: Investigation) -> Next:
+    """If its nodes do not explain the failure, a fresh build may."""
+    path, settings = investigation.target.shipped, investigation.build.settings
+    if not (path and is_onnx(path) and settings.strategy == "auto" and settings.level == "aten"):
+        return Next.GO_ON
+    return _as_evidence(investigation, path, str(path))
+
+
+def search_model(investigation: Investigation) -> Next:
+    build = investigation.build
+    assert isinstance(build, OnnxBuild)
+    investigation.wait_for_verdict()
+    if _as_evidence(investigation, build.path, str(build.path)) is Next.GO_ON and build.whole.result().status.failed:
+        investigation.evidence.notes.append(_NO_REFERENCE)
+    return Next.STOP
+
+
+def search_racing_export(investigation: Investigation) -> Next:
+    """A race lies in the engine's fusions, which an export of each cut would change."""
+    build, searches = investigation.exported, investigation.searches
+    if not (build.settings.compiler.exports and investigation.may_blame_more_than_nodes and searches):
+        return Next.GO_ON
+    if any(each.outcome.visible for each in standing(searches[-1].search.evidence)):
+        return Next.GO_ON
+    if not (comes_and_goes(build.whole.result(), build.case.calls) and (path := _exported(investigation))):
+        return Next.GO_ON
+    investigation.wait_for_verdict()
+    if _as_evidence(investigation, path, "the exported file") is Next.GO_ON:
+        return Next.GO_ON
+    investigation.searches.clear()
+    return Next.STOP
+
+
+def search_export(investigation: Investigation) -> "FileSearch | None":
+    """For a fix: the search of the model's own export, whose findings are not reported."""
+    path = _exported(investigation)
+    return _begin(investigation, path, "the exported file") if path else None
+
+
+def _as_evidence(investigation: Investigation, path: Path, name: str) -> Next:
+    observed = investigation.evidence.observed
+    assert observed
+    is_in_doubt = observed.outcome.status is Status.MATCH and without_search(observed.outcome) is not observed.outcome
+    if not (observed.outcome.status.failed or is_in_doubt):
+        return Next.GO_ON
+    investigation.onnx = search = _begin(investigation, path, name)
+    if search and search.run():
+        return Next.STOP
+    investigation.onnx = None
+    return Next.GO_ON
+
+
+def _begin(investigation: Investigation, path: Path, name: str) -> "FileSearch | None":
+    if not importlib.util.find_spec("onnxruntime"):
+        return None
+    from trt_minimize.explain.onnx.search import FileSearch
+
+    return FileSearch.begin(investigation, path, name)
+
+
+def _exported(investigation: Investigation) -> Path | None:
+    build = investigation.build
+    path = Path(tempfile.mkdtemp(dir=build.case.folder), "model.onnx")
+    return path if build.runner.submit(_export, path).result() is None else None
+
+
+def _export(context: Context, path: Path) -> Outcome | None:
+    assert isinstance(context.backend, Exporter)
+    try:
+        with context.lowered_side():
+            context.backend.export(context.case, path)
+    except Failed as failed:
+        return failed.outcome
+    return None

@@ -1,0 +1,158 @@
+"""One search of an ONNX file, from choosing its reference graph to its finding."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from trt_minimize.explain import describe, races
+from trt_minimize.explain.investigation import Investigation
+from trt_minimize.explain.onnx.naming import Names
+from trt_minimize.explain.onnx.stages import start_stage
+from trt_minimize.graph.onnx.graph import CARRIERS, VIEWS
+from trt_minimize.graph.program import Call
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.report.model import Culprit
+from trt_minimize.search.driver import Search
+from trt_minimize.search.log import Suspect
+from trt_minimize.search.problem import NodeSet
+from trt_minimize.settings import PLAIN
+from trt_minimize.target.builds import OnnxBuild
+from trt_minimize.target.checks import between
+from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle
+from trt_minimize.trial.onnx.pairing import pair_in, pair_up
+from trt_minimize.trial.runner import Runner
+from trt_minimize.trial.shipped import shipped
+from trt_minimize.verdict.evidence import Finding, Observation
+
+_WORST_SAMPLES, _OTHER_SAMPLES = 4, 3  # of many, those on which cuts are tried
+_MOST_UNALIGNED = 12  # computing nodes in one unit; a larger one says that the graphs differ, and not where
+
+
+@dataclass
+class FileSearch:
+    investigation: Investigation
+    oracle: OnnxOracle
+    name: str  # of the file, for its user
+    rate: tuple[int, int] | None  # the wrong calls among so many, if the fault comes and goes
+    search: Search = field(init=False)
+    facts: dict[NodeSet, dict[str, Any]] = field(default_factory=dict)  # more fields of each culprit
+
+    def __post_init__(self) -> None:
+        self.names = Names(self.oracle.pair)
+        self._start(self.oracle)
+
+    @classmethod
+    def begin(cls, investigation: Investigation, path: Path, name: str) -> "FileSearch | None":
+        """None if the file has no reference graph, or if a new build of it is right."""
+        build, runner = investigation.build, investigation.build.runner
+        is_model = isinstance(build, OnnxBuild) and build.path == path
+        failure = (observed := build.whole if is_model else runner.submit(shipped, path)).result()
+        if not (failure.status.failed or (failure.gap and failure.gap.unexcused)):
+            return None
+        investigation.step("recording the reference graph")
+        folder = Path(tempfile.mkdtemp(dir=build.case.folder))
+        paired = runner.submit(pair_up, path, _recorded(runner, failure), folder)
+        rate = _rate(runner, path, failure) if races.comes_and_goes(failure, build.case.calls) else None
+        if paired.result() is not True:
+            return None
+        if rate:
+            more = (replace(build.case.calls[failure.calls[0]], fresh=False),) * races.enough_calls(*rate)
+            return cls(
+                investigation, OnnxOracle(runner.with_case(calls=(*build.case.calls, *more)), folder, None), name, rate
+            )
+        has_loss = pair_in(folder).is_converted and pair_in(folder).quantized and failure.status is Status.MISMATCH
+        return cls(
+            investigation, (QuantizedOnnxOracle if has_loss else OnnxOracle)(runner, folder, observed), name, None
+        )
+
+    @property
+    def culprits(self) -> list[Suspect]:
+        return self.search.findings().culprits
+
+    def run(self) -> bool:
+        """Returns whether the file's nodes have anything to say."""
+        if isinstance(oracle := self.oracle, QuantizedOnnxOracle):
+            self.search.attribute_loss(oracle, wants_room=self._holds_out())
+            if not self.culprits:  # the file misses without its quantizers too
+                self._start(OnnxOracle(oracle.runner, oracle.folder, oracle.whole()))
+        if not isinstance(self.oracle, QuantizedOnnxOracle):
+            self.search.auto()
+        if self.oracle.pair.is_converted and not (self.culprits and all(map(self._is_located, self.culprits))):
+            return False
+        stages = {each.nodes: start_stage(self.oracle, each) for each in self.culprits}
+        self.facts = {nodes: stage() for nodes, stage in stages.items()}
+        return True
+
+    def observations(self, observed: Observation | None) -> list[Observation]:
+        """One, if the search has settled what the user's build left in doubt."""
+        whole = self.search.findings().whole
+        is_in_doubt = observed and observed.outcome.status in (Status.MATCH, Status.TIMEOUT)
+        return [Observation(whole, searched=True)] if whole and is_in_doubt else []
+
+    def finding(self) -> Finding:
+        naming = describe.Naming(self.names.nodes, self._culprit, self.names.graph)
+        prepared = replace(self.investigation.build.prepared, quantization=None)
+        found = describe.finding_of(self.search.evidence, self.search.findings(), naming, prepared, is_last=True)
+        said = ["A new build was wrong in {} of {} calls with the same inputs.".format(*self.rate)] if self.rate else []
+        return replace(found, onnx_file=self.name, notes=said + found.notes)
+
+    def _start(self, oracle: OnnxOracle) -> None:
+        progress = self.investigation.resources.progress
+
+        def on_tried(nodes: NodeSet, outcome: Outcome) -> None:
+            if outcome.status.failed:
+                self.investigation.tell_of_suspect([each.name for each in self.names.nodes(nodes)])
+
+        self.oracle, self.search = oracle, Search(oracle.topology(), oracle, self._scope(), progress, on_tried)
+
+    def _scope(self) -> list[int]:
+        """--start, --end and --skip name nodes of a model that is an ONNX file."""
+        pair, build = self.oracle.pair, self.investigation.build
+        if not isinstance(build, OnnxBuild):
+            return sorted(self.oracle.everything)
+        names, asked = [str(node.name) for node in pair.file.nodes], build.settings
+        chosen = set(between(names, asked.start, asked.end, asked.skip))
+        own = ({names[node] for node in unit.own} for unit in pair.units)
+        return [at for at, each in enumerate(own) if each & chosen and each.isdisjoint(asked.skip)]
+
+    def _holds_out(self) -> bool:
+        build = self.investigation.build
+        return build.settings.fix and any(call.held_out for call in build.case.calls)
+
+    def _is_located(self, suspect: Suspect) -> bool:
+        pair = self.oracle.pair
+        sizes = (sum(pair.file.op(node) not in CARRIERS | VIEWS for node in pair.units[at].own) for at in suspect.nodes)
+        return max(sizes) <= _MOST_UNALIGNED
+
+    def _culprit(self, suspect: Suspect) -> Culprit:
+        found = describe.culprit_of(suspect, self.names.nodes(suspect.nodes), self.oracle.runner.context.case.calls)
+        if self.rate and not found.flaky:
+            found = replace(found, flaky=True, failure_rate=self.rate[0] / self.rate[1], first_call=None)
+        return replace(found, **self.facts.get(suspect.nodes, {}))
+
+
+def _recorded(runner: Runner, failure: Outcome) -> Sequence[Call]:
+    """The calls that go wrong the most, and others of other sizes where there are such."""
+    case = runner.context.case
+    wrong = [*failure.calls[:1], *[at for at in failure.worst_calls if at in failure.calls][:_WORST_SAMPLES]]
+    distinct = {call.values: call for call in reversed(case.calls)}
+
+    def size(call: Call) -> list[tuple[int, ...]]:
+        return [tuple(getattr(x, "shape", ())) for x in case.named(case.arguments(call)).values()]
+
+    by_size = sorted(distinct.values(), key=size)
+    invented = [call for call in case.calls if call.varied][:_OTHER_SAMPLES]
+    chosen = [*(case.calls[at] for at in wrong), case.calls[0], by_size[0], by_size[-1], *invented]
+    return list({call.values: distinct[call.values] for call in chosen}.values())
+
+
+def _rate(runner: Runner, path: Path, failure: Outcome) -> tuple[int, int] | None:
+    call = replace(runner.context.case.calls[failure.calls[0]], fresh=False)
+    for count in races.RATE_CALLS:
+        outcome = runner.with_case(calls=(call,) * count).submit(shipped, path, PLAIN, None).result()
+        wrong = len(outcome.calls) if outcome.status is Status.MISMATCH else 0
+        if wrong >= races.ENOUGH_FAILURES:
+            break
+    return (wrong, count) if wrong else None

@@ -1,0 +1,116 @@
+"""Why a culprit of an ONNX file fails: the file itself, its precision, or a stage of what builds it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy
+import onnx_ir as ir
+import torch
+
+from trt_minimize.compare import Rule, compare
+from trt_minimize.graph.onnx.assemble import Edits
+from trt_minimize.graph.onnx.graph import OnnxGraph
+from trt_minimize.graph.onnx.units import Pair
+from trt_minimize.outcome import Status
+from trt_minimize.report.model import Stage
+from trt_minimize.search.log import Suspect
+from trt_minimize.settings import Variant
+from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.onnx.oracle import OnnxOracle
+from trt_minimize.trial.onnx.pairing import pair_in
+from trt_minimize.trial.onnx.probes import BuiltCuts, Cut, Recorded, Units
+from trt_minimize.trial.onnx.quantization import in_fp32
+
+_UNOPTIMIZED = "graph_optimization_level", "disable"
+_EXPLANATIONS: dict[Stage, str] = {
+    "precision": "It is right in fp32, so its values need more range or precision than the file gives them.",
+    "optimizer": "The file is right until ONNX Runtime's own graph optimizations rewrite it.",
+    "parser": "The graph is right in the reference, and TensorRT's parser refuses it.",
+    "engine": "The graph is right in the reference, so the fault is in what the backend builds from it.",
+}
+
+
+def start_stage(oracle: OnnxOracle, suspect: Suspect) -> Callable[[], dict[str, Any]]:
+    """Start the experiments. The result gives fields of the culprit."""
+    context, witness = oracle.runner.context, suspect.witness
+    if suspect.source == "quantization":
+        return dict
+    differs = oracle.submit(_difference, oracle.folder, suspect.nodes) if oracle.pair.is_converted else None
+    is_fused = len(witness) > 1 and not suspect.drift and context.settings.compiler.needs_gpu
+    layers = oracle.submit(_fused_layers, oracle.folder, witness) if is_fused else None
+
+    def facts() -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if layers and isinstance(layers.result(), list):
+            found["fused_layers"] = layers.result()
+        if differs and isinstance(said := differs.result(), str) and said:
+            return found | {"stage": "built_file", "explanation": said}
+        if context.settings.explain:
+            found["stage"] = stage = _stage(oracle, suspect)
+            found["explanation"] = _EXPLANATIONS[stage]
+        return found
+
+    return facts
+
+
+def has_halves(pair: Pair, units: Units) -> bool:
+    nodes = (node for at in units for node in pair.units[at].own)
+    names = (name for at in nodes for name in (*pair.file.operands[at], *pair.file.results[at]))
+    return any(pair.dtypes.get(name) in (torch.float16, torch.bfloat16) for name in names)
+
+
+def _stage(oracle: OnnxOracle, suspect: Suspect) -> Stage:
+    if suspect.outcome.message.startswith("ParserError"):
+        return "parser"
+    if suspect.drift:
+        return "precision" if has_halves(oracle.pair, suspect.nodes) else "engine"
+    experiments: dict[Stage, Any] = {}
+    if oracle.runner.context.settings.backend == "onnxruntime":
+        experiments["optimizer"] = oracle.probe(suspect.witness, variant=Variant((_UNOPTIMIZED,)))
+    if has_halves(oracle.pair, suspect.nodes):
+        experiments["precision"] = oracle.probe(suspect.witness, edits=Edits(restored=suspect.nodes))
+    return next((stage for stage, answer in experiments.items() if answer.result().status is Status.MATCH), "engine")
+
+
+def _difference(context: Context, folder: Path, units: Units) -> str:
+    """How the units of a converted file depart from their source, even in fp32. It is empty if they do not."""
+    pair = pair_in(folder)
+    for call in {call.values: call for call in context.case.calls if call.values in pair.recorded}.values():
+        for at in sorted(units):
+            values, cut = Recorded(pair, call), Cut(context, pair, frozenset([at]))
+            with suppress(Exception):
+                if not all(gap.ok for gap in cut.gaps(call, values, in_fp32(pair, at, values)).values()):
+                    return next(
+                        _other_constants(pair, at), "Even in fp32, it computes something else than the model does."
+                    )
+    return ""
+
+
+def _other_constants(pair: Pair, at: int) -> Iterator[str]:
+    """Of the unit's constants that have the shape of one of the reference's, those that have the value of none."""
+    theirs = [x for _, x in _constants(pair.reference, pair.units[at].reference)]
+    for name, own in _constants(pair.file, pair.units[at].nodes) if at not in pair.quantized else ():
+        alike = [x for x in theirs if x.shape == own.shape or x.numel() == own.numel() == 1]
+        if alike and not any(compare(x.view_as(own), own, Rule(torch.float16)).ok for x in alike):
+            if own.numel() == 1:
+                yield f"Its constant {name} is {float(own):g}, where the model has {float(alike[0]):g}."
+            else:
+                yield f"The file is stale or was changed: its weight {name} is not the model's."
+
+
+def _constants(graph: OnnxGraph, nodes: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name in dict.fromkeys(name for at in nodes for name in graph.operands[at]):
+        if (tensor := ir.convenience.get_const_tensor(graph.values[name])) is not None:
+            yield name, torch.from_numpy(tensor.numpy().astype(numpy.float32))
+
+
+def _fused_layers(context: Context, folder: Path, units: Units) -> list[str]:
+    """The layers that the backend makes of these units, each as the nodes that it holds."""
+    pair = pair_in(folder)
+    with suppress(Failed), context.lowered_side():
+        built = BuiltCuts(context, pair, [units])
+        built.run(Recorded(pair, next(call for call in context.case.calls if call.values in pair.recorded)))
+        return [" + ".join(nodes) for nodes in built.runtime.fused_layers() if nodes]
+    return []

@@ -1,0 +1,65 @@
+"""A workload whose model is an ONNX file -> its case."""
+
+from pathlib import Path
+
+import torch
+
+from trt_minimize.compare import lowest
+from trt_minimize.errors import Inconclusive, InputError
+from trt_minimize.frontend.binding import Arguments
+from trt_minimize.frontend.case import Case, SavedModel
+from trt_minimize.frontend.onnx_model import OnnxModel
+from trt_minimize.frontend.prepare import Prepared
+from trt_minimize.frontend.reference import run_reference
+from trt_minimize.frontend.workload import Workload
+from trt_minimize.graph.program import Program
+from trt_minimize.settings import Settings
+
+_NEEDS_PYTORCH = {
+    "task": "Pass the PyTorch model, and this file with --built MODULE=FILE.",
+    "built_parts": "Give the file for the whole model as --built FILE.",
+    "precision": "Convert the file, and judge the result with --built.",
+    "reference": "Its reference is in fp32 already. To judge its quantization, pass the float file and add --built.",
+}
+
+
+def check_settings(settings: Settings, path: Path) -> None:
+    """Raises `InputError` for a setting that has no meaning for an ONNX file."""
+    if not settings.compiler.exports:
+        raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
+    for name in (name for name in _NEEDS_PYTORCH if getattr(settings, name)):
+        raise InputError(
+            f"--{name.replace('_parts', ' MODULE=FILE')} needs a PyTorch model, and {path} is an ONNX file.\n{_NEEDS_PYTORCH[name]}"
+        )
+    if settings.strategy != "auto" or settings.level != "aten":
+        raise InputError(f"--strategy and --level need a PyTorch model, and {path} is an ONNX file.")
+
+
+def prepare_onnx(workload: Workload, model: OnnxModel, settings: Settings, folder: Path) -> Prepared:
+    device, file, graph = torch.device(settings.device or "cpu"), model.file, model.graph
+    random = frozenset(f"output {at}" for at, name in enumerate(model.outputs) if name in graph.random)
+    if len(random) == len(model.outputs):
+        raise Inconclusive(f"Every output of {model.path} is random, so there is no reference to compare with.")
+
+    def placed(inputs: tuple[torch.Tensor, ...]) -> Arguments:
+        return tuple(x.to(device, copy=True) for x in inputs), {}
+
+    torch.save(model, saved := folder / "module.pt")
+    case = Case(
+        folder,
+        device,
+        names=tuple(file.inputs),
+        rounding=lowest(torch.float32, file.half),
+        saved=SavedModel(module=saved),
+        floor=file.half,
+        random=random,
+        onnx_outputs=tuple(model.outputs),
+        is_quantized_onnx=file.is_quantized,
+        weight_bytes=sum(each.const_value.nbytes for each in graph.weights.values() if each.const_value),
+    )
+    case, notes = run_reference(case, lambda: model, [each.mapped(placed) for each in workload.samples], repeat=True)
+
+    def original() -> Program:
+        raise RuntimeError("an ONNX file has no PyTorch graph.")
+
+    return Prepared(case, None, "", original, False, False, False, settings, workload.notes + notes)

@@ -1,0 +1,129 @@
+"""Lining up the values of a converted file with those of the file that it came from.
+
+The nodes are run in order, each on the source's own values, so an error does not spread to the nodes after it. A value
+has a partner only among those that the source computes from the same lined-up values. Names alone decide nothing: a
+quantizer moves them, and two exports of one model number their values differently.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from trt_minimize.compare import Rule, compare
+from trt_minimize.graph.onnx.draft import Draft
+from trt_minimize.graph.onnx.evaluate import Evaluator, Values
+from trt_minimize.graph.onnx.graph import CARRIERS, OnnxGraph
+
+_SAME = 2e-3  # the relative error up to which two values are one, with room for weights in fp16
+_CLAMPS = ("Relu", "Clip")  # a quantizer's range may take their place
+_MOST_CANDIDATES = 64
+
+
+def align(file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: Values) -> dict[str, str]:
+    """Each value of `file` that has a partner in `source`. `known` has the inputs and outputs; `values` is the source's."""
+    aligner = _Aligner(file, source, known, values)
+    for at in range(len(file.nodes)):
+        aligner.add(at)
+    return aligner.partners | dict(known)
+
+
+def is_data(graph: OnnxGraph, name: str) -> bool:
+    return name not in graph.constants and name not in graph.structure
+
+
+class _Aligner:
+    def __init__(self, file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: Values) -> None:
+        self.partners = {name: known[name] for name in file.inputs}
+        self._file, self._source, self._known, self._expected = file, source, known, values
+        self._values = {name: values[partner] for name, partner in self.partners.items()}
+        self._taken = set(self.partners.values())
+        self._frontiers = {name: self._frontier_at(name) for name in file.inputs}  # the partners that it is made from
+
+    def add(self, at: int) -> None:
+        file = self._file
+        frontier = frozenset[str]().union(*(self._frontiers.get(name, ()) for name in file.operands[at]))
+        if file.constants.issuperset(file.results[at]):
+            return
+        results = self._run(at)
+        for name in file.results[at]:
+            if name in results:
+                self._values[name] = results[name]
+            if not is_data(file, name):
+                continue
+            self._frontiers[name] = frontier
+            partner = self._known.get(name) or (name in results and self._partner(at, name, frontier))
+            if partner and partner in self._expected:
+                self.partners[name], self._values[name] = partner, self._expected[partner]
+                self._taken.add(partner)
+                self._frontiers[name] = self._frontier_at(name)
+
+    def _frontier_at(self, name: str) -> frozenset[str]:
+        return frozenset([self.partners[name]] if is_data(self._file, name) else [])
+
+    def _run(self, at: int) -> Mapping[str, Tensor]:
+        """A quantizer's result has no partner, and may have a dtype that torch lacks. So it runs with its reader."""
+        file, draft = self._file, Draft(self._file)
+        if file.op(at) == "QuantizeLinear":
+            return {}
+        nodes, read = file.upstream(file.operands[at], self._values.__contains__)
+        for name in read:
+            draft.input(name, self._values[name].dtype, self._values[name].shape)
+        draft.copy(file, [*nodes, at], widens=True)
+        for name in file.results[at]:
+            draft.output(name, None)
+        with suppress(Exception):
+            return Evaluator.ONNX_RUNTIME.open(draft)(self._values)
+        return {}
+
+    def _partner(self, at: int, name: str, frontier: frozenset[str]) -> str | None:
+        """The one with the same value or else, among those that the graphs suggest, the one that comes closest."""
+        value, op = self._values[name], self._file.op(at)
+        operand = self._file.operands[at][0] if self._file.operands[at] else ""
+        if op == "DequantizeLinear" and operand in self._file.producer:
+            operand = self._file.operands[self._file.producer[operand]][0]
+        carried = [self.partners[operand]] if op in CARRIERS and operand in self.partners else []
+        candidates = [each for each in (*carried, *self._made_from(frontier)) if self._is_like(each, value)]
+        distances = {each: _distance(self._expected[each], value) for each in candidates}
+
+        def is_suggested(each: str) -> bool:
+            if each in carried:
+                return True
+            made_by = self._source.producer[each]
+            is_direct = frontier.issuperset(x for x in self._source.operands[made_by] if is_data(self._source, x))
+            ops = _CLAMPS if op == "DequantizeLinear" and carried else () if op in CARRIERS else (op,)
+            return each == name or (is_direct and self._source.op(made_by) in ops)
+
+        same = [each for each in candidates if distances[each] <= _SAME]
+        chosen = [each for each in same if is_suggested(each)] or same or list(filter(is_suggested, candidates))
+        return min(chosen, key=lambda each: (distances[each], each != name), default=None)
+
+    def _is_like(self, partner: str, value: Tensor) -> bool:
+        expected = self._expected.get(partner)
+        return expected is not None and (expected.shape, expected.dtype) == (value.shape, value.dtype)
+
+    def _made_from(self, frontier: frozenset[str]) -> list[str]:
+        """The source's free values that are computed from just these, the nearest first."""
+        source, found = self._source, dict[str, frozenset[str]]()
+        pending = {at for name in frontier for at in source.readers[name]} if frontier else self._first_layers()
+        while pending and len(found) < _MOST_CANDIDATES:
+            pending.remove(at := min(pending))
+            data = [name for name in source.operands[at] if is_data(source, name)]
+            if all(name in frontier or name in found for name in data):
+                made_from = frozenset[str]().union(*(found.get(name, [name]) for name in data))
+                for name in (name for name in source.results[at] if is_data(source, name) and name not in self._taken):
+                    found[name] = made_from
+                    pending.update(source.readers[name])
+        return [name for name, made_from in found.items() if made_from == frontier]
+
+    def _first_layers(self) -> set[int]:
+        """Those that make data out of none, as an embedding does."""
+        source = self._source
+        return {at for at, names in enumerate(source.operands) if not any(is_data(source, name) for name in names)}
+
+
+def _distance(expected: Tensor, value: Tensor) -> float:
+    gap = compare(expected, value, Rule(torch.float32))
+    return math.inf if gap.relative_l2 is None else gap.relative_l2

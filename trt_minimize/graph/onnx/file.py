@@ -1,0 +1,166 @@
+"""What an ONNX file says of itself. Its external weights are not read."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.errors import InputError, summarize
+
+QUANTIZED = torch.float8_e4m3fn  # the precision by which a quantized file is judged, whatever its own steps are
+BARRIER = "This output only keeps two nodes from being fused."
+DTYPES = {
+    1: torch.float32,
+    2: torch.uint8,
+    3: torch.int8,
+    4: torch.uint16,
+    5: torch.int16,
+    6: torch.int32,
+    7: torch.int64,
+    9: torch.bool,
+    10: torch.float16,
+    11: torch.float64,
+    12: torch.uint32,
+    13: torch.uint64,
+    16: torch.bfloat16,
+}
+_QUANTIZED_OPS = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
+
+
+@dataclass(frozen=True)
+class FileInput:
+    shape: tuple[int | None, ...] | None  # with None for a dynamic size
+    dtype: torch.dtype | None
+
+    @property
+    def dynamic(self) -> list[int]:
+        return [dim for dim, size in enumerate(self.shape or ()) if size is None]
+
+    @property
+    def ranges(self) -> list[tuple[float, float]]:
+        """The least and greatest size of each dimension."""
+        return [(0, math.inf) if size is None else (size, size) for size in self.shape or ()]
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(own in (None, n) for own, n in zip(self.shape, shape, strict=True))
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    inputs: dict[str, FileInput]
+    outputs: list[str]
+    half: torch.dtype | None  # the lowest precision of its floats, if that is below fp32
+    is_quantized: bool
+    weights: frozenset[str]  # the names of its initializers
+    external: frozenset[str]  # the files beside it that hold them
+    barriers: int  # the last of its `outputs` that a fix has added only to break a fusion
+
+    @property
+    def floor(self) -> torch.dtype | None:
+        """The precision by which it is judged against a model in float."""
+        return QUANTIZED if self.is_quantized else self.half
+
+    @classmethod
+    def read(cls, path: Path) -> "OnnxFile":
+        """Raises `InputError` if the file is damaged, or its weights are not in its folder."""
+        model = read_proto(path)
+        graph, nodes, tensors = model.graph, list(_nodes(model)), list(tensors_in(model))
+        weights = frozenset(each.name for each in graph.initializer)
+        external = frozenset(each.value for x in tensors for each in x.external_data if each.key == "location")
+        for name in external:
+            weights_file(path, name)
+
+        types = [x.data_type for x in tensors]
+        types += (each.i for node in nodes for each in node.attribute if each.name == "to")
+        types += (each.type.tensor_type.elem_type for each in graph.input)
+        floats = (DTYPES.get(each) for each in types)
+        half = lowest(*(each for each in floats if each in (torch.float16, torch.bfloat16)))
+        return cls(
+            inputs={each.name: _input(each.type.tensor_type) for each in graph.input if each.name not in weights},
+            outputs=[each.name for each in graph.output],
+            half=half if half.itemsize < 4 else None,
+            is_quantized=any(quantizes(node.op_type) for node in nodes),
+            weights=weights,
+            external=external,
+            barriers=sum(each.doc_string == BARRIER for each in graph.output),
+        )
+
+
+def quantizes(op_type: str) -> bool:
+    return op_type.startswith(_QUANTIZED_OPS)
+
+
+def read_proto(path: Path) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({summarize(error, 120)}).\nSave or copy it again."
+        ) from error
+    if not (model.graph.output and model.opset_import):
+        raise InputError(f"{path} is truncated or damaged: it has no outputs or no opset.\nSave or copy it again.")
+    return model
+
+
+def weights_file(path: Path, name: str) -> Path:
+    """The file that a model names for its weights. It may be a link to where the model is one too, as in a cache."""
+    found, folders = (path.parent / name).resolve(), (path.parent.resolve(), path.resolve().parent)
+    if Path(name).is_absolute() or ".." in Path(name).parts or not any(map(found.is_relative_to, folders)):
+        raise InputError(f"{path} has its weights in {name}, which leads out of its folder.\nSave the two together.")
+    if not found.is_file():
+        raise InputError(f"{path} has its weights in {name}, which is not beside it.\nCopy the two together.")
+    return found
+
+
+def tensors_in(model: Any) -> Iterator[Any]:
+    for graph in _graphs(model.graph):
+        yield from graph.initializer
+    for node in _nodes(model):
+        yield from (each.t for each in node.attribute if each.HasField("t"))
+
+
+def _nodes(model: Any) -> Iterator[Any]:
+    for outermost in (model.graph, *model.functions):
+        yield from (node for graph in _graphs(outermost) for node in graph.node)
+
+
+def changed_weight(path: Path, model: nn.Module) -> str | None:
+    """The name of a parameter that the file holds with other values. A norm may be folded into its layer."""
+    import onnx
+
+    modules = list(model.named_modules())
+    folded = {name for (name, _), (_, after) in itertools.pairwise(modules) if hasattr(after, "running_mean")}
+    is_folding = any("batch_norm" in getattr(each, "code", "") for _, each in modules)
+    weights = {name: x for name, x in model.named_parameters() if name.rpartition(".")[0] not in folded}
+    for each in read_proto(path).graph.initializer:
+        own = weights.get(each.name.removeprefix("model."), weights.get(each.name))
+        if own is None or list(own.shape) != list(each.dims) or (is_folding and own.dim() != 2):
+            continue
+        stored = torch.from_numpy(onnx.numpy_helper.to_array(each, str(path.parent)).astype("float32"))
+        if not compare(own.detach().float().cpu(), stored, Rule(lowest(torch.float16, DTYPES.get(each.data_type)))).ok:
+            return str(each.name)
+    return None
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
+        yield from _graphs(attribute.g)
+
+
+def _input(tensor: Any) -> FileInput:
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim
+    )
+    return FileInput(shape if tensor.HasField("shape") else None, DTYPES.get(tensor.elem_type))

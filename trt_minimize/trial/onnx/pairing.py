@@ -1,0 +1,167 @@
+"""Finding the reference graph of an ONNX file, and recording its values. It is trusted only once it is right."""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnxscript import version_converter
+from torch import Tensor
+
+from trt_minimize.backends.onnx.export import export
+from trt_minimize.backends.onnx.options import EXPORTER
+from trt_minimize.compare import rms
+from trt_minimize.errors import InvalidTrial, no_room, summarize
+from trt_minimize.graph.onnx.alignment import align
+from trt_minimize.graph.onnx.evaluate import Evaluator, Values, in_fp32
+from trt_minimize.graph.onnx.graph import OnnxGraph, open_graph
+from trt_minimize.graph.onnx.units import Pair, find_units, store_of
+from trt_minimize.graph.program import Call
+from trt_minimize.trial.context import Context
+from trt_minimize.trial.shipped import ShippedFile
+
+_PAIR = "pair.pickle"
+
+
+def pair_up(context: Context, path: Path, calls: Sequence[Call], folder: Path) -> bool:
+    """Returns whether `pair_in(folder)` now has the file and its reference, with the values of `calls`.
+
+    The reference is the file's own graph if that is right. Otherwise it is the model's graph, if that is right.
+    """
+    file, case = ShippedFile(context, path), context.case
+    stored = case.onnx_outputs and getattr(context.reference_model, "has_stored_outputs", False)
+    with suppress(InvalidTrial), ours():
+        for evaluator in Evaluator if stored else [Evaluator.ONNX_RUNTIME]:
+            if _is_right(file, evaluator):
+                return _record(file, file, evaluator, calls, folder)
+        source = ShippedFile(context, _source(context, open_graph(path), folder))
+        if source.file.path != path and _is_right(source, Evaluator.ONNX_RUNTIME):
+            return _record(file, source, Evaluator.ONNX_RUNTIME, calls, folder)
+    return False
+
+
+@lru_cache(maxsize=2)
+def pair_in(folder: Path) -> Pair:
+    pair: Pair = pickle.loads((folder / _PAIR).read_bytes())
+    return pair
+
+
+@contextmanager
+def ours() -> Iterator[None]:
+    """Whatever fails in this block is no fault of the backend."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError | InvalidTrial) or no_room(error):
+            raise
+        raise InvalidTrial(f"trt-minimize cannot cut or run its own copy of the graph: {summarize(error)}") from error
+
+
+def _is_right(file: ShippedFile, evaluator: Evaluator) -> bool:
+    def start() -> Callable[[Values], list[Tensor]]:
+        outputs = file.file.outputs or ()
+        evaluate = evaluator.open(in_fp32(open_graph(file.file.path), outputs))
+        return lambda feed: list(map(evaluate(feed).__getitem__, outputs))
+
+    return file.judged(start).status.right
+
+
+def _source(context: Context, file: OnnxGraph, folder: Path) -> Path:
+    """The model as an ONNX file that is as like `file` as can be: of its opset, and by the same exporter."""
+    case, path = context.case, folder / "source.onnx"
+    if case.onnx_outputs:
+        given: Any = context.reference_model
+        if given.graph.opset == file.opset:
+            return Path(given.path)
+        model = given.graph.model.clone()
+        version_converter.convert_version(model, file.opset, fallback=True)
+        ir.save(model, path, external_data="source.onnx.data")
+        return path
+
+    is_traced = not any(node.metadata_props for node in file.nodes) and any("/" in str(n.name) for n in file.nodes)
+    options = {"dynamo": not is_traced} | {k: v for k, v in context.settings.options.items() if k in EXPORTER}
+    options |= {"opset_version": file.opset}
+    shapes = [[getattr(x, "shape", ()) for x in case.named(case.arguments(call)).values()] for call in case.calls]
+    dynamic = [
+        {dim: (0, sizes[0], max(sizes)) for dim, sizes in enumerate(zip(*each, strict=True)) if len(set(sizes)) > 1}
+        for each in zip(*shapes, strict=True)
+    ]
+    with torch.no_grad():
+        export(
+            case.load_reference(), case.arguments(case.calls[0]), dynamic, options, path, case.names, notes_lines=True
+        )
+    return path
+
+
+def _record(file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls: Sequence[Call], folder: Path) -> bool:
+    graph, reference = open_graph(file.file.path), open_graph(source.file.path)
+    between = (
+        name for at, names in enumerate(reference.results) if reference.op(at) != "QuantizeLinear" for name in names
+    )
+    evaluate = evaluator.open(in_fp32(reference, [*between, *reference.outputs]))
+    edges, partners = _edges(file, source), dict[str, str]()
+    dtypes, seen = dict[str, torch.dtype](), dict[str, list[Tensor]]()
+    for call in calls:
+        values = evaluate(feed := source.feed(call)) | {name: x.cpu() for name, x in feed.items()}
+        if not partners:
+            partners = {name: name for name in values} if file is source else align(graph, reference, edges, values)
+            dtypes = _dtypes(graph, {name: values[partner] for name, partner in partners.items()})
+        for name, partner in list(partners.items()):
+            if name not in edges and not (partner in values and _fits(values[partner], dtypes[name])):
+                del partners[name]
+        for partner in set(partners.values()):
+            store_of(folder, call.values)[partner] = values[partner]
+        for name, partner in partners.items():
+            seen.setdefault(name, []).append(store_of(folder, call.values)[partner].to("meta"))
+
+    is_static = not any(
+        each.dynamic or each.shape is None for each in (file.file.onnx.inputs.values() if file.file.onnx else ())
+    )
+    fixed = graph.constants | (graph.sizes if is_static and not graph.has_sizes_from_data else frozenset())
+    pair = Pair(
+        folder=folder,
+        path=graph.path,
+        reference_path=reference.path,
+        evaluator=evaluator,
+        units=find_units(graph, reference, partners),
+        partners=partners,
+        dtypes=dtypes,
+        shapes={name: tuple(tuple(x.shape) for x in seen[name]) for name in partners},
+        folded=fixed.intersection(partners),
+        recorded=tuple(call.values for call in calls),
+        is_our_export=reference.path.parent == folder and not file.context.case.onnx_outputs,
+    )
+    (folder / _PAIR).write_bytes(pickle.dumps(pair))
+    return bool(pair.units)
+
+
+def _edges(file: ShippedFile, source: ShippedFile) -> dict[str, str]:
+    """The file's inputs and outputs, each with the source's."""
+    case = file.context.case
+    given = case.named(case.arguments(case.calls[0]))
+    names = {id(x): name for name, x in source.file.bound(given).items()}
+    inputs = {name: names[id(x)] for name, x in file.file.bound(given).items()}
+    own, other = (open_graph(each.file.path).outputs for each in (file, source))
+    return inputs | {own[a]: other[b] for a, b in zip(file.places(), source.places(), strict=True)}
+
+
+def _dtypes(graph: OnnxGraph, values: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
+    """Where inference does not tell, as after an op of another domain, a float has the dtype of the first operand."""
+    found = {name: dtype for name in graph.values if (dtype := graph.dtype(name))}
+    for name in (name for name in (*graph.inputs, *graph.producer) if name in values and name not in found):
+        operands = graph.operands[graph.producer[name]] if name in graph.producer else []
+        floats = (found[each] for each in operands if each in found and found[each].is_floating_point)
+        found[name] = next(floats, values[name].dtype) if values[name].is_floating_point() else values[name].dtype
+    return found
+
+
+def _fits(value: Tensor, dtype: torch.dtype) -> bool:
+    """A value that the file's dtype cannot hold can be no input of a cut."""
+    if dtype is not torch.float16 or not value.numel():
+        return True
+    finite, limits = value.nan_to_num(0, 0, 0), torch.finfo(dtype)
+    return bool(finite.abs().max() <= limits.max) and not 0 < rms(finite) < limits.tiny
