@@ -183,12 +183,12 @@ def test_wrong_options_are_refused():
 
 
 @both
-def test_built_file_gives_the_verdict_and_a_stale_one_blames_no_node(backend):
+def test_built_file_gives_the_verdict_and_a_stale_one_names_its_layer(backend):
     model, inputs = cases.gated()
     run("onnx_cases:gated", *backend, "--built", export(model, inputs)).passed()
     model.last.bias.data += 1
-    result = run("onnx_cases:gated", *backend, "--built", export(model, inputs), "--fix").found([])
-    assert result.field("stage") == ["built_file"] and "stale" in result.out
+    result = run("onnx_cases:gated", *backend, "--built", export(model, inputs), "--fix").found("node_linear_1")
+    assert result.field("stage") == ["built_file"] and "is stale or was changed: its weight last.bias" in result.out
 
 
 @pytest.mark.slow
@@ -203,7 +203,8 @@ def test_built_file_whose_rebuild_fails_alike_is_hunted(planted):
 
 
 def test_second_built_file_does_not_replace_the_first():
-    run(*save(chain), *ORT, "--built", "wrong.onnx", "--built", "right.onnx").refused("--built was given twice")
+    for first, second in (("a.onnx", "b.onnx"), ("a.onnx", "last=b.onnx"), ("net=a.onnx", "net.0=b.onnx")):
+        run(*save(chain), *ORT, "--built", first, "--built", second).refused("--built names two files")
 
 
 @pytest.mark.slow
@@ -216,7 +217,7 @@ def test_built_file_is_bound_by_name_then_by_position_and_else_refused():
     run(*files, *ORT, "--built", export(model, (x[:2], y[:2]))).refused("float32[2, 8]", "float32[4, 8]")
     run(*files, *ORT, "--built", export(Net(lambda x, y: (x + y, x * y)), (x, y))).refused("the file has 2")
     run(*files, "--built", "model.onnx").refused("--backend onnxruntime")
-    run("model.onnx").refused("--built model.onnx", "polygraphy")
+    run("model.onnx").refused("--backend onnxruntime")
 
 
 def test_built_file_that_is_damaged_or_lacks_its_weights_is_refused():

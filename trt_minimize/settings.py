@@ -11,7 +11,8 @@ from trt_minimize import registry
 from trt_minimize.errors import InputError, unknown
 
 STRATEGIES = ("auto", "sequential", "binary", "accumulate", "block", "skip", "defined")
-PRECISIONS = ("fp16", "bf16")
+FASTEST = "auto"  # as the precision: try each, and take the fastest that meets the metric
+PRECISIONS = ("fp16", "bf16", FASTEST)
 REFERENCES = ("float",)
 METRICS = ("top1", "cosine", "kl", "accuracy")
 LEVELS = ("aten", "core", "prims")
@@ -40,6 +41,7 @@ APPLIED = (
     "imports",
     "route",
     "reference",
+    "unquantized",
 )
 
 _NOT_STORED = ("timeout", "trust_inputs", "thorough", "sizes")
@@ -60,6 +62,7 @@ class Settings:
     backend: str = registry.DEFAULT
     experimental_rt: bool = False
     precision: str | None = None
+    unquantized: bool = False  # no flag: the model's quantizers are switched off as it is loaded
     options: Mapping[str, Any] = field(default_factory=dict)
     device: str | None = None
     cuda_graphs: str | None = None
@@ -120,6 +123,10 @@ class Settings:
                 raise InputError(f"the limit of {metric} cannot be {limit}. Those of top1 and cosine lie from 0 to 1.")
         if "accuracy" in self.metrics and self.labels is None:
             raise InputError("--metric accuracy needs labels. Say where each sample has them, as with --labels 1.")
+        if self.precision == FASTEST and not self.metrics:
+            raise InputError("--precision auto needs to know what must hold. Add a --metric, such as cosine=0.99.")
+        if self.precision == FASTEST and (self.built_files or self.verdict_only):
+            raise InputError("--precision auto makes builds and plans of its own. Drop --built and --verdict-only.")
         if isinstance(self.task, str) and ":" not in self.task:
             raise InputError(f"--task {self.task} names no function. Give it as file.py:function.")
         if self.holdout is not None and not 0 <= self.holdout < 1:

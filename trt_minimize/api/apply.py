@@ -17,7 +17,7 @@ from trt_minimize.report.files import read_report
 from trt_minimize.report.model import Changes, Report
 from trt_minimize.runtime.model import LoweredModel
 from trt_minimize.runtime.parts import lowered
-from trt_minimize.settings import APPLIED, Settings
+from trt_minimize.settings import APPLIED, FASTEST, Settings
 from trt_minimize.torch_private import pytree
 
 
@@ -33,10 +33,12 @@ def apply_fix(model: Any, inputs: Any, report: Report | Mapping[str, Any] | str 
     changes = fix.get("changes") if isinstance(fix, Mapping) and fix.get("verified", True) else None
     if not isinstance(data, Mapping) or not isinstance(changes, Mapping):
         raise InputError("this report has no verified fix. Hunt one model with --fix to get one.")
+    made = Changes(**{field.name: changes[field.name] for field in fields(Changes) if field.name in changes})
     given = {key: value for key, value in data.get("settings", {}).items() if key in APPLIED}
+    if given.get("precision") == FASTEST:
+        given |= {"precision": made.precision, "unquantized": made.unquantized, "reference": "float"}
     given["profile"] = {name: tuple(map(tuple, shapes)) for name, shapes in given.get("profile", {}).items()}
     settings = Settings(**given, labels=data.get("settings", {}).get("labels"))
-    made = Changes(**{field.name: changes[field.name] for field in fields(Changes) if field.name in changes})
 
     if made.edits_onnx:
         raise InputError("this fix edits an ONNX file. Write that file with --save-fix OUT.onnx.")

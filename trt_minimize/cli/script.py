@@ -22,7 +22,7 @@ from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.process import ScriptProcess
 from trt_minimize.report.model import Suite
 from trt_minimize.scratch import Scratch
-from trt_minimize.settings import MAX_CALLS, MAX_MIB
+from trt_minimize.settings import FASTEST, MAX_CALLS, MAX_MIB
 from trt_minimize.verdict.evidence import Evidence
 
 _NOTHING = (
@@ -74,8 +74,10 @@ def journal_from(flags: Mapping[str, Any], folder: Path) -> Journal:
         raise InputError(
             "--task, --labels and --holdout need the model itself.\nPass it as file.py:function, without `run`."
         )
-    if settings.built_files:
-        raise InputError("--built needs the model itself.\nPass it as file.py:function, without `run`.")
+    if settings.built_files or settings.precision == FASTEST:
+        raise InputError(
+            "--built and --precision auto need the model itself.\nPass it as file.py:function, without `run`."
+        )
     if settings.save_fix:
         raise InputError("--save-fix writes one model. Keep the graphs with --save DIR, and hunt one of them.")
     settings = replace(  # the script may change its working folder

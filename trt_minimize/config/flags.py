@@ -94,7 +94,11 @@ GROUPS = {
             multiple=True,
         ),
         _flag("--experimental-rt", "Use Torch-TensorRT's C++ runtime."),
-        _flag("--precision", "Cast the model, and compare with it in fp32.", type=click.Choice(PRECISIONS)),
+        _flag(
+            "--precision",
+            "Cast the model, and compare with it in fp32. auto finds the fastest that meets --metric.",
+            type=click.Choice(PRECISIONS),
+        ),
         _flag(
             "--option options", "A compile option; repeatable.", metavar="KEY=VALUE", multiple=True, callback=_options
         ),

@@ -116,7 +116,10 @@ def _write(search: FileSearch, suspect: Suspect, folder: Path) -> tuple[Repro, s
         place.mkdir(exist_ok=True)
         shutil.copyfile(file, place / file.name)
     repro = Repro(str(folder), bool(said), real, private_folder=str(private_folder(folder)) if real else None)
-    ops = "\n".join(f"{node.op}  # {node.dtype}{node.shape}" for node in search.names.nodes(suspect.witness))
+    ops = "\n".join(
+        f"{node.op}  # {node.dtype}{node.shape}" if node.dtype else node.op
+        for node in search.names.nodes(suspect.witness)
+    )
     return repro, said or "", ops, command if isinstance(command, str) else ""
 
 
@@ -138,7 +141,9 @@ def _draft(context: Context, folder: Path, units: Units, index: int, is_random: 
     model = onnx.load(path := cuts(pair, [units]).save(draft / "model.onnx"))
     _strip(model)
     for tensor in tensors_in(model) if is_random else ():
-        tensor.CopyFrom(onnx.numpy_helper.from_array(_like(onnx.numpy_helper.to_array(tensor), seeded), tensor.name))
+        array = onnx.numpy_helper.to_array(tensor)
+        if array.size > (_MOST_SIZES if array.dtype.kind in "iub" else 1):  # the others are a part of the graph
+            tensor.CopyFrom(onnx.numpy_helper.from_array(_like(array, seeded), tensor.name))
     for file in list(draft.iterdir()):
         file.unlink()
     onnx.save(model, path, save_as_external_data=model.ByteSize() > 2**30, location="model.onnx.data")
@@ -146,7 +151,8 @@ def _draft(context: Context, folder: Path, units: Units, index: int, is_random: 
     graph, recorded = OnnxGraph(path), Recorded(pair, context.case.calls[index])
     inputs: dict[str, Tensor] = {}
     for name in graph.inputs:
-        value = torch.from_numpy(_like(recorded[name].numpy(), seeded)) if is_random else recorded[name]
+        is_data = is_random and name not in pair.file.sizes
+        value = torch.from_numpy(_like(recorded[name].numpy(), seeded)) if is_data else recorded[name]
         inputs[name] = value.to(pair.dtypes[name])
     snippet = context.backend.snippet(None, False)
     assert snippet
@@ -183,10 +189,8 @@ def _strip(model: onnx.ModelProto) -> None:
 
 
 def _like(array: numpy.ndarray, seeded: numpy.random.Generator) -> numpy.ndarray:
-    """Random values in the same range. A scalar, a shape and a list of axes are a part of the graph, and are kept."""
-    is_integer = array.dtype.kind in "iub"
+    """Random values of about the same range."""
     values = numpy.nan_to_num(array.astype(numpy.float64), posinf=0, neginf=0)
-    if array.size <= (_MOST_SIZES if is_integer else 1):
-        return array
-    drawn = seeded.uniform(values.min(), values.max(), array.shape)
-    return (drawn.round() if is_integer else drawn).astype(array.dtype)
+    low, high = (values.min(), values.max()) if values.size > 1 else sorted([0, 2 * values.sum()])
+    drawn = numpy.asarray(seeded.uniform(low, high, array.shape))
+    return numpy.asarray(drawn.round() if array.dtype.kind in "iub" else drawn, array.dtype)

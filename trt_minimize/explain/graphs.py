@@ -86,7 +86,7 @@ def _with_graphs_cast(investigation: Investigation) -> Changes:
 
 def _search_for_task(investigation: Investigation, explain: Explain) -> None:
     """The graphs that match are searched too, since a task may show what one call does not."""
-    build, plans = investigation.compiled, investigation.modules
+    build, plans = investigation.compiled, investigation.plans
     if not _needs_explaining(investigation):
         return
     changes = build.unchanged

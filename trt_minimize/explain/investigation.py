@@ -76,11 +76,15 @@ class Investigation:
     causes: list[Cause] = field(default_factory=list)
     searches: list[GraphSearch] = field(default_factory=list)
     original: Runner | None = None  # of trials on the graph as the user has it, once that is needed
-    modules: "ModulePlans | None" = None
+    modules: list["ModulePlans"] = field(default_factory=list)  # for half precision, and then for quantization
     onnx: "FileSearch | None" = None
     graphs: dict[str, "Investigation"] = field(default_factory=dict)
     attempts: list[Changes] = field(default_factory=list)  # with which a model of several graphs was built whole
     _is_recorded: bool = False
+
+    @property
+    def plans(self) -> "ModulePlans | None":
+        return self.modules[-1] if self.modules else None
 
     @property
     def exported(self) -> ExportBuild:
@@ -156,8 +160,7 @@ class Investigation:
         if self.onnx:
             evidence.observations += self.onnx.observations(evidence.observed)
             evidence.findings.append(self.onnx.finding())
-        if self.modules:
-            evidence.findings.append(self.modules.finding())
+        evidence.findings += (plans.finding() for plans in self.modules)
         if not searched and self.build.settings.route and (program := self.build.prepared.functional):
             evidence.setup.graph = describe.graph(program, {})  # a baseline compares all the graphs of a model
         for graph in self.graphs.values():

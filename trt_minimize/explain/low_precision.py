@@ -41,6 +41,9 @@ class LowPrecision(ABC):
         """The ways to keep these modules in fp32 or unquantized, the most exact first. Only the last is sure to run."""
 
     @abstractmethod
+    def plan_in(self, changes: Changes) -> list[str]: ...
+
+    @abstractmethod
     def kind(self, is_gross: bool) -> Kind: ...
 
 
@@ -92,6 +95,9 @@ class Cast(LowPrecision):
             for in_fp32 in (exact, large)
         ]
 
+    def plan_in(self, changes: Changes) -> list[str]:
+        return changes.fp32_modules
+
     def kind(self, is_gross: bool) -> Kind:
         return "wrong_value" if is_gross else "drift"
 
@@ -117,6 +123,9 @@ class Quantized(LowPrecision):
 
     def undone(self, changes: Changes, plan: Plan, gross: Collection[str]) -> list[Changes]:
         return [replace(changes, unquantized_modules=sorted(plan))]
+
+    def plan_in(self, changes: Changes) -> list[str]:
+        return changes.unquantized_modules
 
     def kind(self, is_gross: bool) -> Kind:
         return "quantization"

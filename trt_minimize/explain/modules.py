@@ -42,24 +42,37 @@ def plan_precision(investigation: Investigation) -> Next:
     if investigation.evidence.graphs_role is not Graphs.NEED_PROOF:
         return Next.GO_ON
     investigation.wait_for_verdict()
-    if not build.whole.result().status.failed or not (plans := ModulePlans.if_pytorch_misses(investigation)):
+    if not build.whole.result().status.failed:
         return Next.GO_ON
-    investigation.modules = plans
+
+    base = build.unchanged
+    if build.prepared.quantization == "loss" and build.settings.precision:  # a plan has three levels
+        layers = sorted({name.rpartition(".")[0] for name in modelopt.quantizers(build.runner.context.given_model)})
+        if half := ModulePlans.if_pytorch_misses(investigation, replace(base, unquantized_modules=layers)):
+            investigation.modules.append(half)
+            if not half.search():
+                return Next.GO_ON
+            if half.confirm(base := replace(investigation.attempts[-1], unquantized_modules=[])).holds:
+                return Next.STOP
+    if not (plans := ModulePlans.if_pytorch_misses(investigation, base)):
+        return Next.GO_ON
+    investigation.modules.append(plans)
     return Next.STOP if plans.search() else Next.GO_ON
 
 
 class ModulePlans:
     """Its fields say what is known, whenever the search is stopped."""
 
-    def __init__(self, investigation: Investigation) -> None:
-        self._investigation, build = investigation, investigation.compiled
+    def __init__(self, investigation: Investigation, base: Changes) -> None:
+        """Each plan adds to `base`: modules in fp32 if that has no quantizers, and otherwise unquantized ones."""
+        self._investigation, self._base, build = investigation, base, investigation.compiled
         self._build, self._case, self.census = build, build.case, build.census
         settings = replace(build.settings, backend="eager", options={}, experimental_rt=False, save_fix=None)
         hooks = Hooks(compare=investigation.resources.hooks.compare)
         context = Context(build.case, settings, hooks, None, None)
         self._runner = Runner(context, InlinePool(build.case.folder), investigation.resources.log)
         self.low_precision: LowPrecision
-        if build.prepared.quantization == "loss":
+        if build.prepared.quantization == "loss" and not base.unquantized_modules:
             self.low_precision = Quantized(self.census, tuple(modelopt.quantizers(context.given_model)))
         else:
             self.low_precision = Cast(self.census, DTYPES[settings.precision or ""])
@@ -70,13 +83,13 @@ class ModulePlans:
         self._calls = self._distinct_calls(with_held_out=False)
 
     @classmethod
-    def if_pytorch_misses(cls, investigation: Investigation) -> "ModulePlans | None":
+    def if_pytorch_misses(cls, investigation: Investigation, base: Changes) -> "ModulePlans | None":
         build = investigation.compiled
         if not (build.settings.precision or build.prepared.quantization == "loss"):
             return None
         investigation.step("running the model in low precision in PyTorch")
-        plans = cls(investigation)
-        if (outcome := plans.in_pytorch(build.unchanged)).holds:
+        plans = cls(investigation, base)
+        if (outcome := plans.in_pytorch(base)).holds:
             return None
         if not plans._case.is_stateful:
             worst = [at for at in outcome.worst_calls if at in plans._calls]
@@ -97,13 +110,18 @@ class ModulePlans:
         costs = {path: self.share([path]) + tree.sizes[path] / len(tree.sizes) for path in self.errors}
         self.planner = Planner(tree.ladder(self.errors, costs), self._simulate, _WIDER_PLANS, _MOST_PRUNED)
         for plan in self.planner.plans():
-            investigation.step("confirming the plan")
-            investigation.attempts.append(changes := self.changes(plan))
-            outcome = self._build.changed(changes).result()
-            investigation.evidence.proofs.append(Proof(outcome.holds))
+            outcome = self.confirm(self.changes(plan))
             if outcome.holds or (outcome.status is not Status.MISMATCH and not outcome.status.right):
                 return outcome.holds
         return False
+
+    def confirm(self, changes: Changes) -> Outcome:
+        """Build the whole model with these changes."""
+        self._investigation.step("confirming the plan")
+        self._investigation.attempts.append(changes)
+        outcome = self._build.changed(changes).result()
+        self._investigation.evidence.proofs.append(Proof(outcome.holds))
+        return outcome
 
     def in_pytorch(self, changes: Changes) -> Outcome:
         """On every sample, with those that are held out."""
@@ -115,7 +133,7 @@ class ModulePlans:
     def changes(self, plan: Plan) -> Changes:
         if plan not in self._changes:
             gross = [path for path in plan if self.errors[path] >= GROSS]
-            *ways, last = self.low_precision.undone(self._build.unchanged, plan, gross)
+            *ways, last = self.low_precision.undone(self._base, plan, gross)
             tried = ((each, self._runner.submit(_in_pytorch, each, self._calls[:1], True)) for each in ways)
             self._changes[plan] = next((each for each, answer in tried if not answer.result().status.broke), last)
         return self._changes[plan]
@@ -153,7 +171,10 @@ class ModulePlans:
             if proof.holds
         ]
         if proven:
-            return Finding(self._culprits([*proven[-1].fp32_modules, *proven[-1].unquantized_modules]), ranking=ranking)
+            return Finding(
+                self._culprits([path for path in self.low_precision.plan_in(proven[-1]) if path in self.errors]),
+                ranking=ranking,
+            )
         ranked = [replace(self._culprit([path]), stage=None) for path in ranking[:_MOST_RANKED]]
         has_no_plan = investigation.evidence.is_explained and not any(
             each.fp32_modules or each.unquantized_modules for each in investigation.attempts

@@ -25,6 +25,7 @@ from trt_minimize.verdict.evidence import Finding
 
 _FIRST_SAMPLES, _WORST_SAMPLES = 2, 6  # of many, those on which cuts are tried
 _MOST_SCANS = 4
+_FAILS_IN_HALF = "The model fails in {} without its quantizers too, so those nodes were searched first."
 _MISSES_HELD_OUT = (
     "With these culprits in PyTorch, the model matches on the samples of the search, but not on those held out."
 )
@@ -67,7 +68,7 @@ def search(investigation: Investigation) -> Next:
     oracle, settings = current.oracle, build.settings
     scope = find_scope(oracle.program, build.prepared.user_nodes, settings)
     if isinstance(oracle, QuantizationOracle):
-        current.search.attribute_loss(oracle, wants_room=bool(oracle.program.spared))
+        _attribute_loss(investigation, current.search, oracle)
     elif settings.strategy == "auto":
         current.search.finish(current.first, scan_rest=True)
         if investigation.resources.cache.is_lasting:
@@ -85,6 +86,22 @@ def search(investigation: Investigation) -> Next:
             f"Decomposed to {settings.level}, the model is {state}. Hunt it with --level aten."
         )
     return Next.GO_ON
+
+
+def _attribute_loss(investigation: Investigation, search: Search, oracle: QuantizationOracle) -> None:
+    """A plan has three levels. What fails in half precision even without quantizers is found first, and is no loss."""
+    precision, plain = investigation.build.settings.precision, oracle.without_quantizers()
+    fails_in_half = precision and oracle.whole().result().status.failed and plain.whole().result().status.failed
+    if fails_in_half:
+        tell = partial(investigation.tell_of, plain)
+        half = Search(plain.topology(), plain, sorted(plain.everything), investigation.resources.progress, tell)
+        investigation.searches.append(GraphSearch(plain, half))
+        investigation.evidence.notes.append(_FAILS_IN_HALF.format(precision))
+        half.auto()
+        oracle.in_pytorch = plain.names(half.findings().fallback) - oracle.quantizers(oracle.everything)
+    search.attribute_loss(oracle, wants_room=bool(oracle.program.spared))
+    if fails_in_half and not oracle.verify(search.findings().fallback).result().status.right:
+        investigation.evidence.findings.append(Finding(leaves_doubt=True))
 
 
 def _begin(investigation: Investigation) -> None:

@@ -20,17 +20,19 @@ _BY_GRAPH = "build each graph from an export of it, which has fixed integers and
 
 
 def candidates(investigation: Investigation) -> Candidates:
-    evidence, build, plans = investigation.evidence, investigation.compiled, investigation.modules
+    evidence, build, plans = investigation.evidence, investigation.compiled, investigation.plans
     if evidence.graphs_role is Graphs.JUDGE_ALONE:
         return "none can be tested on the whole model, since run_a takes one graph at a time."
-    if evidence.graphs_role is not Graphs.NEED_PROOF and (plans := ModulePlans.if_pytorch_misses(investigation)):
+    if evidence.graphs_role is not Graphs.NEED_PROOF and (
+        plans := ModulePlans.if_pytorch_misses(investigation, build.unchanged)
+    ):
         plans.search()
 
     # Each attempt that holds is smaller than any before it that does.
     for changes in reversed(investigation.attempts):
         if changes.pytorch_sites and build.settings.compiler.exports:
             return cannot_leave_to_pytorch(_site(*changes.pytorch_sites[0]))
-        yield _candidate(investigation, plans, changes, build.changed(changes).result())
+        yield candidate_of(investigation, plans, changes, build.changed(changes).result())
     if evidence.graphs_role is Graphs.NEED_PROOF:
         return "no change met the limit."
 
@@ -41,9 +43,9 @@ def candidates(investigation: Investigation) -> Candidates:
 
 def best_in_pytorch(investigation: Investigation) -> Candidate | None:
     """The best plan of modules that was simulated, which no build has confirmed."""
-    plans = investigation.modules
+    plans = investigation.plans
     best = plans.best() if plans else None
-    return _candidate(investigation, plans, *best) if best else None
+    return candidate_of(investigation, plans, *best) if best else None
 
 
 def _from_the_graphs(investigation: Investigation) -> Generator[Candidate, None, Outcome]:
@@ -68,7 +70,7 @@ def _from_the_graphs(investigation: Investigation) -> Generator[Candidate, None,
 
     for changes, answer in zip(ladder, [build.changed(each) for each in ladder], strict=True):
         evidence.proofs.append(Proof((outcome := answer.result()).status.right))
-        yield _candidate(investigation, None, changes, outcome)
+        yield candidate_of(investigation, None, changes, outcome)
     return outcome
 
 
@@ -78,10 +80,10 @@ def _options_that_fix(graph: Evidence) -> dict[str, Any]:
     return changes.options if changes == Changes(changes.options, following_casts=changes.following_casts) else {}
 
 
-def _candidate(
+def candidate_of(
     investigation: Investigation, plans: ModulePlans | None, changes: Changes, outcome: Outcome
 ) -> Candidate:
-    modules = changes.fp32_modules or changes.unquantized_modules
+    modules = changes.unquantized_modules or changes.fp32_modules
     return Candidate(
         changes=changes,
         description=_describe(changes),
@@ -118,6 +120,6 @@ def _recipe(investigation: Investigation, plans: ModulePlans | None, changes: Ch
         return ""
     if plans and changes.unquantized_modules:
         lines.append(modelopt_code(plans.quantizers_in(changes.unquantized_modules)))
-    elif changes.fp32_modules:
+    if changes.fp32_modules or (settings.precision and not changes.casts_graphs):
         lines.append(mixed_code(DTYPES[settings.precision or ""], changes))
     return "\n".join([*lines, *compile_code(settings, changes)])

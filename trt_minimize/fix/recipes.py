@@ -36,6 +36,8 @@ def start_recipe(inquiry: Inquiry, changes: Changes) -> Callable[[], str]:
         code = inquiry.traits.call(inquiry.traits.environment["compile_options"] | changes.options)
         return lambda: code if answer.result().status is Status.MATCH else ""
 
+    if changes.unquantized_nodes and changes.fp32_nodes:
+        return lambda: ""
     if changes.unquantized_nodes:  # the graph without those nodes is the very one that ModelOpt then exports
         quantizers = modules_of(program, changes.unquantized_nodes)
         return lambda: modelopt_code(quantizers) if all(name.endswith("_quantizer") for name in quantizers) else ""

@@ -109,7 +109,8 @@ def _excluding_its_ops(inquiry: Inquiry, fault: Fault) -> Iterator[Changes]:
 def _planner(inquiry: Inquiry, fault: Fault) -> Planner[int]:
     """Its ladder begins with the culprit's own nodes, and adds the others in the order in which they matter."""
     others = [] if fault.first.source == "quantization" else sorted(fault.oracle.everything)
-    ranked = tuple(dict.fromkeys([*sorted(fault.nodes), *inquiry.searches[0].evidence.ranking, *others]))
+    ranking = next(each.evidence.ranking for each in inquiry.searches if each.oracle is fault.oracle)
+    ranked = tuple(dict.fromkeys([*sorted(fault.nodes), *ranking, *others]))
     return Planner([ranked[:length] for length in range(len(fault.nodes), len(ranked) + 1)], None, _WIDER_PLANS)
 
 

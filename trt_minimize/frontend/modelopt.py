@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.export import ExportedProgram
 
 from trt_minimize.errors import Inconclusive, InputError, summarize
-from trt_minimize.graph.ir import BLOCK_QUANTIZE, Graph, op_name, quantization_is_simulated
+from trt_minimize.graph.ir import BLOCK_QUANTIZE, QUANTIZE, Graph, op_name, quantization_is_simulated
 
 PACKAGE = "modelopt.torch.quantization"
 _FIRST_WITH_FP4 = 10  # the compute capability of Blackwell
@@ -69,6 +70,16 @@ def quantizers(model: nn.Module) -> list[str]:
     return [
         path for path, each in parts if isinstance(each, sys.modules[PACKAGE].nn.TensorQuantizer) and each.is_enabled
     ]
+
+
+def formats_of(model: nn.Module | ExportedProgram) -> list[str]:
+    """The names of the formats, such as int8, to which the model's quantizers round. There are none if all are off."""
+    if isinstance(model, nn.Module) and not isinstance(model, fx.GraphModule):
+        bits = (model.get_submodule(path).num_bits for path in quantizers(model))
+        return sorted({f"int{each}" if isinstance(each, int) else f"fp{1 + sum(each)}" for each in bits})  # type: ignore[arg-type]
+    calls = [node for node in model.graph.nodes if node.op == "call_function"]
+    rounding = [node for node in calls if quantization_is_simulated(op_name(node.target))]
+    return sorted({"fp8" if op_name(node.target) == QUANTIZE and node.args[3] else "int8" for node in rounding})
 
 
 def is_on_a_grid(weight: torch.Tensor) -> bool:

@@ -15,13 +15,16 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from trt_minimize.errors import InputError, unknown
+from trt_minimize.frontend import modelopt
 from trt_minimize.frontend.binding import Binder, describe, readings
+from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.imports import function_source, import_module
 from trt_minimize.frontend.inputs import Sample, find_samples, is_stream, streamed
 from trt_minimize.frontend.models import Model, check_model, load_model
 from trt_minimize.frontend.moving import moved_module
 from trt_minimize.frontend.onnx_model import RANDOM_INPUTS, OnnxModel
 from trt_minimize.graph.layout import copied
+from trt_minimize.graph.program import Call
 from trt_minimize.settings import HOLDOUT, LEAST_FOR_HOLDOUT, Settings
 from trt_minimize.torch_private import pytree
 
@@ -45,6 +48,24 @@ class Workload:
     path: Path | None  # the archive that holds the model
     files: Files = Files()
     may_hold_labels: bool = False  # its samples look as if they do, and --labels was not given
+
+    @classmethod
+    def of(cls, case: Case, files: Files) -> "Workload":
+        """The reference of a hunt with the user's samples, for another hunt."""
+        first = {call.sample: call for call in reversed(case.calls) if not call.varied}
+        samples = [
+            Sample(name, partial(case.arguments, call), partial(_truth, case, call), held_out=call.held_out)
+            for name, call in sorted(first.items(), key=lambda each: each[1].values)
+        ]
+        return cls(case.load_reference(), samples, [], list(case.saved.code), None, files)
+
+    def without_quantizers(self, device: torch.device) -> "Workload":
+        module = self.model.module(check_guards=False) if isinstance(self.model, ExportedProgram) else self.model
+        return replace(self, model=modelopt.switch_off(moved_module(module, device, share_parameters=True)), path=None)
+
+
+def _truth(case: Case, call: Call) -> Any:
+    return case.returned(call)[0]
 
 
 def load_workload(
@@ -94,7 +115,10 @@ def load_workload(
     if isinstance(model, OnnxModel):
         samples = model.fitted(samples)
     files = Files(model_file, tuple(map(str, paths)))
-    return Workload(model, _with_some_held_out(samples, settings.holdout), notes, code, path, files, may_hold_labels)
+    workload = Workload(
+        model, _with_some_held_out(samples, settings.holdout), notes, code, path, files, may_hold_labels
+    )
+    return workload.without_quantizers(device) if settings.unquantized else workload
 
 
 def input_paths(inputs: Any, must_exist: bool = False) -> list[Path]:

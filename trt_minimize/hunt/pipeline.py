@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,20 @@ from trt_minimize.diagnose import diagnosing
 from trt_minimize.errors import Inconclusive, Stopped
 from trt_minimize.explain import explain
 from trt_minimize.explain.graphs import observe_graphs
-from trt_minimize.explain.investigation import observe
+from trt_minimize.explain.investigation import Investigation, observe
 from trt_minimize.explain.nodes import functional_oracle
 from trt_minimize.explain.scope import find_scope
 from trt_minimize.fix import fix, offer_best_so_far
+from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.latency import time_fix
 from trt_minimize.fix.save import save_as_asked
 from trt_minimize.frontend.formats import is_onnx
 from trt_minimize.frontend.sources import files_named
-from trt_minimize.frontend.workload import input_paths, load_workload
+from trt_minimize.frontend.workload import Workload, input_paths, load_workload
+from trt_minimize.hunt.precisions import Hunt, Hunted, compare_with_half, fastest, has_half_to_beat
 from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Report
-from trt_minimize.settings import PLAIN, Settings
+from trt_minimize.settings import FASTEST, PLAIN, Settings
 from trt_minimize.target.builds import ExportBuild, Target
 from trt_minimize.target.choose import Workspace, choose_target
 from trt_minimize.target.resources import Resources
@@ -42,21 +45,14 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
     with suppress(Stopped), evidence.keeping_errors(), ExitStack() as stack:
         workspace = _open(model, inputs, settings, resources, stack)
         evidence.setup.environment = versions(workspace.device) | evidence.setup.environment
-        target = _load(model, inputs, workspace)
-
-        investigation = observe(target, evidence, resources, stack)
-        observe_graphs(investigation)
-        try:
-            explain(investigation)
-        except Stopped:
-            offer_best_so_far(investigation)
-            raise
-        with diagnosing(investigation):
-            fixed = fix(investigation)
-        if fixed:
-            time_fix(investigation, fixed)
-        if settings.save_fix:
-            save_as_asked(investigation, fixed, evidence, settings.save_fix)
+        hunt_with = partial(_hunt_with, resources, stack)
+        if settings.precision == FASTEST:
+            hunted = fastest(_load(model, inputs, workspace), workspace.settings, evidence, hunt_with)
+        else:
+            hunted = _hunt(choose_target(_load(model, inputs, workspace), workspace), evidence, resources, stack)
+            _time(*hunted, hunt_with)
+        if hunted and settings.save_fix:
+            save_as_asked(*hunted, evidence, settings.save_fix)
 
     stats = evidence.setup.stats
     stats.builds, stats.jobs = pool.builds - builds, pool.size
@@ -65,10 +61,37 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
     return evidence
 
 
+def _hunt(target: Target, evidence: Evidence, resources: Resources, stack: ExitStack) -> Hunted:
+    investigation = observe(target, evidence, resources, stack)
+    observe_graphs(investigation)
+    try:
+        explain(investigation)
+    except Stopped:
+        offer_best_so_far(investigation)
+        raise
+    with diagnosing(investigation):
+        return investigation, fix(investigation)
+
+
+def _hunt_with(
+    resources: Resources, stack: ExitStack, workload: Workload, settings: Settings, evidence: Evidence
+) -> Hunted:
+    """The same model in another precision."""
+    return _hunt(choose_target(workload, Workspace.open(settings, resources, stack)), evidence, resources, stack)
+
+
+def _time(investigation: Investigation, fixed: Candidate | None, hunt_with: Hunt) -> None:
+    if fixed and has_half_to_beat(investigation):
+        compare_with_half(investigation, fixed, hunt_with)
+    elif fixed:
+        time_fix(investigation, fixed)
+
+
 def run_range(model: Any, inputs: Any, settings: Settings, resources: Resources, every_value: bool) -> Outcome:
     """Only lower the nodes in scope as one graph and compare its outputs or, with `every_value`, all its nodes'."""
     with ExitStack() as stack:
-        build = _load(model, inputs, _open(model, inputs, settings, resources, stack), builds_now=False).build
+        workspace = _open(model, inputs, settings, resources, stack)
+        build = choose_target(_load(model, inputs, workspace), workspace, builds_now=False).build
         if not isinstance(build, ExportBuild) or (oracle := functional_oracle(build)) is None:
             raise Inconclusive(f"The nodes cannot be cut out: {build.prepared.problem or 'a task has no one graph'}.")
         names = oracle.names(frozenset(find_scope(oracle.program, build.prepared.user_nodes, settings).nodes))
@@ -85,8 +108,7 @@ def _open(model: Any, inputs: Any, settings: Settings, resources: Resources, sta
     return Workspace.open(settings, resources, stack)
 
 
-def _load(model: Any, inputs: Any, workspace: Workspace, builds_now: bool = True) -> Target:
+def _load(model: Any, inputs: Any, workspace: Workspace) -> Workload:
     workspace.resources.progress.step("loading the model")
     with workspace.resources.guard.protecting_reads():
-        workload = load_workload(model, inputs, workspace.settings, workspace.device, workspace.folder)
-    return choose_target(workload, workspace, builds_now)
+        return load_workload(model, inputs, workspace.settings, workspace.device, workspace.folder)

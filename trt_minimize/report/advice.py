@@ -41,12 +41,8 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
         yield f"No fix was found: {fix.description}"
         return
     yield f"{'Fix' if fix.verified else 'The best fix so far, which is NOT verified'}: {fix.description}."
-    before = f"Without it: {describe_error(fix.error_before) or 'the build fails'}."
-    if fix.changes.parts or fix.samples_held_out:
-        yield from _scores(fix)
-        yield before
-    else:
-        yield f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}"
+    if report.verdict != "pass":  # otherwise the table of precisions has its figures
+        yield from _effect(fix)
     if (share := fix.lowered_share) is not None:
         nodes = "All nodes" if share == 1 else f"{min(share, 0.99):.0%} of the nodes"
         in_fp32 = f", and {max(fix.fp32_share, 0.01):.0%} of them now compute in fp32" if fix.fp32_share else ""
@@ -72,6 +68,15 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
     if fix.saved:
         how = "that file was built" if "onnx" in report.environment else "a new process loaded it"
         yield f"The fixed model is saved as {fix.saved}, and matched when {how}."
+
+
+def _effect(fix: Fix) -> Iterator[str]:
+    before = f"Without it: {describe_error(fix.error_before) or 'the build fails'}."
+    if fix.changes.parts or fix.samples_held_out:
+        yield from _scores(fix)
+        yield before
+    else:
+        yield f"With it, the whole model matches ({describe_error(fix.error_after)}). {before}"
 
 
 def _scores(fix: Fix) -> Iterator[str]:

@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jinja2
 from markupsafe import Markup
 
-from trt_minimize.report import advice, summary, wording
+from trt_minimize.report import advice, candidates, summary, wording
 from trt_minimize.report.model import Culprit, Entry, Fix, GraphNode, Report, Suite, entries
 from trt_minimize.report.rows import HEADINGS, sections
 
@@ -21,7 +22,7 @@ _MOST_NEIGHBOURS, _MOST_NODES = 4, 6
 class Point:
     x: float
     y: float
-    role: str  # "culprit", "latent" or "node"
+    role: str  # "culprit", "latent", "chosen" or "node"
     label: str
 
 
@@ -30,7 +31,7 @@ class Plot:
     points: list[Point]  # with the culprits last, so that they are drawn on top
     band: str  # the SVG polygon under each node's allowance
     y_ticks: list[tuple[float, str]]
-    x_ticks: list[tuple[float, int]]
+    x_ticks: list[tuple[float, float]]
     radius: float
 
 
@@ -58,6 +59,8 @@ def to_html(result: Report | Suite) -> str:
         plot=plot,
         around=around,
         trade_off=trade_off,
+        candidates=candidates,
+        speed_against_error=speed_against_error,
         name=breakable,
     )
 
@@ -106,25 +109,51 @@ def plot(report: Report) -> Plot | None:
 
 def trade_off(fix: Fix) -> Plot | None:
     """The model's error against the share of its nodes in fp32."""
-    allowed = fix.error_after and fix.error_after.allowed
-    tried = [(share, max(error, _FLOOR)) for share, error in fix.tried_in_fp32]
-    if not tried or not allowed:
+    tried = [
+        (100 * share, error, "node", f"{share:.0%} in fp32: error {error:.2g}") for share, error in fix.tried_in_fp32
+    ]
+    return _errors_against(tried, fix.error_after.allowed if fix.error_after else None, range(0, 101, 20))
+
+
+def speed_against_error(report: Report) -> Plot | None:
+    """Each precision's error against its latency."""
+    timed = [(each, each.error_held_out or each.error_searched) for each in report.candidates if each.latency_ms]
+    points = [
+        (
+            each.latency_ms or 0,
+            error.value or 0,
+            "chosen" if each.chosen else "node",
+            ": ".join(candidates.cells(each)[::3]),
+        )
+        for each, error in timed
+        if error
+    ]
+    step = float(f"{max((ms for ms, *_ in points), default=0) * 1.5 / 5:.1g}")
+    allowed = next((error.allowed for _, error in timed if error), None)
+    return _errors_against(points, allowed, [float(f"{step * at:.3g}") for at in range(6)])
+
+
+def _errors_against(
+    points: Sequence[tuple[float, float, str, str]], allowed: float | None, ticks: Sequence[float]
+) -> Plot | None:
+    """Each point is a place on the axis of `ticks`, an error, a role and a label."""
+    if not points or not allowed:
         return None
-    exponents = [math.log10(error) for error in (allowed, *(error for _, error in tried))]
+    exponents = [math.log10(max(error, _FLOOR)) for error in (allowed, *(error for _, error, *_ in points))]
     top, bottom = math.floor(max(exponents)) + 1, math.ceil(min(exponents)) - 1
 
-    def x(share: float) -> float:
-        return round(LEFT + 10 + (WIDTH - LEFT - RIGHT - 30) * share, 1)
+    def x(place: float) -> float:
+        return round(LEFT + 10 + (WIDTH - LEFT - RIGHT - 30) * place / ticks[-1], 1)
 
     def y(error: float) -> float:
-        return round(TOP + (HEIGHT - TOP - BOTTOM) * (top - math.log10(error)) / (top - bottom), 1)
+        return round(TOP + (HEIGHT - TOP - BOTTOM) * (top - math.log10(max(error, _FLOOR))) / (top - bottom), 1)
 
     corners = (LEFT, HEIGHT - BOTTOM), (LEFT, y(allowed)), (WIDTH - RIGHT, y(allowed)), (WIDTH - RIGHT, HEIGHT - BOTTOM)
     return Plot(
-        points=[Point(x(share), y(error), "node", f"{share:.0%} in fp32: error {error:.2g}") for share, error in tried],
+        points=[Point(x(place), y(error), role, label) for place, error, role, label in points],
         band=" ".join(f"{px},{py}" for px, py in corners),
-        y_ticks=[(y(10.0**e), f"1e{e}") for e in range(bottom, top + 1)],
-        x_ticks=[(x(percent / 100), percent) for percent in range(0, 101, 20)],
+        y_ticks=[(y(10.0**e), f"1e{e}") for e in range(max(bottom, round(math.log10(_FLOOR))), top + 1)],
+        x_ticks=[(x(tick), tick) for tick in ticks],
         radius=4.5,
     )
 

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from trt_minimize.report import advice, summary, wording
+from trt_minimize.report import advice, candidates, summary, wording
 from trt_minimize.report.model import Report, Suite, entries
 from trt_minimize.report.rows import HEADINGS, sections
 
@@ -31,6 +31,9 @@ def _report(report: Report) -> list[str]:
             lines += _bullets(row.details)
         lines += _table(HEADINGS, [row.cells for row in rows])
     lines += _bullets(summary.lines(report))
+    if report.candidates:
+        lines += ["### Precisions", "", *_table(candidates.HEADINGS, list(map(candidates.cells, report.candidates)))]
+        lines += _bullets(candidates.lines(report))
     if report.fix:
         lines += ["### Fix", "", *_bullets(advice.describe_fix(report.fix, report))]
         for title, code in advice.fix_code(report.fix):

@@ -186,6 +186,8 @@ class Changes:
     pytorch_sites: list[list[str]] = field(default_factory=list)  # nodes of any graph, by module, op and source line
     casts_graphs: bool = False  # each graph is cast node by node, so that those sites compute in fp32
     low_precision_results: bool = False  # the task computes with the weights, so the parts' results are not cast back
+    precision: str | None = None  # these two are what --precision auto has chosen, with None for fp32
+    unquantized: bool = False
     onnx_restored: list[str] = field(
         default_factory=list
     )  # these four edit an ONNX file: nodes as its reference has them
@@ -223,6 +225,22 @@ class Fix:
     error_held_out: Error | None = None
     held_out_tries: int = 0  # the fixes that were tested on those samples, this one included
     nodes_to_exclude: list[str] = field(default_factory=list)  # the plan for ModelOpt's AutoCast, as patterns
+
+
+@dataclass
+class PrecisionCandidate:
+    """One precision, with the smallest plan that meets the metric."""
+
+    precisions: list[str]  # that it computes in, the lowest first
+    plan: str = ""  # what it keeps in a higher one
+    holds: bool = False  # on the samples of the search, and on those held out
+    chosen: bool = False  # it is the fastest that holds or, in a tie, the simplest
+    reason: str = ""  # why it does not hold
+    error_searched: Error | None = None
+    error_held_out: Error | None = None
+    latency_ms: float | None = None
+    latency_spread_ms: float | None = None
+    size_bytes: int | None = None  # of the weights, each in the precision that the plan gives it
 
 
 @dataclass
@@ -299,6 +317,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     notes_on_graphs: list[str] = field(default_factory=list)  # those of `notes` that hold for only some graphs
     fix: Fix | None = None
+    candidates: list[PrecisionCandidate] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     model: str = ""
     samples: list[str] = field(default_factory=list)

@@ -99,10 +99,11 @@ def _sureness(report: Report) -> str:
             "The list is verified by reproduction, with no second build of the whole model: the culprits alone "
             "give the same wrong outputs as your build, and each segment of the rest is right."
         )
-    if all(each.kind == "quantization" for each in report.culprits if each.nodes):
-        how = "left unquantized"
+    kinds = {each.kind for each in report.culprits if each.nodes}
+    count = sum(bool(each.nodes) for each in report.culprits) if report.onnx_file else count
+    if "quantization" in kinds:
+        how = "left unquantized" if len(kinds) == 1 else "left unquantized or kept in fp32, each as it needs"
     elif report.onnx_file:
-        count = sum(bool(each.nodes) for each in report.culprits)
         these = "this culprit" if count == 1 else f"these {count} culprits"
         what = "the model" if report.settings.get("built_parts") else report.onnx_file
         return f"The list is verified complete: {what} matches when the reference computes {these}."
@@ -110,7 +111,7 @@ def _sureness(report: Report) -> str:
         how = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
     else:
         how = "run in PyTorch in full precision" if report.settings.get("precision") else "run in PyTorch"
-    if not all(each.nodes for each in report.culprits):
+    if not (report.onnx_file or all(each.nodes for each in report.culprits)):
         return f"The list is verified complete: a graph rebuilt from the model matches when these nodes are {how}."
     these = f"this {noun} is" if count == 1 else f"these {count} {noun}s are"
     is_of_model = report.parts or (report.fix and report.fix.changes.parts) or not any(c.graph for c in report.culprits)

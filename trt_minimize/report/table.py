@@ -13,10 +13,10 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from trt_minimize.report import advice, brief, summary, wording
+from trt_minimize.report import advice, brief, candidates, summary, wording
 from trt_minimize.report.merge import for_display
 from trt_minimize.report.model import Entry, Report, Suite
-from trt_minimize.report.rows import HEADINGS, Row, sections
+from trt_minimize.report.rows import HEADINGS, sections
 
 _STYLES = {"pass": "bold green", "fail": "bold red", "inconclusive": "bold yellow"}
 _LOG_WIDTH = 200  # where there is no terminal, so that names are not folded
@@ -85,7 +85,7 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
             _say(console, row.headline, "bold")
             for line, style in (*((line, "cyan") for line in row.code), *((line, "") for line in row.details)):
                 _say(console, f"  {line}", style)
-        console.print(_table(rows))
+        console.print(_table(HEADINGS, [row.cells for row in rows]))
         for line in rest:
             _say(console, line)
     if graphs:
@@ -93,6 +93,11 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
     notes, rest = brief.fewer_notes(report)
     for line in filter(None, (*summary.lines(replace(report, notes=notes)), *rest, summary.effort(report))):
         _say(console, line)
+    if report.candidates:
+        console.print()
+        console.print(_table(candidates.HEADINGS, [candidates.cells(each) for each in report.candidates]))
+        for line in candidates.lines(report):
+            _say(console, line, "bold")
     if report.fix:
         console.print()
         for at, line in enumerate(advice.describe_fix(report.fix, report)):
@@ -106,13 +111,13 @@ def _show_report(report: Report, console: Console, graphs: Table | None = None) 
         _say(console, step, "bold")
 
 
-def _table(rows: Sequence[Row]) -> Table:
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(box=box.ROUNDED, show_lines=True)
-    used = [at for at in range(len(HEADINGS)) if any(row.cells[at] for row in rows)]
+    used = [at for at in range(len(headings)) if any(row[at] for row in rows)]
     for at in used:
-        table.add_column(HEADINGS[at], overflow="fold", no_wrap=HEADINGS[at] == "Kind")
+        table.add_column(headings[at], overflow="fold", no_wrap=headings[at] == "Kind")
     for row in rows:
-        table.add_row(*(_Cell(row.cells[at]) for at in used))
+        table.add_row(*(_Cell(row[at]) for at in used))
     return table
 
 

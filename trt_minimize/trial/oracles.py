@@ -92,7 +92,10 @@ class GraphOracle(ABC):
         """As `verify`, but the samples that are held out count in full."""
         program = replace(self.program, spared=frozenset())
         context = replace(self.context, functional=program, searched=program)
-        return type(self)(Runner(context, self.runner.pool, self.runner.log), self.verdict).verify(fallback)
+        return self.on(Runner(context, self.runner.pool, self.runner.log)).verify(fallback)
+
+    def on(self, runner: Runner) -> "GraphOracle":
+        return type(self)(runner, self.verdict)
 
     def reproduce(self, nodes: NodeSet) -> Future[Outcome]:
         names, is_all = self.names(nodes | self.given), nodes | self.given == self.everything
@@ -193,6 +196,17 @@ class DecomposedOracle(_StandingForItself, FunctionalOracle):
 
     def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
         return super().verify(fallback, attempt) if fallback else self.submit(probes.probe, None, attempt=attempt)
+
+
+class UnquantizedOracle(_StandingForItself, FunctionalOracle):
+    """The graph of a quantized model without its quantizers."""
+
+    @property
+    def is_users_graph(self) -> bool:
+        return True
+
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        return super().verify(fallback, attempt) if fallback else self._in_place(self.everything, attempt)
 
 
 class OriginalOracle(GraphOracle):

@@ -23,13 +23,16 @@ from trt_minimize.settings import Variant
 from trt_minimize.trial.calls import run_model
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import partly_lowered
-from trt_minimize.trial.oracles import FunctionalOracle
+from trt_minimize.trial.oracles import FunctionalOracle, UnquantizedOracle
+from trt_minimize.trial.runner import Runner
 
 _OUTLIER = 10.0  # times the root mean square; the largest of a million normal values is 5 times
 
 
 class QuantizationOracle(FunctionalOracle):
     """To hold a layer is to leave it unquantized. Implements `search.quantization.Simulator`."""
+
+    in_pytorch: frozenset[str] = frozenset()  # the nodes that fail in half precision, with or without quantizers
 
     @cached_property
     def layers(self) -> list[NodeSet]:
@@ -46,19 +49,32 @@ class QuantizationOracle(FunctionalOracle):
         return frozenset(name for name in self.names(nodes) if self.program.nodes[name].quantizes)
 
     def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
-        return self.submit(_unquantized, self.quantizers(fallback), attempt=attempt)
+        return self.submit(_unquantized, self.quantizers(fallback), self.in_pytorch, attempt=attempt)
 
     def simulate(self, quantized: NodeSet, calls: Sequence[int] = ()) -> Future[Outcome]:
         return self.submit(_simulate, self.quantizers(quantized), tuple(calls))
+
+    def on(self, runner: Runner) -> "QuantizationOracle":
+        oracle = QuantizationOracle(runner, self.verdict)
+        oracle.in_pytorch = self.in_pytorch
+        return oracle
+
+    def without_quantizers(self) -> "UnquantizedOracle":
+        """Of the same nodes, with a copy in the place of each quantizer."""
+        program = self.program
+        nodes = tuple(Node(n.name, "aten.clone.default", n.args[:1]) if n.quantizes else n for n in program.graph.nodes)
+        plain = replace(program, graph=replace(program.graph, nodes=nodes))
+        runner = Runner(replace(self.context, functional=plain, searched=plain), self.runner.pool, self.runner.log)
+        return UnquantizedOracle(runner, self.verdict)
 
     def describe_loss(self, layer: NodeSet) -> str:
         text = self.submit(_describe_loss, self.quantizers(layer)).result()
         return text if isinstance(text, str) else ""
 
 
-def _unquantized(context: Context, quantizers: frozenset[str]) -> Outcome:
+def _unquantized(context: Context, quantizers: frozenset[str], fallback: frozenset[str]) -> Outcome:
     """The whole model, built without these quantizers."""
-    outcome = run_model(context, partial(partly_lowered, context, (), Variant(unquantized=quantizers)))[0]
+    outcome = run_model(context, partial(partly_lowered, context, fallback, Variant(unquantized=quantizers)))[0]
     if context.program.spared and outcome.searched:
         return replace(outcome, status=Status.MATCH if outcome.searched.ok else Status.MISMATCH)
     return outcome

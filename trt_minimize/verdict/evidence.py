@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from trt_minimize.report.model import (
     GraphNode,
     Node,
     OnnxReference,
+    PrecisionCandidate,
     Quantization,
     Sizes,
     Stats,
@@ -122,6 +123,7 @@ class Evidence:
     proofs: list[Proof] = field(default_factory=list)
     details: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # fields of the culprit of that index
     fixes: list[Fix] = field(default_factory=list)  # the last one stands
+    candidates: list[PrecisionCandidate] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)  # what was compiled and not compared, which rules out a pass
     script_step: Culprit | None = None  # what a script did with its build, which is at fault if a fresh one is right
@@ -139,6 +141,11 @@ class Evidence:
         """That of a hunt which has not begun."""
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else type(model).__name__
         return cls(Setup(name, stored(settings)))
+
+    def adopt(self, other: "Evidence") -> None:
+        """Take all that a hunt of the same model under other settings has seen."""
+        setup = replace(other.setup, model=self.setup.model, settings=self.setup.settings)
+        vars(self).update(vars(other), setup=setup, started=self.started)
 
     @contextmanager
     def keeping_errors(self) -> Iterator[None]:

@@ -80,6 +80,7 @@ def report_of(evidence: Evidence, beside_lowered: bool = False) -> Report:
         notes=list(dict.fromkeys(notes)),
         notes_on_graphs=graphs.notes_on_graphs,
         fix=fix,
+        candidates=evidence.candidates,
         coverage=graphs.coverage if graphs.reports else setup.coverage,
         model=setup.script or setup.model,
         samples=setup.samples,

@@ -1,0 +1,65 @@
+"""ONNX Runtime with planted faults, for the search of an ONNX file.
+
+A fault is a dict. `at` names a node whose result becomes half as large again. With `after`, that happens only if it
+reads the node of that name directly and nothing else sees the value between them, as in a wrong fusion. With `every`,
+only so many calls apart are wrong. With `how="raise"`, a file with that node and its op does not build.
+"""
+
+import itertools
+import json
+import os
+import tempfile
+
+import onnx
+from onnx import helper
+
+from trt_minimize.backends.onnx.session import RuntimeSession
+
+VARIABLE = "PLANTED_ONNX_FAULTS"  # for the workers of a hunt that imports this module
+OPEN, RUN = RuntimeSession.__init__, RuntimeSession.run
+
+
+def plant(faults, setattr=setattr):
+    def open_session(self, path, **options):
+        model = onnx.load(path)
+        wrong = [fault for fault in faults if _spoil(model.graph, fault)]
+        self.every, self.calls = max((fault.get("every", 0) for fault in wrong), default=0), itertools.count(1)
+        with tempfile.TemporaryDirectory() as folder:
+            onnx.save(model, spoiled := f"{folder}/model.onnx")
+            OPEN(self, spoiled, **options)
+        if self.every:
+            self.right = RuntimeSession.__new__(RuntimeSession)
+            OPEN(self.right, path, **options)
+
+    def run(self, inputs):
+        return RUN(self.right if self.every and next(self.calls) % self.every else self, inputs)
+
+    setattr(RuntimeSession, "__init__", open_session)
+    setattr(RuntimeSession, "run", run)
+
+
+def _spoil(graph, fault):
+    """Returns whether the graph has the fault."""
+    nodes = {node.name: node for node in graph.node}
+    node = nodes.get(fault["at"])
+    if node is None or node.op_type != fault.get("op", node.op_type):
+        return False
+    if "after" in fault:
+        between = nodes[fault["after"]].output[0] if fault["after"] in nodes else None
+        if between not in node.input or between in [each.name for each in graph.output]:
+            return False
+    if fault.get("how") == "raise":
+        raise RuntimeError(f"planted: cannot build {node.op_type}")
+    result, node.output[0] = node.output[0], f"{node.output[0]} right"
+    more = [
+        helper.make_node("Constant", [], [f"{result} number"], value_float=1.5),
+        helper.make_node("CastLike", [f"{result} number", node.output[0]], [f"{result} factor"]),
+        helper.make_node("Mul", [node.output[0], f"{result} factor"], [result]),
+    ]
+    for offset, each in enumerate(more, list(graph.node).index(node) + 1):
+        graph.node.insert(offset, each)
+    return True
+
+
+if VARIABLE in os.environ:
+    plant(json.loads(os.environ[VARIABLE]))
