@@ -9,7 +9,7 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 READY := $(if $(and $(GPU),$(filter demo,$(or $(MAKECMDGOALS),demo))),$(shell \
 	$(PYTHON) -c 'import torch_tensorrt, trt_minimize.hunt.pipeline' >/dev/null 2>&1 && echo yes))
 
-.PHONY: demo test test-promises test-slow agreement random upstream lint install-check bench schema
+.PHONY: demo test test-promises test-slow agreement random onnx-node-tests upstream lint install-check bench schema
 
 demo: $(if $(READY),,.venv/base $(if $(GPU),.venv/$(EXTRA)))
 	$(if $(READY),$(PYTHON),$(BIN)/python) -m fixtures.demo
@@ -28,6 +28,10 @@ agreement: .venv/dev
 
 random: .venv/dev
 	$(BIN)/python tests/random_graphs.py 1000
+	$(BIN)/python tests/random_onnx.py 300
+
+onnx-node-tests: .venv/dev
+	$(BIN)/python tests/onnx_node_tests.py $(if $(GPU),onnx-tensorrt 200,onnxruntime)
 
 upstream: .venv/base
 	$(BIN)/python tests/upstream.py

@@ -1,8 +1,8 @@
 """ONNX Runtime with planted faults, for the search of an ONNX file.
 
-A fault is a dict. `at` names a node whose result becomes half as large again. With `after`, that happens only if it
+A fault is a dict. `at` or `op` names a node whose result becomes half as large again. With `after`, that happens only if it
 reads the node of that name directly and nothing else sees the value between them, as in a wrong fusion. With `every`,
-only so many calls apart are wrong. With `how="raise"`, a file with that node and its op does not build.
+only so many calls apart are wrong. With `how="raise"`, a file with that node does not build.
 """
 
 import itertools
@@ -41,12 +41,13 @@ def plant(faults, setattr=setattr):
 def _spoil(graph, fault):
     """Returns whether the graph has the fault."""
     nodes = {node.name: node for node in graph.node}
-    node = nodes.get(fault["at"])
+    node = nodes.get(fault["at"]) if "at" in fault else next((x for x in graph.node if x.op_type == fault["op"]), None)
     if node is None or node.op_type != fault.get("op", node.op_type):
         return False
     if "after" in fault:
         between = nodes[fault["after"]].output[0] if fault["after"] in nodes else None
-        if between not in node.input or between in [each.name for each in graph.output]:
+        readers = [each for each in graph.node if between in each.input]
+        if readers != [node] or between in [each.name for each in graph.output]:
             return False
     if fault.get("how") == "raise":
         raise RuntimeError(f"planted: cannot build {node.op_type}")

@@ -160,5 +160,5 @@ def _is_half(tensor: Tensor) -> bool:
 def _digest(inputs: Sequence[Tensor]) -> str:
     found = hashlib.sha256()
     for x in inputs:
-        found.update(str(x.shape).encode() + x.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        found.update(str(x.shape).encode() + (x.float() if _is_half(x) else x).numpy(force=True).tobytes())
     return found.hexdigest()

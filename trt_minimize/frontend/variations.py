@@ -22,7 +22,9 @@ def variations(given: Arguments) -> Iterator[Arguments]:
 
 
 def _varied(vary: Callable[[Tensor], Tensor], flat: Tensor) -> Tensor:
-    """There is next to no arithmetic in 8-bit floats."""
+    """There is next to no arithmetic in 8-bit floats, or in unsigned integers of more than 8 bits."""
+    if flat.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return vary(flat.long()).to(flat.dtype)
     return vary(flat.float() if flat.is_floating_point() and flat.itemsize == 1 else flat).to(flat.dtype)
 
 

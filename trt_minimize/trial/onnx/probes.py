@@ -53,7 +53,7 @@ def only_rounds(context: Context, folder: Path, producers: Units, consumer: int)
     try:
         with context.lowered_side():
             together, before = (BuiltCuts(context, pair, [each]) for each in (producers | {consumer}, producers))
-            for call in {call.values: call for call in context.case.calls if call.values in pair.recorded}.values():
+            for call in (call for call in context.case.calls if call.values in pair.recorded):  # a race needs them all
                 recorded = Recorded(pair, call)
                 (got,), (fed,) = together.run(recorded), before.run(recorded)
                 values = {name: fed[name] if name in fed else recorded[name] for name in last.reads}

@@ -1,0 +1,140 @@
+"""--precision auto, plans of three levels, and the comparison with plain fp16. No test depends on a real clock."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import planted_onnx
+import trt_minimize
+from support import run
+from trt_minimize.trial.timing import Latency
+
+AUTO = "--precision", "auto", "--metric", "cosine=0.999"
+LOSS = "--reference", "float", "--metric", "cosine=0.99", "--fix"
+TASK = "--task", "test_fastest:task"
+
+
+class Norm(nn.Module):
+    def forward(self, x):
+        x = x * 3000
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True))
+
+
+def overflowing():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), Norm(), nn.Linear(32, 4)).eval()
+    return model, [(x,) for x in torch.randn(8, 16, 16)]
+
+
+def quantized(model, samples, outlier=False):
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    if outlier:
+        model[0].weight.data[:, 0] /= 300
+        samples = [(x * torch.tensor([300.0] + [1.0] * 15),) for (x,) in samples]
+    return mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda model: [model(*x) for x in samples]), samples
+
+
+def harmless_int8():
+    return quantized(*overflowing())
+
+
+def lossy_int8():
+    return quantized(*overflowing(), outlier=True)
+
+
+def lossy_int8_that_fits_fp16():
+    model, samples = overflowing()
+    model[1] = nn.Tanh()
+    return quantized(model, samples, outlier=True)
+
+
+def task(model, x):
+    return model(x)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Plants the latencies of the builds, in the order in which they are timed."""
+
+    def plant(*times, spread=0.01):
+        monkeypatch.setattr("trt_minimize.hunt.precisions.time_builds", lambda _: [Latency(ms, spread) for ms in times])
+
+    return plant
+
+
+def chosen(result):
+    return [each["precisions"] for each in result.report["candidates"] if each["chosen"]]
+
+
+def test_fastest_that_holds_is_chosen_and_can_be_applied(clock):
+    clock(3.0, 1.0, 2.0)
+    result = run("test_fastest:overflowing", *AUTO, "--html", "page.html", "--markdown", "summary.md").passed()
+    fp32, fp16, bf16 = result.report["candidates"]
+    assert chosen(result) == [["fp16", "fp32"]] and fp16["plan"] == "keep model[1] in fp32" and not bf16["plan"]
+    assert fp16["error_held_out"]["value"] < 0.001 and 2 * fp16["size_bytes"] == fp32["size_bytes"] == 4 * 676
+    assert 'class="chosen"' in Path("page.html").read_text() and "fp16 + fp32" in Path("summary.md").read_text()
+    model, samples = overflowing()
+    got, expected = trt_minimize.apply_fix(model, samples[0], "report.json")(*samples[3]), model(*samples[3])
+    assert 0 < (got - expected).norm() / expected.norm() < 0.01
+
+
+def test_simpler_plan_wins_a_tie_and_is_saved(clock):
+    clock(3.0, 1.0, 1.05, spread=0.1)
+    result = run("test_fastest:overflowing", *AUTO, "--save-fix", "out.pt2").passed()
+    assert chosen(result) == [["bf16"]] and result.report["fix"]["saved"]
+    assert torch.bfloat16 in {x.dtype for x in torch.export.load("out.pt2").state_dict.values()}
+
+
+def test_precision_that_misses_is_listed_with_its_reason_and_real_times_are_given():
+    result = run(
+        "test_fastest:overflowing", *TASK, *AUTO, "--backend", "onnxruntime", "--option", "dynamo=False"
+    ).passed()
+    fp32, _, bf16 = result.report["candidates"]
+    assert fp32["latency_ms"] > 0 and fp32["latency_spread_ms"] >= 0 and "tell nothing about TensorRT" in result.out
+    assert not bf16["holds"] and "cannot be built" in bf16["reason"]  # on the CPU it has no product in bf16
+
+
+@pytest.mark.slow
+def test_it_fails_if_no_precision_holds(monkeypatch):
+    planted_onnx.plant([{"op": "Gemm", "how": "raise"}], monkeypatch.setattr)
+    monkeypatch.setattr("trt_minimize.fix._candidates", lambda _: None)
+    result = run("test_fastest:overflowing", *AUTO, "--backend", "onnxruntime", "--option", "dynamo=False")
+    assert result.code == 1 and "No precision meets the metric" in result.out and result.report["culprits"]
+    assert all("cannot be built" in each["reason"] for each in result.report["candidates"])
+
+
+def test_it_needs_a_metric():
+    run("test_fastest:overflowing", "--precision", "auto").refused("--metric")
+
+
+def test_quantized_model_is_also_tried_without_its_quantizers(clock):
+    clock(5.0, 1.0, 4.0, 3.0, 2.0)
+    result = run("test_fastest:harmless_int8", *AUTO).passed()
+    assert [each["precisions"][0] for each in result.report["candidates"]] == ["fp32", "fp16", "bf16", "int8", "int8"]
+    assert result.report["fix"]["changes"]["unquantized"] and "mtq.disable_quantizer" in result.report["fix"]["recipe"]
+    model, samples = harmless_int8()
+    got = trt_minimize.apply_fix(model, samples[0], "report.json")(*samples[0])
+    torch.testing.assert_close(got, overflowing()[0](*samples[0]), rtol=0.004, atol=0.004)
+
+
+@pytest.mark.parametrize("way", [(), TASK], ids=["graph", "task"])
+@pytest.mark.parametrize(
+    ("model", "modules", "plan"),
+    [("harmless_int8", {"1"}, "keep model[1] in fp32"), ("lossy_int8", {"0", "1"}, "unquantized")],
+)
+def test_overflow_in_fp16_is_not_blamed_on_the_quantizers(way, model, modules, plan):
+    result = run(f"test_fastest:{model}", *way, *LOSS, "--precision", "fp16")
+    assert {node["module"][0] for each in result.report["culprits"] for node in each["nodes"]} == modules
+    assert (
+        result.report["complete"] and result.report["fix"]["verified"] and plan in result.report["fix"]["description"]
+    )
+
+
+@pytest.mark.parametrize(("half", "is_recommended"), [(1.0, True), (2.005, True), (3.0, False)])
+def test_quantized_fix_is_compared_with_plain_fp16(clock, half, is_recommended):
+    clock(2.0, half, 1.5)
+    result = run("test_fastest:lossy_int8_that_fits_fp16", *LOSS)
+    assert (result.report["fix"]["latency_ms"], result.report["fix"]["unfixed_latency_ms"]) == (2.0, 1.5)
+    assert result.code == 1 and ("Recommended: plain fp16" in result.out) == is_recommended

@@ -1,0 +1,364 @@
+"""An ONNX file as the model, and the search inside a file. Faults of the runtime are planted; the others are real."""
+
+import base64
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+import torch
+from onnx import numpy_helper
+from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from onnxruntime.transformers.float16 import convert_float_to_float16
+from torch import nn
+
+import onnx_cases as cases
+import planted_onnx
+import random_onnx
+from support import ENVIRONMENT, cli, process, run, run_script, save
+from trt_minimize.trial.shipped import closest_order
+
+ORT = "--backend", "onnxruntime"
+CHAIN = """(float[N, 8] x) => (float[N, 8] y) {
+    [sin] a = Sin(x)  [tanh] b = Tanh(a)  [add] c = Add(b, x)  [gelu] d = Gelu(c)  [cos] e = Cos(d)  [neg] y = Neg(e)
+}"""
+BODIES = """(float[4, 8] x, bool flag) => (float[4, 8] y) <int64 turns = {3}, bool go = {1}> {
+    [sin] a = Sin(x)
+    [branch] b = If(flag) <
+        then_branch = yes () => (float[4, 8] r) { r = Tanh(a) }, else_branch = no () => (float[4, 8] r) { r = Neg(a) }
+    >
+    [loop] c = Loop(turns, go, b) <body = turn (int64 i, bool more, float[4, 8] s) => (bool again, float[4, 8] t) {
+        again = Identity(more)  t = Add(s, a)
+    }>
+    [call] d = local.Twice(c)
+    [cos] y = Cos(d)
+}
+<domain: "local", opset_import: ["": 20]>
+Twice (p) => (q) { q = Add(p, p) }"""
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    return lambda *faults: planted_onnx.plant(
+        [{"at": x} if isinstance(x, str) else x for x in faults], monkeypatch.setattr
+    )
+
+
+def write(text, path="model.onnx"):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20, "local": 1]> graph {text}'), path)
+    return path
+
+
+def inputs(path="x.npz", **arrays):
+    numpy.savez(path, **(arrays or {"x": torch.randn(4, 8).numpy()}))
+    return path
+
+
+def export(model, x, path="model.onnx", **options):
+    torch.onnx.export(model.eval(), (x,), path, input_names=["x"], verbose=False, **{"dynamo": False} | options)
+    return path
+
+
+def in_fp16(path):
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), "half.onnx")
+    return "half.onnx"
+
+
+def quantized(path, batches):
+    feeds = iter([{"x": x.numpy()} for x in batches])
+    quantize_static(
+        path, "int8.onnx", type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
+    )
+    return "int8.onnx"
+
+
+def test_file_is_judged_against_its_own_graph_and_the_report_says_so():
+    result = run(write(CHAIN), inputs(), *ORT).passed()
+    assert "in ONNX Runtime, unoptimized and in fp32" in result.out and result.report["onnx_reference"] == "onnxruntime"
+    assert "x [2, 8]" in result.report["calls"]
+    assert "seeded random" in run("model.onnx", *ORT).passed().out
+
+
+def test_inputs_come_in_every_format():
+    x = torch.randn(4, 8)
+    torch.save((x,), "tuple.pt"), torch.save({"x": x}, "dict.pt"), numpy.save("double.npy", x.double().numpy())
+    numpy.save(buffer := io.BytesIO(), x.numpy())
+    feed = {"x": {"array": base64.b64encode(buffer.getvalue()).decode(), "polygraphy_class": "ndarray"}}
+    Path("inputs.json").write_text(json.dumps([feed, feed], indent=4), encoding="utf-8-sig")
+    result = run(write(CHAIN), "tuple.pt", "dict.pt", "double.npy", "inputs.json", *ORT).passed()
+    assert result.report["samples"][-2:] == ["inputs.json #1", "inputs.json #2"]
+
+
+def test_stored_outputs_are_the_reference():
+    x, folder = torch.randn(4, 8).numpy(), Path("data/test_data_set_0")
+    folder.mkdir(parents=True)
+    (y,) = onnxruntime.InferenceSession(write(CHAIN)).run(None, {"x": x})
+    onnx.save_tensor(numpy_helper.from_array(x), str(folder / "input_0.pb"))
+    onnx.save_tensor(numpy_helper.from_array(y), str(folder / "output_0.pb"))
+    assert "stored with the test data" in run("model.onnx", "data", *ORT).passed().out
+    onnx.save_tensor(numpy_helper.from_array(y + 1), str(folder / "output_0.pb"))
+    result = run("model.onnx", folder, *ORT)
+    assert (result.code, result.names()) == (1, []) and "No node could be tested" in result.out
+
+
+def test_bad_files_inputs_and_flags_are_refused():
+    model = write(CHAIN)
+    run(model, inputs("y.npz", z=numpy.ones((4, 8)), x=numpy.ones((4, 8))), *ORT).refused("unknown input 'z'")
+    run(model, inputs("y.npz", x=numpy.ones((4, 9))), *ORT).refused("float32[any, 8]", "[4, 9]")
+    run(model, inputs(), *ORT, "--precision", "fp16").refused("needs a PyTorch model")
+    run(inputs(), model, *ORT).refused("swapped")
+    Path("notes.json").write_text('{"x": [1, 2]}')
+    run(model, "notes.json", *ORT).refused("--save-inputs")
+    run(write(CHAIN.replace("Cos", "local.Unheard"), "op.onnx"), *ORT).refused("Unheard", "no reference")
+    run(write(CHAIN.replace("Cos(d)", "Cos(lost)"), "gap.onnx"), *ORT).refused("nothing in it computes lost")
+    Path("cut.onnx").write_bytes(Path(export(nn.Linear(8, 8), torch.randn(4, 8), "whole.onnx")).read_bytes()[:150])
+    run("cut.onnx", *ORT).refused("truncated")
+
+
+def test_external_weights_work_and_never_come_from_outside_the_folder(plant):
+    Path("in").mkdir()
+    model = onnx.load(export(nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)), torch.randn(4, 8)))
+    onnx.save(model, "in/model.onnx", save_as_external_data=True, location="weights.bin")
+    run("in/model.onnx", inputs(), *ORT, "--save-fix", "copy.onnx").passed()
+    run("copy.onnx", "x.npz", *ORT, "--json", "copy.onnx.data").refused("the weights of copy.onnx")
+    plant("/1/Tanh")
+    run("in/model.onnx", "x.npz", *ORT).found("/1/Tanh")
+
+    shutil.move("in/weights.bin", "weights.bin")
+    run("in/model.onnx", *ORT).refused("weights.bin, which is not beside it")
+    Path("in/weights.bin").symlink_to("../weights.bin")
+    run("in/model.onnx", *ORT).refused("leads out of its folder")
+    for location in ("../weights.bin", str(Path("weights.bin").resolve())):
+        model.graph.initializer[0].external_data[0].value = location
+        Path("in/model.onnx").write_bytes(model.SerializeToString())
+        run("in/model.onnx", *ORT).refused("leads out of its folder")
+
+
+def test_all_faults_are_found_in_one_run_and_a_baseline_knows_them(plant):
+    plant("sin", {"at": "cos", "how": "raise"}, {"at": "gelu", "after": "add"})
+    result = run(write(CHAIN), inputs(), *ORT, "--explain", "--html", "page.html")
+    assert (result.names(), result.report["complete"]) == ([["sin"], ["add", "gelu"], ["cos"]], True), result.out
+    assert result.field("stage") == ["engine"] * 3 and result.report["onnx_file"] == "model.onnx"
+    shutil.copy("report.json", "known.json")
+    assert run("model.onnx", "x.npz", *ORT, "--baseline", "known.json").code == 0
+    plant("sin", "tanh", {"at": "cos", "how": "raise"})
+    assert run("model.onnx", "x.npz", *ORT, "--baseline", "known.json").field("status") == ["known", "new", "known"]
+
+
+@pytest.mark.parametrize("name", ["sin", "branch", "loop", "call"])
+def test_bodies_and_local_functions_are_single_nodes(plant, name):
+    plant(name)
+    run(write(BODIES), inputs(x=torch.randn(4, 8).numpy(), flag=numpy.array(True)), *ORT).found(name)
+
+
+@pytest.mark.parametrize("kind", random_onnx.KINDS)
+def test_random_graphs(kind):
+    assert [said for said in map(kind, range(1, 7)) if said] == []
+
+
+def test_wrong_fusion_that_comes_and_goes_gets_a_barrier(plant):
+    plant({"at": "gelu", "after": "add", "every": 3})
+    result = run(write(CHAIN), inputs(), *ORT, "--save-fix", "fixed.onnx").found(["add", "gelu"])
+    assert result.field("flaky") == [True] and result.report["fix"]["changes"]["onnx_barriers"] == ["c"]
+    assert [each.name for each in onnx.load("fixed.onnx").graph.output] == ["y"]
+    run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
+
+
+def test_one_more_output_is_the_fix_where_no_barrier_works(plant, monkeypatch):
+    monkeypatch.setattr("trt_minimize.fix.onnx_file.BARRIERS", {})
+    plant({"at": "tanh", "after": "sin"})
+    assert "the engine's caller must bind" in run(write(CHAIN), inputs(), *ORT, "--save-fix", "fixed.onnx").out
+    assert [each.name for each in onnx.load("fixed.onnx").graph.output] == ["y", "a"]
+    run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
+
+
+REWRITTEN = {
+    "Gelu": "(float[4, 8] x) => (float[4, 8] y) { a = Sin(x)  [it] y = Gelu(a) }",
+    "Twice": '(float[4, 8] x) => (float[4, 8] y) { [it] y = local.Twice(x) }\n<domain: "local", opset_import: ["": 20]>'
+    "Twice (p) => (q) { q = Add(p, p) }",
+    "DequantizeLinear": "(float[4, 8] x) => (float[4, 8] y) <float s = {0.01}, int8 z = {3}> {"
+    "q = QuantizeLinear(x, s, z)  [it] y = DequantizeLinear(q, s, z) }",
+    "DFT": "(float[3, 8, 1] x) => (float[3, 5, 2] y) { [it] y = DFT<onesided = 1>(x) }",
+    "DFT of another length, inverse": "(float[6, 3, 2] x) => (float[8, 3, 2] y) <int64 n = {8}, int64 axis = {0}> {"
+    "[it] y = DFT<inverse = 1>(x, n, axis) }",
+}
+
+
+@pytest.mark.parametrize("case", REWRITTEN)
+def test_op_that_does_not_build_is_rewritten(plant, case):
+    plant({"at": "it", "op": (op := case.split()[0]), "how": "raise"})
+    result = run(write(REWRITTEN[case]), *ORT, "--save-fix", "fixed.onnx")
+    assert "it" in result.report["fix"]["changes"]["onnx_rewritten"] and result.report["fix"]["saved"], result.out
+    assert op not in [node.op_type for node in onnx.load("fixed.onnx").graph.node]
+
+
+def test_op_without_another_form_says_why_there_is_no_fix(plant):
+    plant("sin")
+    result = run(write(CHAIN), inputs(), *ORT, "--save-fix", "fixed.onnx").found("sin")
+    assert "no change fixes sin" in result.out and not Path("fixed.onnx").exists()
+
+
+@pytest.mark.slow
+def test_op_of_a_module_that_the_runtime_lacks_is_rewritten_in_its_export(plant):
+    plant({"op": "DFT", "how": "raise"})
+    result = run(*save(lambda x: torch.fft.rfft(x).real.sin()), *ORT, "--save-fix", "fixed.onnx")
+    assert result.report["fix"]["changes"]["onnx_rewritten"] and result.report["fix"]["saved"], result.out
+
+
+@pytest.mark.slow
+def test_race_in_the_build_of_a_module_is_searched_in_its_export(plant):
+    plant({"at": "node_tanh", "after": "node_sin", "every": 3})
+    result = run(*save(lambda x: x.cos().sin().tanh().exp()), *ORT, "--save-fix", "fixed.onnx")
+    assert result.found(["node_sin", "node_tanh"]).report["fix"]["saved"]
+
+
+def test_overflow_in_a_converted_file_is_kept_in_fp32():
+    model, x = cases.overflowing()[0], torch.randn(4, 16)
+    half = in_fp16(export(model, x))
+    result = run(half, inputs(x=x.numpy()), *ORT, "--explain", "--save-fix", "fixed.onnx")
+    assert result.found(["/norm/Mul", "/norm/ReduceMean", "/norm/Sqrt"]).field("stage") == ["precision"]
+    assert result.report["fix"]["latency_ms"] > 0 and "tell nothing about TensorRT" in result.out
+    (got,) = onnxruntime.InferenceSession("fixed.onnx").run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(got), model(x), rtol=0.01, atol=0.01)
+
+
+class Gauge(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(8, 3, bias=False)
+
+    def forward(self, counts):
+        return self.last(counts / 200000.0)
+
+
+def test_constant_that_a_converter_clamped_gets_its_node_and_its_line():
+    model, x = Gauge(), torch.rand(4, 8) * 50000
+    torch.save(model, "model.pt"), torch.save(x, "x.pt")
+    half = in_fp16(export(model, x))
+    result = run("model.onnx", "x.pt", *ORT, "--built", half, "--save-fix", "fixed.onnx").found("/Div")
+    assert "where the model has 200000" in result.out
+    run("model.pt", "x.pt", *ORT, "--built", "fixed.onnx").passed()
+    (culprit,) = run("model.pt", "x.pt", *ORT, "--built", half).found("/Div").report["culprits"]
+    assert culprit["nodes"][0]["code"] == "return self.last(counts / 200000.0)"
+
+
+def test_baseline_that_blames_the_whole_file_matches_it_only_while_it_is_unchanged():
+    model, x = nn.Linear(8, 4), torch.randn(4, 8)
+    files = export(model, x), inputs(x=x.numpy()), *ORT, "--built", "stale.onnx"
+    model.bias.data += 1
+    export(model, x, "stale.onnx")
+    old = run(*files).report
+    old["culprits"] = [{"kind": "wrong_value", "nodes": [], "stage": "built_file", "error": old["error"]}]
+    Path("old.json").write_text(json.dumps(old | {"graph": [], "onnx_file": None}))
+    assert run(*files, "--baseline", "old.json").code == 0
+    model.bias.data += 0.2
+    export(model, x, "stale.onnx")
+    assert run(*files, "--baseline", "old.json").code == 1
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.boxes, self.scores = nn.Conv2d(3, 8, 4, 4), nn.Conv2d(8, 4, 1), nn.Conv2d(8, 2, 1)
+
+    def forward(self, image):
+        features = self.body(image).relu()
+        return torch.cat([self.boxes(features).sigmoid() * 640, self.scores(features).sigmoid()], 1)
+
+
+def test_quantized_file_names_the_scale_that_loses_the_scores():
+    images = torch.rand(9, 1, 3, 32, 32)
+    small = quantized(export(Detector(), images[0], output_names=["y"]), images[1:])
+    run(small, inputs(x=images[0].numpy()), *ORT).passed()
+    result = run("model.onnx", "x.npz", *ORT, "--built", small, "--save-fix", "fixed.onnx")
+    result.found(["y_QuantizeLinear", "y_DequantizeLinear"], kind="quantization")
+    assert "share that scale with values of up to" in result.out and len(result.report["ranking"]) > 5
+    run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
+
+
+def test_reproducer_is_a_small_file_without_the_users_data_or_lines():
+    model, x = cases.overflowing()[0], torch.randn(4, 16)
+    half = in_fp16(export(model, x, dynamo=True))
+    (repro,) = run(half, inputs(x=x.numpy()), *ORT, "--repro", "out").field("repro")
+    folder = Path(repro["folder"])
+    assert repro["verified"] and not repro["real_data"] and run_script(folder / "repro.py").returncode == 1
+    assert (
+        b"onnx_cases" not in (folder / "model.onnx").read_bytes()
+        and len(onnx.load(folder / "model.onnx").graph.node) == 3
+    )
+
+
+class Pipeline(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        self.decoder = nn.Sequential(nn.Linear(8, 8), nn.Sigmoid())
+
+
+def decode(model, x):
+    state = model.encoder(x)
+    return [state := model.decoder(state) for _ in range(3)]
+
+
+def test_files_stand_in_for_the_modules_of_a_task():
+    model, x = Pipeline(), torch.randn(4, 8)
+    torch.save(model, "model.pt"), torch.save(x, "x.pt")
+    task = "model.pt", "x.pt", *ORT, "--task", "test_onnx_files:decode"
+    files = [f"--built={name}={export(getattr(model, name), x, f'{name}.onnx')}" for name in ("encoder", "decoder")]
+    run(*task, *files).passed()
+    run(*task, "--built", "encodr=encoder.onnx").refused("Did you mean 'encoder'")
+    run(*task, "--built", "encoder.onnx").refused("the model itself is never called")
+    model.encoder[0].bias.data += 1
+    export(model.encoder, x, "encoder.onnx")
+    result = run(*task, *files).found("/0/Gemm")
+    assert result.field("graph") == ["encoder.onnx"] and "stale" in result.out
+
+
+def test_fix_of_a_task_is_saved_as_a_file_for_each_module():
+    torch.save(Pipeline(), "model.pt"), torch.save(torch.randn(4, 8), "x.pt")
+    task = "model.pt", "x.pt", *ORT, "--task", "test_onnx_files:decode", "--precision", "fp16"
+    flags = run(*task, "--save-fix", "out.onnx").passed().out.partition("add: ")[2].partition("\n")[0].split()
+    assert flags == ["--built", "encoder=out.encoder.onnx", "--built", "decoder=out.decoder.onnx"]
+    run(*task, *flags).passed()
+    assert onnx.TensorProto.FLOAT16 in [each.data_type for each in onnx.load("out.decoder.onnx").graph.initializer]
+
+
+def test_suite_in_another_folder():
+    Path("in").mkdir()
+    write(CHAIN, "in/model.onnx"), write(CHAIN.replace("Cos", "Sin"), "in/other.onnx"), inputs("in/x.npz")
+    hunt = '[[hunt]]\nmodel = "model.onnx"\ninputs = "x.npz"\nbackend = "onnxruntime"\nbuilt = "other.onnx"'
+    Path("in/suite.toml").write_text(hunt)
+    (entry,) = cli("suite", "in/suite.toml", "--jobs", 0, "--json", "report.json").report["hunts"]
+    assert [node["name"] for each in entry["report"]["culprits"] for node in each["nodes"]] == ["cos"]
+
+
+@pytest.mark.slow
+def test_search_in_worker_processes():
+    environment = ENVIRONMENT | {planted_onnx.VARIABLE: json.dumps([{"at": "gelu", "after": "add"}])}
+    flags = *ORT, "--import", "planted_onnx", "--jobs", 2, "--save-fix", "fixed.onnx"
+    assert process(write(CHAIN), inputs(), *flags, env=environment).found(["add", "gelu"]).report["fix"]["saved"]
+
+
+def test_outputs_of_an_engine_are_matched_by_value():
+    a, b, c = torch.randn(4), torch.randn(4), torch.arange(3)
+    assert closest_order([a, b, c], [c, b * 1.2, torch.full((4,), torch.nan)]) == [2, 1, 0]
+
+
+@pytest.mark.onnx_tensorrt
+def test_file_on_tensorrt():
+    cli(write(BODIES), inputs(x=torch.randn(4, 8).numpy(), flag=numpy.array(True)), "--json", "report.json").passed()
+    x = torch.randn(4, 16)
+    half = in_fp16(export(cases.overflowing()[0], x, "float.onnx"))
+    result = cli(half, inputs(x=x.numpy()), "--json", "report.json", "--save-fix", "fixed.onnx", "--repro", "out")
+    assert result.code == 1 and result.report["fix"]["saved"] and result.field("repro")[0]["verified"], result.out
+
+
+@pytest.mark.onnx_tensorrt
+def test_dft_that_tensorrt_refuses_is_rewritten():
+    result = cli(write(REWRITTEN["DFT"]), "--json", "report.json", "--explain", "--save-fix", "fixed.onnx")
+    assert result.found("it", kind="build_error").field("stage") == ["parser"] and result.report["fix"]["saved"]
