@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. TORCH picks the version; any from 2.11 to 2.15 works.
+# Every target sets up what it needs in .venv. TORCH picks the version; any from 2.11 to 2.16 works.
 PYTHON ?= python3
 TORCH ?= 2.13.0
 # "tensorrt" or "rtx": what `make demo` and `make bench` install when there is a GPU.

@@ -1,10 +1,11 @@
 """ONNX Runtime with planted faults, for the search of an ONNX file.
 
-A fault is a dict. `at` or `op` names a node whose result becomes half as large again. With `after`, that happens only if it
-reads the node of that name directly and nothing else sees the value between them, as in a wrong fusion. With `every`,
-only so many calls apart are wrong. With `how="raise"`, a file with that node does not build.
+A fault is a dict. `at` or `op` names a node whose result becomes half as large again. With `after`, that happens only
+if it reads the node of that name directly and nothing else sees the value between them, as in a wrong fusion. With
+`every`, only so many calls apart are wrong. With `how="raise"`, a file with that node does not build.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -13,32 +14,39 @@ import tempfile
 import onnx
 from onnx import helper
 
-from trt_minimize.backends.onnx.session import RuntimeSession
-
 VARIABLE = "PLANTED_ONNX_FAULTS"  # for the workers of a hunt that imports this module
-OPEN, RUN = RuntimeSession.__init__, RuntimeSession.run
+
+
+@functools.cache
+def _real():
+    """It imports torch, which `spoil` does not need."""
+    from trt_minimize.backends.onnx.session import RuntimeSession
+
+    return RuntimeSession, RuntimeSession.__init__, RuntimeSession.run
 
 
 def plant(faults, setattr=setattr):
+    session, real_open, real_run = _real()
+
     def open_session(self, path, **options):
         model = onnx.load(path)
-        wrong = [fault for fault in faults if _spoil(model.graph, fault)]
+        wrong = [fault for fault in faults if spoil(model.graph, fault)]
         self.every, self.calls = max((fault.get("every", 0) for fault in wrong), default=0), itertools.count(1)
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(model, spoiled := f"{folder}/model.onnx")
-            OPEN(self, spoiled, **options)
+            real_open(self, spoiled, **options)
         if self.every:
-            self.right = RuntimeSession.__new__(RuntimeSession)
-            OPEN(self.right, path, **options)
+            self.right = session.__new__(session)
+            real_open(self.right, path, **options)
 
     def run(self, inputs):
-        return RUN(self.right if self.every and next(self.calls) % self.every else self, inputs)
+        return real_run(self.right if self.every and next(self.calls) % self.every else self, inputs)
 
-    setattr(RuntimeSession, "__init__", open_session)
-    setattr(RuntimeSession, "run", run)
+    setattr(session, "__init__", open_session)
+    setattr(session, "run", run)
 
 
-def _spoil(graph, fault):
+def spoil(graph, fault):
     """Returns whether the graph has the fault."""
     nodes = {node.name: node for node in graph.node}
     node = nodes.get(fault["at"]) if "at" in fault else next((x for x in graph.node if x.op_type == fault["op"]), None)

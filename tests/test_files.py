@@ -255,7 +255,7 @@ BAD_MODELS = {
     "checkpoint": (lambda path: torch.save({"epoch": 3, "model": nn.Linear(8, 8).state_dict()}, path), "checkpoint"),
     "safetensors": (lambda path: safetensors.torch.save_file({"weight": A}, path), "no graph"),
     "TorchScript": (lambda path: torch.jit.save(torch.jit.trace(nn.Tanh(), A), path), "TorchScript"),
-    "ONNX": (lambda path: Path(path).write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x042.11"), "ONNX", "polygraphy"),
+    "ONNX": (lambda path: Path(path).write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x042.11"), "truncated"),
     "engine": (lambda path: Path(path).write_bytes(b"ftrt" + bytes(60)), "TensorRT engine"),
     "compiled": (with_op(b"torch.ops.tensorrt.execute_engine"), "already compiled"),
     "plain pickle": (lambda path: Path(path).write_bytes(pickle.dumps(A)), "torch.save"),

@@ -17,7 +17,7 @@ from support import COMMAND, ENVIRONMENT, TESTS
 DOCS = TESTS.parent / "docs"
 PAGES = [TESTS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 GUIDES = [
-    *("wrong-answers", "failed-builds", "precision", "quantization", "generation"),
+    *("wrong-answers", "failed-builds", "precision", "generation"),
     *("ci", "transformers", "tasks", "onnx"),
 ]
 FIGURE = re.compile(r"\d+(\.\d+)?e[-+]\d+|\d+\.\d+|\d+(?=%| dB| times)")  # these depend on the processor
@@ -55,7 +55,7 @@ def test_example_prints_what_is_shown(page, block):
     shutil.copytree(TESTS.parent / "examples", Path(), dirs_exist_ok=True)
     for code, name in re.findall(r"(?s)```python\n(# (\w+\.py)\n.*?)```", page.read_text(encoding="utf-8")):
         Path(name).write_text(code, encoding="utf-8")
-    if page.stem == "quantization":
+    if ":int8" in block:
         pytest.importorskip("modelopt")
     done = None
     for step in re.split(r"(?m)^\$ ", block)[1:]:

@@ -88,8 +88,18 @@ def test_file_that_is_overwritten_with_other_weights(is_called):
         if is_called:
             call(x=x)
 
-    code, (culprit,) = judged(script)
-    assert (code, culprit.stage, culprit.code) == (1, "conversion", 'onnx.save(file, "m.onnx")')
+    code, (layer, step) = judged(script)
+    assert (code, step.stage, step.code) == (1, "conversion", 'onnx.save(file, "m.onnx")')
+    assert layer.nodes[0].module == "0" and "is not the model's" in layer.explanation
+
+
+def test_weights_that_change_after_the_export_and_a_lost_export_are_noted():
+    with trt_minimize.capture() as seen:
+        export(layers(), x := torch.randn(4, 8))
+        export(model := layers(), x)
+        model.load_state_dict(layers().state_dict())
+    notes = " ".join(seen.report().notes)
+    assert "was replaced or removed before any use" in notes and "weights changed after" in notes
 
 
 def test_each_of_two_exports_with_the_same_names_keeps_its_own_files():
@@ -144,7 +154,7 @@ def test_quantized_file_is_judged_as_one(scale):
         call("small.onnx", x=x)
 
     code, culprits = judged(script)
-    assert (code, [each.stage for each in culprits]) == ((0, []) if scale == 1 else (1, ["conversion"]))
+    assert (code, [each.stage for each in culprits]) == ((0, []) if scale == 1 else (1, [None, "conversion"]))
 
 
 def test_input_names_in_another_order_than_forward():

@@ -227,6 +227,14 @@ def test_overflow_in_a_converted_file_is_kept_in_fp32():
     torch.testing.assert_close(torch.from_numpy(got), model(x), rtol=0.01, atol=0.01)
 
 
+def test_dead_channel_does_not_fail_a_healthy_fp16_file():
+    model, x = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32)), torch.randn(32, 8)
+    model[1].weight.data[5] = 1e-30
+    half = in_fp16(export(model, x))
+    run("model.onnx", inputs(x=x.numpy()), *ORT, "--built", half).passed()
+    run(half, "x.npz", *ORT).passed()
+
+
 class Gauge(nn.Module):
     def __init__(self):
         super().__init__()

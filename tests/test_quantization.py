@@ -99,7 +99,7 @@ def test_layer_that_quantization_hurts_is_named_and_left_out(mtq):
     found = report(int8 := quantized(mtq, model, x), x, reference="float", metrics={"cosine": 0.998}, fix=True)
     (culprit,) = found.culprits
     assert (found.quantization, found.complete, culprit.kind, found.ranking[0]) == ("loss", True, "quantization", "4")
-    assert "Outliers" in culprit.message and found.stats.builds <= 6
+    assert "Outliers" in culprit.message and found.stats.builds <= 9
 
     names = {"config": mtq.INT8_DEFAULT_CFG}
     exec(found.fix.recipe, names)

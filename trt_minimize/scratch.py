@@ -8,6 +8,7 @@ import sys
 import tempfile
 import weakref
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _PREFIX = "trt-minimize-"
@@ -37,6 +38,18 @@ class Scratch:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def shared_folder() -> Path:
+    """One that all the workers of a pool have in common. A process that is no worker has one of its own."""
+    temporary = Path(tempfile.gettempdir())
+    outer = (each for each in reversed([temporary, *temporary.parents]) if each.name.startswith(_PREFIX))
+    return next(outer, None) or _own().path
+
+
+@cache
+def _own() -> Scratch:
+    return Scratch()
 
 
 def close_all() -> None:

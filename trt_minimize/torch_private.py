@@ -39,7 +39,7 @@ def _find(module: str, name: str) -> Any:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise Inconclusive(
-            f"torch {torch.__version__} has no {module}.{name}. This trt-minimize needs torch 2.11 to 2.15."
+            f"torch {torch.__version__} has no {module}.{name}. This trt-minimize has been run with torch 2.11 to 2.16."
         ) from error
 
 
@@ -308,6 +308,17 @@ def compiling_afresh() -> Iterator[None]:
     reset_dynamo()
     with _find("torch._inductor.config", "patch")(compile_threads=1, fx_graph_cache=False):
         yield
+
+
+@contextmanager
+def compiling_side_by_side() -> Iterator[None]:
+    """For copies of one model that differ in their hooks. By default dynamo would run one's graphs for the other."""
+    reset_dynamo()
+    try:
+        with _find("torch._dynamo", "config").patch(skip_nnmodule_hook_guards=False):
+            yield
+    finally:
+        reset_dynamo()
 
 
 def inductor_cache_hits() -> int:

@@ -67,7 +67,7 @@ class TensorRTMinimizerSetting:
     task: str | Callable[..., Any] | None = None
     labels: str | int | None = None
     holdout: float | None = None
-    built: str | Path | None = None
+    built: str | Path | Mapping[str, str | Path] | None = None
     sweep: bool = False
 
     def __post_init__(self) -> None:
@@ -92,6 +92,8 @@ def _check_batch(settings: TensorRTMinimizerSetting) -> None:
 def as_settings(given: TensorRTMinimizerSetting) -> Settings:
     if given.repro is not None:
         check_writable(Path(given.repro), folder=True)
+    built = given.built if isinstance(given.built, Mapping) else {"": given.built}
+    files = {module: Path(path) for module, path in built.items() if path}
     shared = ("backend", "precision", "cuda_graphs", "rtol", "atol", "timeout", "explain", "reference", "find_all")
     return Settings(
         **{name: getattr(given, name) for name in (*shared, "task", "labels", "holdout", "sweep")},
@@ -101,7 +103,8 @@ def as_settings(given: TensorRTMinimizerSetting) -> Settings:
         metrics=dict(given.metrics),
         fix=given.fix or bool(given.save_fix),
         save_fix=Path(given.save_fix) if given.save_fix else None,
-        built=Path(given.built) if given.built else None,
+        built=None if given.task else files.pop("", None),
+        built_parts=files,
         strategy=given.traverse_method,
         accumulate_error=given.accumulate_error,
         repro=None if given.repro is None else Path(given.repro),

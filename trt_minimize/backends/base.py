@@ -104,6 +104,7 @@ class Traits:
     other_runtime: tuple[str, Any] | None = None  # the option that picks another runtime, if there is one
     for_races: tuple[tuple[str, Any], ...] = ()  # options that may fix a fault which only some calls show
     defaults: tuple[tuple[str, Any], ...] = ()  # of the options that the user has changed
+    detours: tuple[str, ...] = ()  # those of them that pick another way round a node's fault, and so are no cause
 
 
 class Backend(ABC):

@@ -1,4 +1,9 @@
-"""`suite --ray`: each hunt as a Ray task. Ray schedules the tasks, retries them and ships the suite's folder."""
+"""`suite --ray`: each hunt as a Ray task. Ray schedules the tasks, retries them and ships the suite's folder.
+
+Under `ray job submit --working-dir`, the job's folder is used as it is. A relative path in the user's code means what
+it means in the caller's working folder. Reproducers, saved fixes and the lines of --log come back to the caller. If no
+node has a hunt's resources, it waits for the cluster to grow for as long as its timeout, and is then broken.
+"""
 
 import dataclasses
 import json

@@ -59,7 +59,8 @@ def error_of(got, expected):
 
 
 def main():
-    path, given, expected = str(FILES / "model.onnx"), numpy.load(FILES / "inputs.npz"), numpy.load(FILES / "expected.npz")
+    path = str(FILES / "model.onnx")
+    given, expected = numpy.load(FILES / "inputs.npz"), numpy.load(FILES / "expected.npz")
     inputs = {name: torch.from_numpy(given[name]).to(dtype) for name, dtype in DTYPES_OF_INPUTS.items()}
     try:
         runtime = $runtime

@@ -34,7 +34,9 @@ def explain(investigation: Investigation) -> None:
 
 
 def _unless_verdict_only(investigation: Investigation) -> Next:
-    return Next.STOP if investigation.build.settings.verdict_only else Next.GO_ON
+    build = investigation.build
+    is_dropped = build.settings.plans_only and build.whole.result().status.broke
+    return Next.STOP if build.settings.verdict_only or is_dropped else Next.GO_ON
 
 
 EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (

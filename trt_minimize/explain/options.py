@@ -20,7 +20,7 @@ def behind_build_errors(investigation: Investigation) -> Next:
     build = investigation.exported
     if not (investigation.may_blame_more_than_nodes and investigation.searches and build.traits.defaults):
         return Next.GO_ON
-    if "dynamo" in dict(build.traits.defaults):  # the other exporter is a way round a node's fault, and no cause
+    if any(name in build.traits.detours for name, _ in build.traits.defaults):
         return Next.GO_ON
     oracle, evidence = investigation.searches[-1].oracle, investigation.searches[-1].search.evidence
     broken = [each for each in standing(evidence) if each.outcome.status.broke]

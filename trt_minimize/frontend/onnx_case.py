@@ -15,11 +15,11 @@ from trt_minimize.frontend.workload import Workload
 from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
 
-_NEEDS_PYTORCH = {
-    "task": "Pass the PyTorch model, and this file with --built MODULE=FILE.",
-    "built_parts": "Give the file for the whole model as --built FILE.",
-    "precision": "Convert the file, and judge the result with --built.",
-    "reference": "Its reference is in fp32 already. To judge its quantization, pass the float file and add --built.",
+_NEEDS_PYTORCH = {  # a setting, its flag, and what to do instead
+    "task": ("--task", "Pass the PyTorch model, and this file with --built MODULE=FILE."),
+    "built_parts": ("--built MODULE=FILE", "Give a file for the whole model as --built FILE."),
+    "precision": ("--precision", "Convert the file, and judge the result with --built."),
+    "reference": ("--reference", "To judge its quantization, pass the file in float, and this one with --built."),
 }
 
 
@@ -27,10 +27,9 @@ def check_settings(settings: Settings, path: Path) -> None:
     """Raises `InputError` for a setting that has no meaning for an ONNX file."""
     if not settings.compiler.exports:
         raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
-    for name in (name for name in _NEEDS_PYTORCH if getattr(settings, name)):
-        raise InputError(
-            f"--{name.replace('_parts', ' MODULE=FILE')} needs a PyTorch model, and {path} is an ONNX file.\n{_NEEDS_PYTORCH[name]}"
-        )
+    for name, (flag, advice) in _NEEDS_PYTORCH.items():
+        if getattr(settings, name):
+            raise InputError(f"{flag} needs a PyTorch model, and {path} is an ONNX file.\n{advice}")
     if settings.strategy != "auto" or settings.level != "aten":
         raise InputError(f"--strategy and --level need a PyTorch model, and {path} is an ONNX file.")
 

@@ -45,9 +45,11 @@ class _Contender:
 
 def fastest(workload: Workload, settings: Settings, evidence: Evidence, hunt: Hunt) -> Hunted | None:
     """For --precision auto. `evidence` gets the fastest build that holds or, if none does, the failure of the first."""
-    contenders = [_hunted(workload, each, evidence, hunt) for each in _settings_to_try(workload, settings)]
-    if (first := contenders[0]).evidence.end and first.evidence.end.reason is Reason.REFUSED:
+    simplest, *others = _settings_to_try(workload, settings)
+    first = _hunted(workload, simplest, evidence, hunt)
+    if first.evidence.end and first.evidence.end.reason is Reason.REFUSED:
         raise InputError(first.evidence.end.message)
+    contenders = [first, *(_hunted(workload, replace(each, plans_only=True), evidence, hunt) for each in others)]
     holding = [each for each in contenders if each.build]
     _time(holding)
     chosen = _choose(holding)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_minimize.compare import Rule, compare
@@ -18,6 +19,7 @@ _FEW = 16  # elements; so few may be near zero by chance
 _GROSS = 10.0  # times its limit, by which such a part must miss
 _FEW_HEADROOM = 4.0  # on the noise that is measured in it, which few elements give only roughly
 _SIMULATIONS = 4
+_UNDERFLOW = 2.0**-20  # 16 times the least number of fp16, to which a converter rounds the weights of a dead channel
 
 
 class Comparison:
@@ -42,6 +44,8 @@ class Comparison:
         for part in (*named, *scaled):
             wanted, found = part(expected), part(got)
             if not wanted.any() or (gap := compare(wanted, found, rule)).ok:
+                continue
+            if rule.rounding is torch.float16 and gap.max_abs is not None and gap.max_abs < _UNDERFLOW:
                 continue
             is_named = part in named
             if wanted.numel() >= _FEW:

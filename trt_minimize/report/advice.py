@@ -59,7 +59,8 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
         )
     if fix.latency_is_steady and fix.latency_ms and fix.unfixed_latency_ms:
         after = milliseconds(fix.latency_ms, fix.latency_spread_ms)
-        yield f"A call takes {after}, against {milliseconds(fix.unfixed_latency_ms, fix.unfixed_latency_spread_ms)} without the fix.{timing_caveat(report)}"
+        before = milliseconds(fix.unfixed_latency_ms, fix.unfixed_latency_spread_ms)
+        yield f"A call takes {after}, against {before} without the fix.{timing_caveat(report)}"
     takes_other_shapes = fix.recipe or fix.changes.parts or report.sizes
     if fix.code and not takes_other_shapes:
         yield "The fixed model takes only the shapes of your samples. --profile makes them dynamic."

@@ -1,4 +1,8 @@
-"""Whether a culprit in one report stands where a culprit of an earlier report stood, however the model was edited."""
+"""Whether a culprit in one report stands where a culprit of an earlier report stood, however the model was edited.
+
+If the graph has changed, a place is known by its source line, its module path and its neighbours. So new weights, a
+wrapper or a renamed layer do not fail the gate. Two drift culprits are the same if they share a node.
+"""
 
 from collections import Counter, defaultdict
 

@@ -72,7 +72,7 @@ class Workspace:
 
 
 def choose_target(workload: Workload, workspace: Workspace, builds_now: bool = True) -> Target:
-    """A task, and a model that is not to be exported or cannot be, are lowered as they are called. Any other module is exported.
+    """A module is exported. For a task, for files in its modules' place, or if that fails, it is lowered as called.
 
     When this returns, nothing in the result holds the weights of a model that came from a file.
     """

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from trt_minimize.executor.memory import UNLIMITED
+from trt_minimize.torch_private import compiling_side_by_side
 from trt_minimize.trial.calls import Model
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.runner import Runner
@@ -46,6 +47,7 @@ def time_builds(builds: Sequence[Timed]) -> list[Latency | None]:
     return result if isinstance(result, list) else [None] * len(builds)
 
 
+@compiling_side_by_side()
 def _time(builds: Sequence[tuple[Context, Callable[[Context], Model]]]) -> list[Latency | None]:
     timers: dict[int, _Timer] = {}
     for at, (context, build) in enumerate(builds):

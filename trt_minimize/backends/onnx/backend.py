@@ -23,7 +23,7 @@ from trt_minimize.errors import InputError, unknown
 from trt_minimize.frontend.binding import Arguments, Binder
 from trt_minimize.frontend.case import Case
 from trt_minimize.report.model import OnnxNode, Stage
-from trt_minimize.scratch import Scratch
+from trt_minimize.scratch import Scratch, shared_folder
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import pytree
 
@@ -46,6 +46,7 @@ class Onnx(Exporter):
             call=onnx_options.as_code,
             workarounds=tuple((name, value) for name, value in workarounds.items() if self._options.get(name) != value),
             defaults=tuple((k, v) for k, v in onnx_options.DEFAULTS.items() if self._options.get(k, v) != v),
+            detours=("dynamo",),
         )
 
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
@@ -165,7 +166,8 @@ class TensorRT(Onnx):
         self.traits = replace(self.traits, rounding_workarounds=("disable_tf32",), for_fp32=("disable_tf32",))
 
     def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
-        return Builder(str(path), profile, **onnx_options.for_runtime({**self._options, **options}))
+        cache = None if library().__name__ == "tensorrt_rtx" else shared_folder() / "onnx.timings"  # RTX times nothing
+        return Builder(str(path), profile, timing_cache=cache, **onnx_options.for_runtime({**self._options, **options}))
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:
         return snippets.for_tensorrt(self._options)

@@ -1,7 +1,9 @@
 """Building an ONNX file with TensorRT's parser, strongly typed. A reproducer holds a copy of this code."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -48,7 +50,7 @@ class Builder:
 
     def serialized(self) -> bytes:
         config, profile = self._config(), self._builder.create_optimization_profile()
-        with tensorrt_errors():
+        with tensorrt_errors(), self._timing_cache(config):
             for each in (each for each in self._inputs if each.name in self._profile):
                 declare = profile.set_shape_input if each.is_shape_tensor else profile.set_shape
                 declare(each.name, *self._profile[each.name])
@@ -56,6 +58,22 @@ class Builder:
             if (engine := self._builder.build_serialized_network(self._network, config)) is None:
                 raise RuntimeError("Failed to build the engine")
         return bytes(engine)
+
+    @contextmanager
+    def _timing_cache(self, config: Any) -> Iterator[None]:
+        """Standard TensorRT chooses its kernels by timing them, so builds repeat only if they share those times."""
+        if not (path := self._options.get("timing_cache")):
+            yield
+            return
+
+        def stored() -> Any:
+            return config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+
+        config.set_timing_cache(cache := stored(), False)
+        yield
+        cache.combine(stored(), False)  # another process may have added to it meanwhile
+        (draft := path.with_suffix(f".{os.getpid()}")).write_bytes(bytes(cache.serialize()))
+        draft.replace(path)
 
     def _config(self) -> Any:
         trt, options, config = self._trt, self._options, self._builder.create_builder_config()

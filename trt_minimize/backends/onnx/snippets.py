@@ -57,7 +57,16 @@ def for_onnx_runtime(options: Mapping[str, Any]) -> Snippet:
 
 def for_tensorrt(options: Mapping[str, Any]) -> Snippet:
     parts = inspect.getsource(logger), _from(engine_file, "DTYPES ="), _from(builder, "Range =")
-    imports = (*GUARD_IMPORTS, "import importlib", "import json", "import re", "from functools import cache")
+    imports = (
+        *GUARD_IMPORTS,
+        "import importlib",
+        "import json",
+        "import os",
+        "from collections.abc import Iterator",
+        "from contextlib import contextmanager",
+        "import re",
+        "from functools import cache",
+    )
     own = Snippet(imports, (), as_guard(), "\n\n".join(["Inconclusive = RuntimeError\n", *parts]))
     variable = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if engine_file.library().__name__ == "tensorrt_rtx" else ""
     tf32 = "" if options.get("disable_tf32") else " --tf32"  # Polygraphy turns it off unless it is asked for

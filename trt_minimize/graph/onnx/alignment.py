@@ -23,7 +23,7 @@ _MOST_CANDIDATES = 64
 
 
 def align(file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: Values) -> dict[str, str]:
-    """Each value of `file` that has a partner in `source`. `known` has the inputs and outputs; `values` is the source's."""
+    """Each value of `file` with its partner among the source's `values`. `known` has the inputs and outputs."""
     aligner = _Aligner(file, source, known, values)
     for at in range(len(file.nodes)):
         aligner.add(at)

@@ -90,7 +90,7 @@ class OnnxGraph:
         return frozenset(found)
 
     def upstream(self, names: Iterable[str], is_given: Callable[[str], bool]) -> tuple[list[int], list[str]]:
-        """The nodes that compute `names` from given values, inputs and weights; and the first two kinds that they read."""
+        """The nodes that compute `names`, and the given values and inputs that they start from."""
         nodes, read, pending = set[int](), dict[str, None](), list(names)
         while pending:
             if (name := pending.pop()) in self.weights:

@@ -19,7 +19,7 @@ from trt_minimize.observe.frames import stack, unobserved
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.onnx.calls import FileWatch, Request
 from trt_minimize.observe.onnx.model import Feed
-from trt_minimize.observe.onnx.versions import Version, Versions, run_onnx
+from trt_minimize.observe.onnx.versions import Export, Version, Versions, run_onnx
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.watch import build_failed
 from trt_minimize.report.wording import plural
@@ -28,6 +28,8 @@ ONNX_RUNTIME = "onnxruntime"
 _WITHOUT_TENSORRT = "TensorRT cannot run here, so the ONNX file was judged in ONNX Runtime."
 _ON_EXAMPLES = "The script never called {}, so it was judged on its example inputs."
 _MORE_CALLS = "After the script's calls of {}, trt-minimize made {}, to try real fp16, a state or another size."
+_GONE = "The file that {} exported was replaced or removed before any use, so it was not judged."
+_OUTDATED = "The model's weights changed after {} exported it. The file was compared with those of the export."
 # These load and run files of their own as they convert one.
 _TOOLS = (
     "onnxruntime.quantization",
@@ -79,6 +81,14 @@ class OnnxFiles:
                 self._settled.add(version)
                 with self._journal.guarding(version.export.record.build.label):
                     self._call(version)
+            self._note_on_exports({each.export for each in self._settled})
+
+    def _note_on_exports(self, judged: set[Export]) -> None:
+        for export in {each.export for each in self.versions.known.values()}:
+            if export not in judged:
+                self._journal.note(_GONE.format(export.step.source))
+            elif export.model.is_outdated():
+                self._journal.note(_OUTDATED.format(export.step.source))
 
     def _call(self, version: Version) -> None:
         watches = [watch for (each, *_), watch in self._watches.items() if each is version]

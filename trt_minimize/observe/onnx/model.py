@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -42,6 +43,7 @@ class ExportedModel:
             self.device = next((x.device for x in tensors if isinstance(x, Tensor)), torch.device("cpu"))
             self.source = self.module = _in_exported_mode(moved_module(model, self.device, False), model, given)
             self.example = copied(_in_order(model, arguments) if self.is_traced else arguments)
+        self._live = weakref.ref(model) if isinstance(model, nn.Module) else lambda: None
         self.narrowest = lowest(*(x.dtype for x in self.module.parameters()))
         if widens:
             self.module, self.example = copy.deepcopy(self.module).float(), copied(self.example, widened)
@@ -137,6 +139,13 @@ class ExportedModel:
             with suppress(Exception), torch.random.fork_rng(gpus_in_use()):
                 runs.append(self.run(module, self.feed, by_name=False))
         return len(runs) < 2 or not all(identical(x, runs[1][name]) for name, x in runs[0].items())
+
+    def is_outdated(self) -> bool:
+        """Whether the script has changed the model's weights since the export."""
+        if not (isinstance(live := self._live(), nn.Module) and isinstance(self.source, nn.Module)):
+            return False
+        pairs = zip(live.parameters(), self.source.parameters(), strict=False)
+        return any(a.dtype == b.dtype and not identical(a.detach().to(b.device), b.detach()) for a, b in pairs)
 
     def allows(self, usual: int, size: int) -> bool:
         """Whether each range in `dynamic_shapes` that holds the example's size holds the other too."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import version_converter
 from torch import Tensor
 
 from trt_minimize.backends.onnx.export import export
@@ -77,6 +76,8 @@ def _source(context: Context, file: OnnxGraph, folder: Path) -> Path:
         given: Any = context.reference_model
         if given.graph.opset == file.opset:
             return Path(given.path)
+        from onnxscript import version_converter
+
         model = given.graph.model.clone()
         version_converter.convert_version(model, file.opset, fallback=True)
         ir.save(model, path, external_data="source.onnx.data")

@@ -13,6 +13,7 @@ from trt_minimize.compare import rms
 from trt_minimize.graph.onnx.assemble import switch_of, switched
 from trt_minimize.graph.onnx.draft import Draft, wide
 from trt_minimize.graph.onnx.evaluate import Evaluate, Values
+from trt_minimize.graph.onnx.file import quantizes
 from trt_minimize.graph.onnx.units import Pair
 from trt_minimize.judge.parts import by_scale
 from trt_minimize.outcome import Outcome
@@ -57,7 +58,8 @@ def describe_loss(context: Context, folder: Path, at: int) -> str:
         return ""
     text = f"Its result has a signal-to-noise ratio of {20 * math.log10(signal / noise):.0f} dB."
     if not (step := _step(pair, at)):
-        return f"{text} The cause is its quantized weight."
+        quantizes_data = any(quantizes(pair.file.op(node)) for node in unit.own)
+        return text if quantizes_data else f"{text} The cause is its quantized weight."
 
     text += f" One step of its scale is {step:.3g}."
     clipped = (got - expected).abs() > step
