@@ -163,7 +163,8 @@ class TestInputs:
         torch.save((A, B), "x.npz")
         clean = run(model, "x.npz", *TANH).found("tanh").report
         FORMS[form]("x.npz")
-        assert run(model, "x.npz", *TANH).report | {"stats": 0} == clean | {"stats": 0}
+        trust = ["--trust-inputs"] if form == "legacy pickle" and torch.__version__ >= "2.16" else []
+        assert run(model, "x.npz", *TANH, *trust).report | {"stats": 0} == clean | {"stats": 0}
 
     def test_lone_tensor_and_npy(self):
         model, inputs = save(chain, A)
@@ -254,7 +255,7 @@ BAD_MODELS = {
     "state_dict": (lambda path: torch.save(nn.Linear(8, 8).state_dict(), path), "state_dict", "torch.export.save"),
     "checkpoint": (lambda path: torch.save({"epoch": 3, "model": nn.Linear(8, 8).state_dict()}, path), "checkpoint"),
     "safetensors": (lambda path: safetensors.torch.save_file({"weight": A}, path), "no graph"),
-    "TorchScript": (lambda path: torch.jit.save(torch.jit.trace(nn.Tanh(), A), path), "TorchScript"),
+    "TorchScript": (lambda path: torch.jit._trace.trace(nn.Tanh(), A).save(str(path)), "TorchScript"),
     "ONNX": (lambda path: Path(path).write_bytes(b"\x08\x08\x12\x07pytorch\x1a\x042.11"), "truncated"),
     "engine": (lambda path: Path(path).write_bytes(b"ftrt" + bytes(60)), "TensorRT engine"),
     "compiled": (with_op(b"torch.ops.tensorrt.execute_engine"), "already compiled"),

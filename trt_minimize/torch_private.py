@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+import threading
 import traceback
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "OperatorBas
 
 PRELOADED = ("torch._dynamo", "torch.export._trace")  # every build imports them, and they take seconds
 _onnx_registries: dict[tuple[int, ...], Any] = {}
+_this_thread = threading.local()
 
 
 def _find(module: str, name: str) -> Any:
@@ -108,7 +110,14 @@ def answering_is_in_onnx_export(answer: Callable[[FrameType], bool]) -> Iterator
 
 
 def set_is_compiling(value: bool) -> None:
-    torch.compiler._is_compiling_flag = value
+    """From torch 2.16, that is no flag of the process, but a session that a thread is in."""
+    if not hasattr(torch.compiler, "_session_flags"):
+        torch.compiler._is_compiling_flag = value
+        return
+    session = vars(_this_thread).setdefault("compiling", ExitStack())
+    session.close()
+    if value:
+        session.enter_context(_find("torch.compiler", "_compile_session_context")())
 
 
 def runs_dynamo(code: CodeType) -> bool:

@@ -26,11 +26,14 @@ _ENGINE = "execute_engine"
 
 def patch(patches: Patches, _: ModuleType) -> None:
     files, scripted = patches.shared(SavedFiles), torch.jit.RecursiveScriptModule
-    for owner in (torch, torch.export, torch.jit):
+    for owner in (torch, torch.export):
         patches.wrap(owner, "save", files.saving)
         patches.wrap(owner, "load", files.loading)
-    for holder, name in ((torch.export, "export"), (torch.jit, "trace"), (ExportedProgram, "module")):
-        patches.wrap(holder, name, files.converting)
+    patches.wrap(torch.export, "export", files.converting)
+    patches.wrap(ExportedProgram, "module", files.converting)
+    for name, wrapper in (("save", files.saving), ("load", files.loading), ("trace", files.converting)):
+        if hasattr(torch.jit, name):  # up to torch 2.15
+            patches.wrap(torch.jit, name, wrapper)
     patches.wrap(scripted, "save", files.saving)
     patches.replace(torch.jit.ScriptModule, "__call__", patches.shared(Lives).judging(_call))
 
