@@ -12,6 +12,7 @@ from functools import cache
 from importlib import resources
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -142,6 +143,13 @@ def save(model, *inputs, name="model", **export):
 
 def hunt(model, *flags, inputs=()):
     return run(*save(model, *inputs), *flags)
+
+
+def modelopt():
+    """Its module for quantization. The test is skipped where that cannot be imported."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("ModelOpt needs torch.jit.script, which torch 2.16 has removed")
+    return pytest.importorskip("modelopt.torch.quantization")
 
 
 def run_script(path, **details):

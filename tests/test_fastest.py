@@ -8,7 +8,7 @@ from torch import nn
 
 import planted_onnx
 import trt_minimize
-from support import run
+from support import modelopt, run
 from trt_minimize.trial.timing import Latency
 
 AUTO = "--precision", "auto", "--metric", "cosine=0.999"
@@ -29,7 +29,7 @@ def overflowing():
 
 
 def quantized(model, samples, outlier=False):
-    mtq = pytest.importorskip("modelopt.torch.quantization")
+    mtq = modelopt()
     if outlier:
         model[0].weight.data[:, 0] /= 300
         samples = [(x * torch.tensor([300.0] + [1.0] * 15),) for (x,) in samples]

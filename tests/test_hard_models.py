@@ -14,7 +14,7 @@ from torch.export import Dim
 
 import trt_minimize
 from planted import BUILD, RUN, _raise, reversed_ties
-from support import Net, chain, hunt, planted, run, save
+from support import Net, chain, hunt, modelopt, planted, run, save
 from trt_minimize.backends.base import Lowered
 from trt_minimize.backends.generic import PlugIn
 from trt_minimize.errors import Stopped
@@ -352,7 +352,7 @@ def clipping():
 @pytest.mark.parametrize("model", ["overflowing", pytest.param("clipping", marks=pytest.mark.slow)])
 def test_model_in_several_graphs_is_compared_with_its_float_reference(model):
     if model == "clipping":
-        pytest.importorskip("modelopt.torch.quantization")
+        modelopt()
     result = run(f"test_hard_models:{model}", "--reference", "float", "--verdict-only")
     assert result.code == 1, result.out
 

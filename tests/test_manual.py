@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import COMMAND, ENVIRONMENT, TESTS
+from support import COMMAND, ENVIRONMENT, TESTS, modelopt
 
 DOCS = TESTS.parent / "docs"
 PAGES = [TESTS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -56,7 +56,7 @@ def test_example_prints_what_is_shown(page, block):
     for code, name in re.findall(r"(?s)```python\n(# (\w+\.py)\n.*?)```", page.read_text(encoding="utf-8")):
         Path(name).write_text(code, encoding="utf-8")
     if ":int8" in block:
-        pytest.importorskip("modelopt")
+        modelopt()
     done = None
     for step in re.split(r"(?m)^\$ ", block)[1:]:
         command, _, shown = step.partition("\n")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import onnx_cases as cases
-from support import ENVIRONMENT, Net, chain, cli, hunt, process, run, run_script, save
+from support import ENVIRONMENT, Net, chain, cli, hunt, modelopt, process, run, run_script, save
 from trt_minimize.backends.onnx.session import RuntimeSession
 
 ORT, OLD = ("--backend", "onnxruntime"), ("--option", "dynamo=False")
@@ -166,7 +166,7 @@ def test_task_runs_the_real_export(backend, planted):
 @pytest.mark.parametrize("exporter", [(), OLD], ids=["dynamo", "tracing"])
 @pytest.mark.slow
 def test_modelopt_quantizers_become_quantize_and_dequantize_nodes(backend, exporter):
-    pytest.importorskip("modelopt.torch.quantization")
+    modelopt()
     Path(file := f"int8_{len(exporter)}.py").write_text(
         "import torch, modelopt.torch.quantization as mtq\n"
         "def build():\n"

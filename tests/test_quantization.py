@@ -8,13 +8,13 @@ import pytest
 import torch
 from torch import nn
 
-from support import Net, planted, process, run, save
+from support import Net, modelopt, planted, process, run, save
 from trt_minimize import Inconclusive, InputError, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
 
 
 @pytest.fixture
 def mtq():
-    return pytest.importorskip("modelopt.torch.quantization")
+    return modelopt()
 
 
 def mlp(layers=8, width=64):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import task_cases as cases
-from support import TESTS, cli, planted, process, run
+from support import TESTS, cli, modelopt, planted, process, run
 from trt_minimize import InputError, TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
 from trt_minimize.errors import Stopped
 from trt_minimize.outcome import Outcome, Status
@@ -118,7 +118,7 @@ def test_stopped_hunt_shows_its_ranking_and_its_best_fix(monkeypatch):
 
 
 def test_quantized_layers_are_ranked_on_labels():
-    mtq = pytest.importorskip("modelopt.torch.quantization")
+    mtq = modelopt()
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 8)).eval(), torch.randn(256, 16)
     model[0].bias.data[0], model[1].weight.data[:, 0] = 500, 0  # an outlier that nothing reads
     samples = [{"input": each, "y": model(each).argmax(-1)} for each in x.split(16)]

@@ -126,8 +126,8 @@ class Settings:
             raise InputError("--metric accuracy needs labels. Say where each sample has them, as with --labels 1.")
         if self.precision == FASTEST and not self.metrics:
             raise InputError("--precision auto needs to know what must hold. Add a --metric, such as cosine=0.99.")
-        if self.precision == FASTEST and (self.built_files or self.verdict_only):
-            raise InputError("--precision auto makes builds and plans of its own. Drop --built and --verdict-only.")
+        if self.precision == FASTEST and (self.built_files or self.verdict_only or self.repro):
+            raise InputError("--built, --verdict-only and --repro are for one precision, and not for --precision auto.")
         if isinstance(self.task, str) and ":" not in self.task:
             raise InputError(f"--task {self.task} names no function. Give it as file.py:function.")
         if self.holdout is not None and not 0 <= self.holdout < 1:

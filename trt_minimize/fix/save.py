@@ -92,10 +92,8 @@ def _save(investigation: Investigation, fixed: Candidate | None, path: Path) -> 
         return _save_parts(investigation, fixed.changes if fixed else build.unchanged, path, draft.with_name(path.name))
     else:
         oracle = _oracle_for(investigation, changes)
-        answer, notes = (
-            oracle.verdict.on(oracle.program).submit(_save_fix, changes, draft),
-            list(_how_to_use(oracle.context, changes)),
-        )
+        answer = oracle.submit(_save_fix, changes, draft)
+        notes += _how_to_use(oracle.context, changes)
     _check(answer.result())
     return _keep(investigation.resources.guard, path, draft) + notes
 

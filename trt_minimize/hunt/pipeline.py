@@ -50,9 +50,10 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
             hunted = fastest(_load(model, inputs, workspace), workspace.settings, evidence, hunt_with)
         else:
             hunted = _hunt(choose_target(_load(model, inputs, workspace), workspace), evidence, resources, stack)
-            _time(*hunted, hunt_with)
         if hunted and settings.save_fix:
             save_as_asked(*hunted, evidence, settings.save_fix)
+        if hunted and not evidence.candidates:  # last, so that a time limit costs no file
+            _time(*hunted, hunt_with)
 
     stats = evidence.setup.stats
     stats.builds, stats.jobs = pool.builds - builds, pool.size

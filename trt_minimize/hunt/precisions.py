@@ -46,7 +46,7 @@ class _Contender:
 def fastest(workload: Workload, settings: Settings, evidence: Evidence, hunt: Hunt) -> Hunted | None:
     """For --precision auto. `evidence` gets the fastest build that holds or, if none does, the failure of the first."""
     simplest, *others = _settings_to_try(workload, settings)
-    first = _hunted(workload, simplest, evidence, hunt)
+    first = _hunted(workload, replace(simplest, explain=settings.explain, thorough=settings.thorough), evidence, hunt)
     if first.evidence.end and first.evidence.end.reason is Reason.REFUSED:
         raise InputError(first.evidence.end.message)
     contenders = [first, *(_hunted(workload, replace(each, plans_only=True), evidence, hunt) for each in others)]

@@ -17,10 +17,6 @@ from trt_minimize.trial.context import Context, Failed
 if TYPE_CHECKING:
     from trt_minimize.explain.onnx.search import FileSearch
 
-_NO_REFERENCE = (
-    "No node could be tested, since neither ONNX Runtime nor ONNX's reference evaluator gets the graph right."
-)
-
 
 def search_shipped(investigation: Investigation) -> Next:
     """If its nodes do not explain the failure, a fresh build may."""
@@ -34,8 +30,7 @@ def search_model(investigation: Investigation) -> Next:
     build = investigation.build
     assert isinstance(build, OnnxBuild)
     investigation.wait_for_verdict()
-    if _as_evidence(investigation, build.path, str(build.path)) is Next.GO_ON and build.whole.result().status.failed:
-        investigation.evidence.notes.append(_NO_REFERENCE)
+    _as_evidence(investigation, build.path, str(build.path))
     return Next.STOP
 
 

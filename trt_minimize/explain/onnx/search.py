@@ -55,17 +55,17 @@ class FileSearch:
         folder = Path(tempfile.mkdtemp(dir=build.case.folder))
         paired = runner.submit(pair_up, path, _recorded(runner, failure), folder)
         rate = _rate(runner, path, failure) if races.comes_and_goes(failure, build.case.calls) else None
-        if paired.result() is not True:
+        if paired.result().status is not Status.MATCH:
+            if is_model:  # no other explainer follows
+                investigation.evidence.notes.append(f"No node could be tested, since {paired.result().message}.")
             return None
         if rate:
             more = (replace(build.case.calls[failure.calls[0]], fresh=False),) * races.enough_calls(*rate)
-            return cls(
-                investigation, OnnxOracle(runner.with_case(calls=(*build.case.calls, *more)), folder, None), name, rate
-            )
+            patient = runner.with_case(calls=(*build.case.calls, *more))
+            return cls(investigation, OnnxOracle(patient, folder, None), name, rate)
         has_loss = pair_in(folder).is_converted and pair_in(folder).quantized and failure.status is Status.MISMATCH
-        return cls(
-            investigation, (QuantizedOnnxOracle if has_loss else OnnxOracle)(runner, folder, observed), name, None
-        )
+        kind = QuantizedOnnxOracle if has_loss else OnnxOracle
+        return cls(investigation, kind(runner, folder, observed), name, None)
 
     @property
     def culprits(self) -> list[Suspect]:

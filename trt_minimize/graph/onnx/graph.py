@@ -76,10 +76,11 @@ class OnnxGraph:
         return self.downstream(name for at, names in enumerate(self.results) if self._draws(at) for name in names)
 
     @property
-    def has_sizes_from_data(self) -> bool:
-        """Whether some node that reads a shape may see another in each call, although the inputs have fixed ones."""
+    def fixed(self) -> frozenset[str]:
+        """What is the same in any call: the constants, and the sizes if every shape that is read is static."""
         read = (self.operands[at][0] for at in range(len(self.nodes)) if self._reads_only_a_shape(at))
-        return any((shape := self.values[name].shape) is None or not shape.is_static() for name in read)
+        shapes = (self.values[name].shape for name in (*self.inputs, *read))
+        return self.constants | self.sizes if all(x is not None and x.is_static() for x in shapes) else self.constants
 
     def downstream(self, names: Iterable[str]) -> frozenset[str]:
         """These values, and all that depend on them."""

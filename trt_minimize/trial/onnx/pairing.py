@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,27 +20,33 @@ from trt_minimize.graph.onnx.evaluate import Evaluator, Values, in_fp32
 from trt_minimize.graph.onnx.graph import OnnxGraph, open_graph
 from trt_minimize.graph.onnx.units import Pair, find_units, store_of
 from trt_minimize.graph.program import Call
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.findings import without_search
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.shipped import ShippedFile
 
 _PAIR = "pair.pickle"
+_NO_REFERENCE = "neither ONNX Runtime nor ONNX's reference evaluator gets the graph right"
 
 
-def pair_up(context: Context, path: Path, calls: Sequence[Call], folder: Path) -> bool:
-    """Returns whether `pair_in(folder)` now has the file and its reference, with the values of `calls`.
+def pair_up(context: Context, path: Path, calls: Sequence[Call], folder: Path) -> Outcome:
+    """If this matches, `pair_in(folder)` has the file and its reference, with the values of `calls`.
 
     The reference is the file's own graph if that is right. Otherwise it is the model's graph, if that is right.
     """
-    file, case = ShippedFile(context, path), context.case
-    stored = case.onnx_outputs and getattr(context.reference_model, "has_stored_outputs", False)
-    with suppress(InvalidTrial), ours():
-        for evaluator in Evaluator if stored else [Evaluator.ONNX_RUNTIME]:
-            if _is_right(file, evaluator):
-                return _record(file, file, evaluator, calls, folder)
-        source = ShippedFile(context, _source(context, open_graph(path), folder))
-        if source.file.path != path and _is_right(source, Evaluator.ONNX_RUNTIME):
-            return _record(file, source, Evaluator.ONNX_RUNTIME, calls, folder)
-    return False
+    file = ShippedFile(context, path)
+    stored = context.case.onnx_outputs and context.reference_model.has_stored_outputs
+    try:
+        with ours():
+            for evaluator in Evaluator if stored else [Evaluator.ONNX_RUNTIME]:
+                if _is_right(file, evaluator):
+                    return _record(file, file, evaluator, calls, folder)
+            source = ShippedFile(context, _source(context, open_graph(path), folder))
+            if source.file.path != path and _is_right(source, Evaluator.ONNX_RUNTIME):
+                return _record(file, source, Evaluator.ONNX_RUNTIME, calls, folder)
+    except InvalidTrial as error:
+        return Outcome(Status.UNKNOWN, message=str(error))
+    return Outcome(Status.UNKNOWN, message=_NO_REFERENCE)
 
 
 @lru_cache(maxsize=2)
@@ -66,7 +72,7 @@ def _is_right(file: ShippedFile, evaluator: Evaluator) -> bool:
         evaluate = evaluator.open(in_fp32(open_graph(file.file.path), outputs))
         return lambda feed: list(map(evaluate(feed).__getitem__, outputs))
 
-    return file.judged(start).status.right
+    return without_search(file.judged(start)).status.right
 
 
 def _source(context: Context, file: OnnxGraph, folder: Path) -> Path:
@@ -98,7 +104,9 @@ def _source(context: Context, file: OnnxGraph, folder: Path) -> Path:
     return path
 
 
-def _record(file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls: Sequence[Call], folder: Path) -> bool:
+def _record(
+    file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls: Sequence[Call], folder: Path
+) -> Outcome:
     graph, reference = open_graph(file.file.path), open_graph(source.file.path)
     between = (
         name for at, names in enumerate(reference.results) if reference.op(at) != "QuantizeLinear" for name in names
@@ -119,10 +127,6 @@ def _record(file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls:
         for name, partner in partners.items():
             seen.setdefault(name, []).append(store_of(folder, call.values)[partner].to("meta"))
 
-    is_static = not any(
-        each.dynamic or each.shape is None for each in (file.file.onnx.inputs.values() if file.file.onnx else ())
-    )
-    fixed = graph.constants | (graph.sizes if is_static and not graph.has_sizes_from_data else frozenset())
     pair = Pair(
         folder=folder,
         path=graph.path,
@@ -132,12 +136,12 @@ def _record(file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls:
         partners=partners,
         dtypes=dtypes,
         shapes={name: tuple(tuple(x.shape) for x in seen[name]) for name in partners},
-        folded=fixed.intersection(partners),
+        folded=graph.fixed.intersection(partners),
         recorded=tuple(call.values for call in calls),
         is_our_export=reference.path.parent == folder and not file.context.case.onnx_outputs,
     )
     (folder / _PAIR).write_bytes(pickle.dumps(pair))
-    return bool(pair.units)
+    return Outcome(Status.MATCH) if pair.units else Outcome(Status.UNKNOWN, message="the graph has none")
 
 
 def _edges(file: ShippedFile, source: ShippedFile) -> dict[str, str]:
