@@ -90,7 +90,8 @@ def nncf_accuracy_control(model, samples, path, backend):
     exported(model, samples[0], path)
     data = nncf.Dataset(samples, lambda x: {"x": x.numpy()})
     kind = None if samples[0].is_floating_point() else nncf.ModelType.TRANSFORMER
-    onnx.save(nncf.quantize_with_accuracy_control(onnx.load(path), data, data, score, 1 - LIMIT, model_type=kind), path)
+    small = nncf.quantize_with_accuracy_control(onnx.load(path), data, data, score, max_drop=1 - LIMIT, model_type=kind)
+    onnx.save(small, path)
 
 
 def onnxconverter_common(model, samples, path, backend):

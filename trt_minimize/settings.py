@@ -90,7 +90,7 @@ class Settings:
     skip: tuple[str, ...] = ()
     level: str = "aten"
     verdict_only: bool = False
-    plans_only: bool = False  # no flag: a build that breaks is not searched, since it is one of several precisions
+    plans_only: bool = False  # no flag: this is one of the precisions that --precision auto tries
     thorough: bool = False  # no flag: with a baseline, the culprits are verified by a build of the whole model
     find_all: bool = True  # these three have no flag: they are the classic traversals' own
     find_last_node: bool | None = None

@@ -19,6 +19,7 @@ from trt_minimize.explain import (
     tracing,
 )
 from trt_minimize.explain.investigation import Investigation, Next
+from trt_minimize.search.findings import without_search
 from trt_minimize.target.builds import Build, CompileBuild, ExportBuild, OnnxBuild
 
 
@@ -34,13 +35,22 @@ def explain(investigation: Investigation) -> None:
 
 
 def _unless_verdict_only(investigation: Investigation) -> Next:
+    return Next.STOP if investigation.build.settings.verdict_only else Next.GO_ON
+
+
+def _unless_no_plan_helps(investigation: Investigation) -> Next:
+    """One of several precisions needs no search if it matches, or if a low one does not even build."""
     build = investigation.build
-    is_dropped = build.settings.plans_only and build.whole.result().status.broke
-    return Next.STOP if build.settings.verdict_only or is_dropped else Next.GO_ON
+    if not build.settings.plans_only:
+        return Next.GO_ON
+    status = without_search(build.whole.result()).status
+    is_low = build.settings.precision or build.prepared.quantization
+    return Next.STOP if status.right or (status.broke and is_low) else Next.GO_ON
 
 
 EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
     (Build, _unless_verdict_only),
+    (Build, _unless_no_plan_helps),
     (Build, lambda investigation: shipped_parts.search(investigation, explain)),
     (Build, tracing.name_the_line),  # something that an ONNX exporter froze
     (Build, onnx.search_shipped),

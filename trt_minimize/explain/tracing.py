@@ -56,6 +56,8 @@ def name_the_line(investigation: Investigation) -> Next:
         or build.case.onnx_outputs
     ):
         return Next.GO_ON
+    if build.prepared.quantization == "loss":  # that question is about the quantizers, and not about the export
+        return Next.GO_ON
     if investigation.is_fresh:
         investigation.wait_for_verdict()
     observed = investigation.evidence.observed

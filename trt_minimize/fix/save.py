@@ -30,7 +30,7 @@ from trt_minimize.torch_private import pytree
 from trt_minimize.trial.calls import judge_results
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import GraphOracle
-from trt_minimize.trial.shipped import shipped
+from trt_minimize.trial.shipped import shipped, write_export
 from trt_minimize.verdict.decide import decide
 from trt_minimize.verdict.evidence import Evidence
 
@@ -90,6 +90,12 @@ def _save(investigation: Investigation, fixed: Candidate | None, path: Path) -> 
         answer = build.runner.submit(_save_copy, given, draft)
     elif isinstance(build, CompileBuild):
         return _save_parts(investigation, fixed.changes if fixed else build.unchanged, path, draft.with_name(path.name))
+    elif (
+        build.settings.compiler.exports
+        and changes == Changes()
+        and not (given or build.runner.context.builds_our_graph)
+    ):
+        answer = build.runner.submit(_save_export, draft)
     else:
         oracle = _oracle_for(investigation, changes)
         answer = oracle.submit(_save_fix, changes, draft)
@@ -126,6 +132,13 @@ def _save_parts(investigation: Investigation, changes: Changes, path: Path, draf
         investigation.resources.guard.write("--save-fix", path.with_name(file.name), file)
     flags = (f"--built {part}{'=' if part else ''}{path.with_name(file.name)}" for part, file in files)
     return [f"Each part that the task calls has a file of its own. To judge them again, add: {' '.join(flags)}"]
+
+
+def _save_export(context: Context, path: Path) -> Outcome:
+    """The very file that was built."""
+    if failure := write_export(context, path):
+        return failure
+    return shipped(context, path, keep=None)
 
 
 def _save_copy(context: Context, given: Path, path: Path) -> Outcome:

@@ -49,7 +49,7 @@ def fastest(workload: Workload, settings: Settings, evidence: Evidence, hunt: Hu
     first = _hunted(workload, replace(simplest, explain=settings.explain, thorough=settings.thorough), evidence, hunt)
     if first.evidence.end and first.evidence.end.reason is Reason.REFUSED:
         raise InputError(first.evidence.end.message)
-    contenders = [first, *(_hunted(workload, replace(each, plans_only=True), evidence, hunt) for each in others)]
+    contenders = [first, *(_hunted(workload, each, evidence, hunt) for each in others)]
     holding = [each for each in contenders if each.build]
     _time(holding)
     chosen = _choose(holding)
@@ -84,7 +84,12 @@ def _settings_to_try(workload: Workload, asked: Settings) -> Iterator[Settings]:
     is_quantized = bool(modelopt.formats_of(workload.model))
     is_half = widening.main_dtype(widening.weights_of(workload.model)) in widening.HALVES
     base = replace(
-        asked, precision=None, fix=True, reference="float" if is_quantized or is_half else None, **_ONLY_BUILDS
+        asked,
+        precision=None,
+        fix=True,
+        plans_only=True,
+        reference="float" if is_quantized or is_half else None,
+        **_ONLY_BUILDS,
     )
     for precision in (None, "fp16", "bf16")[is_half:]:
         yield replace(base, precision=precision, unquantized=is_quantized)

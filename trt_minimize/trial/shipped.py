@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trt_minimize.backends.base import Exporter
 from trt_minimize.backends.built import Run, open_built
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.executor.reply import counters
@@ -16,7 +17,7 @@ from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.calls import SHIPPED, Model, judge_results, run_model
-from trt_minimize.trial.context import Context
+from trt_minimize.trial.context import Context, Failed
 
 
 def shipped(context: Context, path: Path, variant: Variant = PLAIN, keep: str | None = SHIPPED) -> Outcome:
@@ -26,6 +27,17 @@ def shipped(context: Context, path: Path, variant: Variant = PLAIN, keep: str | 
 
 def shipped_model(context: Context, path: Path) -> Model:
     return ShippedFile(context, path).model()
+
+
+def write_export(context: Context, path: Path) -> Outcome | None:
+    """Write the ONNX file of the user's own build. Returns the failure, if there is one."""
+    assert isinstance(context.backend, Exporter)
+    try:
+        with context.lowered_side():
+            context.backend.export(context.case, path)
+    except Failed as failed:
+        return failed.outcome
+    return None
 
 
 class ShippedFile:

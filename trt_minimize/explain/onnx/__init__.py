@@ -5,14 +5,13 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trt_minimize.backends.base import Exporter
 from trt_minimize.explain.investigation import Investigation, Next
 from trt_minimize.explain.races import comes_and_goes
 from trt_minimize.frontend.formats import is_onnx
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.outcome import Status
 from trt_minimize.search.findings import standing, without_search
 from trt_minimize.target.builds import OnnxBuild
-from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.shipped import write_export
 
 if TYPE_CHECKING:
     from trt_minimize.explain.onnx.search import FileSearch
@@ -80,14 +79,4 @@ def _begin(investigation: Investigation, path: Path, name: str) -> "FileSearch |
 def _exported(investigation: Investigation) -> Path | None:
     build = investigation.build
     path = Path(tempfile.mkdtemp(dir=build.case.folder), "model.onnx")
-    return path if build.runner.submit(_export, path).result() is None else None
-
-
-def _export(context: Context, path: Path) -> Outcome | None:
-    assert isinstance(context.backend, Exporter)
-    try:
-        with context.lowered_side():
-            context.backend.export(context.case, path)
-    except Failed as failed:
-        return failed.outcome
-    return None
+    return path if build.runner.submit(write_export, path).result() is None else None
