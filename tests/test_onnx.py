@@ -334,3 +334,21 @@ def test_hunt_of_a_list_leaves_nothing_in_the_temporary_folder():
     (folder := Path("tmp").resolve()).mkdir(exist_ok=True)
     process("m.py:build", "--backend", "onnxruntime", "--jobs", 0, env=ENVIRONMENT | {"TMPDIR": str(folder)}).passed()
     assert list(folder.glob("trt-minimize-*")) == []
+
+
+def test_model_whose_export_raises_gets_the_line_at_which_it_does():
+    Path("refused.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def pick(self, x):\n"
+        "        if x.sum() > 0:\n"
+        "            return x.sin()\n"
+        "        return x.cos()\n"
+        "    def forward(self, x):\n"
+        "        return self.pick(x) + 1\n"
+        "def build():\n"
+        "    return Model(), torch.ones(4)\n"
+    )
+    result = run("refused.py:build", *ORT)
+    assert (result.code, result.field("stage"), result.field("source")) == (1, ["export"], ["refused.py:4"])
+    assert result.field("code") == ["if x.sum() > 0:"]

@@ -6,6 +6,8 @@ import os
 import traceback
 from collections.abc import Iterable
 
+from trt_minimize.outcome import Line
+
 
 class InputError(ValueError):
     """A file, an input or a setting is wrong. The message names the cause and the way out."""
@@ -21,6 +23,14 @@ class NothingToCompile(Inconclusive):
 
 class InvalidTrial(Exception):
     """Our own part of a trial failed, as when PyTorch cannot trace a cut. That says nothing about the backend."""
+
+
+class ExportError(RuntimeError):
+    """The ONNX exporter failed. Its own errors begin with a page of advice that is the same for every cause."""
+
+    def __init__(self, cause: str, line: Line | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
 
 
 class Stopped(KeyboardInterrupt):

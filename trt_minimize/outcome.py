@@ -119,6 +119,15 @@ class Sequences:
 
 
 @dataclass(frozen=True)
+class Line:
+    """A line of the user's source."""
+
+    place: str  # as in model.py:12
+    function: str
+    code: str
+
+
+@dataclass(frozen=True)
 class Outcome:
     status: Status
     gap: Gap | None = None
@@ -136,6 +145,7 @@ class Outcome:
     searched: Gap | None = None  # over the samples that a plan of precisions may be tuned to
     held_out: Gap | None = None  # and over the others
     has_room: bool = True  # the first meet their limits so well that more samples of their kind likely will
+    raised_at: Line | None = None  # the line of the model at which the ONNX exporter gave up
 
     @property
     def holds(self) -> bool:

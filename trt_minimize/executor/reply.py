@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trt_minimize.errors import Inconclusive, InputError, no_room, summarize
+from trt_minimize.errors import ExportError, Inconclusive, InputError, no_room, summarize
 from trt_minimize.outcome import Outcome, Status
 
 _STICKY = re.compile(
@@ -49,7 +49,7 @@ def failure(error: BaseException) -> Outcome:
         counters.corrupted = True
         return Outcome(Status.CRASH, message=message.partition("\n")[0])
     counters.corrupted |= bool(_BROKEN_CAPTURE.search(message))
-    return Outcome(Status.ERROR, message=message)
+    return Outcome(Status.ERROR, message=message, raised_at=error.line if isinstance(error, ExportError) else None)
 
 
 def run_task(task: Callable[[], Any]) -> Reply:

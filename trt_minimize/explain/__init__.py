@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from trt_minimize.explain import (
     arguments,
+    failed_export,
     fresh_build,
     graphs,
     modules,
@@ -64,6 +65,7 @@ EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
     (ExportBuild, nodes.search),
     (ExportBuild, original_graph.search),
     (ExportBuild, options.behind_the_rest),
+    (CompileBuild, failed_export.name_the_line),
     (CompileBuild, modules.plan_precision),
     (CompileBuild, lambda investigation: graphs.search(investigation, explain)),
 )

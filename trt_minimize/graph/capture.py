@@ -1,11 +1,9 @@
 """An exported program -> our graph, its weights, and a map from each node back to the user's."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -15,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from trt_minimize.errors import InputError
 from trt_minimize.graph.functional import calls_of, functionalize
 from trt_minimize.graph.ir import REGIONS, Graph, Node, OpRef, Ref, ancestry, leaves, map_leaves, op_name, tag_of
+from trt_minimize.graph.source import Line, lines_of
 from trt_minimize.settings import Settings
 from trt_minimize.torch_private import OperatorBase
 
@@ -22,9 +21,6 @@ ASSERTS = ("aten._assert_scalar.default", "aten.sym_constrain_range_for_size.def
 _METADATA = "aten._assert_tensor_metadata.default"  # it names a dtype and a device, which a hunt may change
 _MOVES = ("aten.to.dtype_layout", "aten._to_copy.default")
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_LONGEST_LINE = 200
-_FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:, in (\S+))?.*(?:\n +(?!File ")(\S.*))?')
-_TORCH_FRAME = re.compile(r"[/\\]torch[/\\](nn|fx|export|_\w+)[/\\.]|[/\\]modelopt[/\\]torch[/\\]|^<")
 
 
 @dataclass(frozen=True)
@@ -182,7 +178,7 @@ def _origins(nodes: list[Node], graph: fx.Graph, user_graph: fx.Graph) -> dict[s
             body = next(leaf for leaf in node.args if isinstance(leaf, Graph))
             places += (theirs[each.name] for each in body.nodes if each.name in theirs)
         origins[node.name] = _placed(
-            Origin(user.name, module, None, stack=stack), next(filter(None, map(_frames, places)), [])
+            Origin(user.name, module, None, stack=stack), next(filter(None, map(lines_of, places)), [])
         )
     return origins
 
@@ -202,22 +198,7 @@ def _module_path(node: fx.Node) -> str:
     return str(stack[-1][0]) if stack else ""
 
 
-class _Frame(NamedTuple):
-    place: str
-    function: str
-    code: str
-
-
-def _frames(node: fx.Node) -> list[_Frame]:
-    """Those outside torch, from the outermost to the innermost."""
-    return [
-        _Frame(f"{PurePath(file).name}:{line}", function, code[:_LONGEST_LINE])
-        for file, line, function, code in _FRAME.findall(node.meta.get("stack_trace") or "")
-        if not _TORCH_FRAME.search(file)
-    ]
-
-
-def _placed(origin: Origin, frames: list[_Frame]) -> Origin:
+def _placed(origin: Origin, frames: list[Line]) -> Origin:
     if not frames:
         return origin
     own = frames[-1]

@@ -32,6 +32,7 @@ Stage = Literal[
     "built_file",
     "conversion",
     "tracing",
+    "export",
     "option",
     "integer",
     "device",

@@ -29,6 +29,7 @@ _KINDS = {
 }
 _STEPS = {
     "tracing": "The export does not compute what the model does",
+    "export": "The model cannot be exported",
     "conversion": "The file goes wrong when it is converted",
     "refit": "The build goes wrong when it is refitted",
     "engine_cache": "The build goes wrong when it comes from the cache",

@@ -16,19 +16,16 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from trt_minimize import torch_private
 from trt_minimize.backends.onnx import quantizers
 from trt_minimize.backends.onnx.options import for_exporter
-from trt_minimize.errors import summarize
+from trt_minimize.errors import ExportError, summarize
 from trt_minimize.frontend import modelopt
 from trt_minimize.frontend.binding import Arguments
 from trt_minimize.graph.ir import tag_of
 from trt_minimize.graph.program import Bounds, boxed
+from trt_minimize.graph.source import line_behind
 from trt_minimize.report.model import OnnxNode
 from trt_minimize.torch_private import pytree
 
 Dynamic = Sequence[Mapping[int, Bounds]]  # for each leaf of a call's arguments
-
-
-class ExportError(RuntimeError):
-    """The exporter's own errors begin with a page of advice that is the same for every cause."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def export(
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ExportError(re.sub(r" at 0x\w+", "", summarize(cause, 400))) from error
+        raise ExportError(re.sub(r" at 0x\w+", "", summarize(cause, 400)), line_behind(cause)) from error
 
 
 def _by_dynamo(
@@ -86,7 +83,7 @@ def _by_dynamo(
     for leaf, dims in zip(leaves, dynamic, strict=False):
         if dims and isinstance(model, nn.Module):
             shapes[leaf] = {dim: Dim.AUTO(min=low, max=high) for dim, (low, _, high) in dims.items()}
-    with modelopt.exporting(), torch_private.reusing_onnx_registry():
+    with modelopt.exporting(), torch_private.reusing_onnx_registry(), torch_private.keeping_helper_frames():
         done = torch.onnx.export(
             model,
             (*args, {}) if args and isinstance(args[-1], dict) and not kwargs else args,  # a last dict is keywords
