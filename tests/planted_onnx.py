@@ -2,7 +2,9 @@
 
 A fault is a dict. `at` or `op` names a node whose result becomes half as large again. With `after`, that happens only
 if it reads the node of that name directly and nothing else sees the value between them, as in a wrong fusion. With
-`every`, only so many calls apart are wrong. With `how="raise"`, a file with that node does not build.
+`every`, only so many calls apart are wrong. With `needs`, only a file that has those nodes too is wrong. With `told`,
+the runtime says that it fuses the two nodes, as TensorRT's inspector would. With `how="raise"`, a file with that node
+does not build.
 """
 
 import functools
@@ -32,6 +34,7 @@ def plant(faults, setattr=setattr):
         model = onnx.load(path)
         wrong = [fault for fault in faults if spoil(model.graph, fault)]
         self.every, self.calls = max((fault.get("every", 0) for fault in wrong), default=0), itertools.count(1)
+        self.fused = [[fault["after"], fault["at"]] for fault in wrong if fault.get("told")]
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(model, spoiled := f"{folder}/model.onnx")
             real_open(self, spoiled, **options)
@@ -44,6 +47,7 @@ def plant(faults, setattr=setattr):
 
     setattr(session, "__init__", open_session)
     setattr(session, "run", run)
+    setattr(session, "fused_layers", lambda self: self.fused)
 
 
 def spoil(graph, fault):
@@ -51,6 +55,8 @@ def spoil(graph, fault):
     nodes = {node.name: node for node in graph.node}
     node = nodes.get(fault["at"]) if "at" in fault else next((x for x in graph.node if x.op_type == fault["op"]), None)
     if node is None or node.op_type != fault.get("op", node.op_type):
+        return False
+    if not nodes.keys() >= set(fault.get("needs", ())):
         return False
     if "after" in fault:
         between = nodes[fault["after"]].output[0] if fault["after"] in nodes else None

@@ -177,6 +177,26 @@ def test_one_more_output_is_the_fix_where_no_barrier_works(plant, monkeypatch):
     run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
 
 
+def long_chain(length):
+    nodes = (f"[n{at}] v{at + 1} = {'Neg' if at % 2 else 'Sin'}(v{at})" for at in range(length))
+    return write(f"(float[4, 8] v0) => (float[4, 8] v{length}) {{ {' '.join(nodes)} }}")
+
+
+def test_barrier_is_found_far_from_the_end_of_a_long_culprit(plant):
+    plant({"at": "n2", "after": "n1", "needs": [f"n{at}" for at in range(11)]})
+    result = run(long_chain(12), inputs(), *ORT, "--fix").found([f"n{at}" for at in range(11)])
+    assert result.report["fix"]["changes"]["onnx_barriers"] == ["v2"]
+
+
+def test_layers_that_the_runtime_tells_of_lead_to_the_wrong_fusion(plant):
+    reports = []
+    for told in (False, True):
+        plant({"at": "n51", "after": "n50", "told": told})
+        reports.append(run(long_chain(80), inputs(), *ORT).found(["n50", "n51"]).report)
+    assert [each["culprits"][0]["fused_layers"] for each in reports] == [[], ["n50 + n51"]]
+    assert reports[1]["stats"]["builds"] < reports[0]["stats"]["builds"]
+
+
 REWRITTEN = {
     "Gelu": "(float[4, 8] x) => (float[4, 8] y) { a = Sin(x)  [it] y = Gelu(a) }",
     "Twice": '(float[4, 8] x) => (float[4, 8] y) { [it] y = local.Twice(x) }\n<domain: "local", opset_import: ["": 20]>'

@@ -51,6 +51,9 @@ class Formula:
     def rank(self, errors, failure):
         return None
 
+    def wrong_fusions(self):
+        return ()
+
     def only_rounds(self, producers, consumer):
         return False
 

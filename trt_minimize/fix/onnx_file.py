@@ -1,6 +1,7 @@
 """Fixes of an ONNX file: one edit for each culprit, first tried on that culprit alone, and then on the whole file."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
@@ -43,7 +44,7 @@ def candidates(search: FileSearch) -> Candidates:
     """The first change for each culprit, then the second for each, and so on."""
     oracle, culprits = search.oracle, search.culprits
     losses = [each for each in culprits if each.drift]
-    ladders = [_that_fix_it(search, each) for each in culprits if not each.drift]
+    ladders = [_that_fix_it(search, each, _changes_for(search, each)) for each in culprits if not each.drift]
     for culprit, ladder in zip((each for each in culprits if not each.drift), ladders, strict=True):
         if not ladder:
             return _why_none(search, culprit)
@@ -71,23 +72,32 @@ def candidates(search: FileSearch) -> Candidates:
     return "the file did not match with any change tried."
 
 
-def _that_fix_it(search: FileSearch, culprit: Suspect) -> list[_Change]:
-    changes, tries = list(_changes_for(search, culprit)), range(TRIES if culprit.outcome.rate else 1)
-    answers = [[search.oracle.probe(culprit.witness, at, each.edits, each.variant) for at in tries] for each in changes]
-    outcomes = (merge_tries([each.result() for each in its]) for its in answers)
-    return [change for change, outcome in zip(changes, outcomes, strict=True) if outcome.status is Status.MATCH]
+def _that_fix_it(search: FileSearch, culprit: Suspect, changes: Iterable[_Change]) -> list[_Change]:
+    tries = range(TRIES if culprit.outcome.rate else 1)
+    answers = {
+        each: [search.oracle.probe(culprit.witness, at, each.edits, each.variant) for at in tries] for each in changes
+    }
+    outcomes = {change: merge_tries([each.result() for each in its]) for change, its in answers.items()}
+    return [change for change, outcome in outcomes.items() if outcome.status is Status.MATCH]
+
+
+def _edges_to_break(search: FileSearch, culprit: Suspect) -> list[str]:
+    """A few values inside the culprit's cut. Of many, it follows the group that fixes it as outputs, or the last."""
+    pair, witness = search.oracle.pair, culprit.witness
+    read = dict.fromkeys(name for at in sorted(witness) for name in pair.units[at].reads)
+    edges = [name for name in read if pair.unit_of.get(name) in witness and name not in pair.file.outputs]
+    while len(edges) > _MOST_EDGES:
+        size = math.ceil(len(edges) / _MOST_EDGES)
+        groups = [_Change(Edits(outputs=frozenset(edges[at : at + size]))) for at in range(0, len(edges), size)]
+        fixing = _that_fix_it(search, culprit, groups)
+        edges = [name for name in edges if name in fixing[-1].edits.outputs] if fixing else edges[-_MOST_EDGES:]
+    return edges
 
 
 def _changes_for(search: FileSearch, culprit: Suspect) -> Iterator[_Change]:
     """The least disturbing first. One more output changes how the engine is called, and an option how it is built."""
     pair, nodes = search.oracle.pair, culprit.nodes
-    inside = [
-        name
-        for at in sorted(culprit.witness)
-        for name in pair.units[at].reads
-        if pair.unit_of.get(name) in culprit.witness
-    ]
-    edges = [name for name in dict.fromkeys(inside) if name not in pair.file.outputs][-_MOST_EDGES:]
+    edges = _edges_to_break(search, culprit)
     yield from (_Change(Edits(barriers=frozenset([(name, op)]))) for op in BARRIERS for name in edges)
     if pair.is_converted or has_halves(pair, nodes):
         yield _Change(Edits(restored=nodes))

@@ -49,8 +49,10 @@ def _narrowed(region: Sequence[int], nodes: Sequence[int], first: First) -> Sequ
 
 
 def _near_lead(nodes: Sequence[int], failure: Outcome, first: First, asker: Asker) -> Sequence[int]:
-    """A few nodes that fail, where the failure's message or a wrong node suggests. Otherwise all the nodes."""
+    """A few nodes that fail, where the failure's message, a fusion or a wrong node suggests. Otherwise all."""
     runs = [run for run in _leading_to_named(nodes, failure, asker.topology) if 0 < 4 * len(run) <= len(nodes)]
+    if failure.status is Status.MISMATCH and len(nodes) > _SHORT:
+        runs += (sorted(each) for each in asker.oracle.wrong_fusions() if each.issubset(nodes))
     if failure.status is Status.CRASH and len(nodes) > _NAMED_RUNS[-1]:  # it has no message, and is expensive to repeat
         wrong = _wrong_alone(asker.evidence)
         places = [at for at, node in enumerate(nodes) if node in wrong]

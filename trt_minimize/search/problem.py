@@ -102,6 +102,9 @@ class Oracle(Protocol):
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         """What it does to the outputs that the lowered nodes have these errors by themselves. It costs no build."""
 
+    def wrong_fusions(self) -> Sequence[NodeSet]:
+        """Nodes that the backend says it joins into one layer, and that seem wrong together. They only steer."""
+
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         """Whether `consumer`, lowered with `producers`, does to their outputs just what PyTorch would."""
 

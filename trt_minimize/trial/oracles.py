@@ -130,6 +130,9 @@ class GraphOracle(ABC):
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         return None
 
+    def wrong_fusions(self) -> Sequence[NodeSet]:
+        return ()
+
 
 class FunctionalOracle(GraphOracle):
     @property

@@ -17,10 +17,10 @@ from trt_minimize.outcome import Status
 from trt_minimize.report.model import Stage
 from trt_minimize.search.log import Suspect
 from trt_minimize.settings import Variant
-from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.context import Context
 from trt_minimize.trial.onnx.oracle import OnnxOracle
 from trt_minimize.trial.onnx.pairing import pair_in
-from trt_minimize.trial.onnx.probes import BuiltCuts, Cut, Recorded, Units
+from trt_minimize.trial.onnx.probes import Cut, Recorded, Units, fused_layers
 from trt_minimize.trial.onnx.quantization import in_fp32
 
 _UNOPTIMIZED = "graph_optimization_level", "disable"
@@ -38,13 +38,13 @@ def start_stage(oracle: OnnxOracle, suspect: Suspect) -> Callable[[], dict[str, 
     if suspect.source == "quantization":
         return dict
     differs = oracle.submit(_difference, oracle.folder, suspect.nodes) if oracle.pair.is_converted else None
-    is_fused = len(witness) > 1 and not suspect.drift and context.settings.compiler.needs_gpu
-    layers = oracle.submit(_fused_layers, oracle.folder, witness) if is_fused else None
+    is_fused = len(witness) > 1 and not suspect.drift
+    layers = oracle.submit(fused_layers, oracle.folder, witness) if is_fused else None
 
     def facts() -> dict[str, Any]:
         found: dict[str, Any] = {}
         if layers and isinstance(layers.result(), list):
-            found["fused_layers"] = layers.result()
+            found["fused_layers"] = [" + ".join(nodes) for nodes in layers.result()]
         if differs and isinstance(said := differs.result(), str) and said:
             return found | {"stage": "built_file", "explanation": said}
         if context.settings.explain:
@@ -104,13 +104,3 @@ def _constants(graph: OnnxGraph, nodes: tuple[int, ...]) -> Iterator[tuple[str, 
     for name in dict.fromkeys(name for at in nodes for name in graph.operands[at]):
         if (tensor := ir.convenience.get_const_tensor(graph.values[name])) is not None:
             yield name, torch.from_numpy(tensor.numpy().astype(numpy.float32))
-
-
-def _fused_layers(context: Context, folder: Path, units: Units) -> list[str]:
-    """The layers that the backend makes of these units, each as the nodes that it holds."""
-    pair = pair_in(folder)
-    with suppress(Failed), context.lowered_side():
-        built = BuiltCuts(context, pair, [units])
-        built.run(Recorded(pair, next(call for call in context.case.calls if call.values in pair.recorded)))
-        return [" + ".join(nodes) for nodes in built.runtime.fused_layers() if nodes]
-    return []

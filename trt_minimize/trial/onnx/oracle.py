@@ -51,7 +51,7 @@ class OnnxOracle:
         return NONE
 
     def scan(self, pack: Sequence[int]) -> Future[list[Outcome] | Outcome]:
-        return self.submit(probes.scan, self.folder, tuple(pack))
+        return self.submit(probes.side_by_side, self.folder, tuple(frozenset([at]) for at in pack))
 
     def probe(
         self, nodes: NodeSet, attempt: int = 0, edits: Edits = UNEDITED, variant: Variant = PLAIN
@@ -71,6 +71,20 @@ class OnnxOracle:
 
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         return None
+
+    def wrong_fusions(self) -> Sequence[NodeSet]:
+        """One build asks the inspector, and one more holds all its layers side by side."""
+        layers = self.submit(probes.fused_layers, self.folder, self.everything).result()
+        if isinstance(layers, Outcome):
+            return ()
+        file = self.pair.file
+        unit_named = {file.nodes[node].name: at for at, unit in enumerate(self.pair.units) for node in unit.own}
+        joined = (frozenset(unit_named[name] for name in layer if name in unit_named) for layer in layers)
+        fusions = tuple(dict.fromkeys(units for units in joined if len(units) > 1))
+        outcomes = self.submit(probes.side_by_side, self.folder, fusions).result() if fusions else []
+        if isinstance(outcomes, Outcome):
+            return ()
+        return [units for units, outcome in zip(fusions, outcomes, strict=True) if outcome.visible]
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         return self.submit(probes.only_rounds, self.folder, producers, consumer).result() is True

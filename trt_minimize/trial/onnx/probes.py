@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -42,9 +43,19 @@ def probe(context: Context, folder: Path, units: Units, edits: Edits = UNEDITED,
     return result if isinstance(result, Outcome) else result[0]
 
 
-def scan(context: Context, folder: Path, units: Sequence[int]) -> list[Outcome] | Outcome:
-    """Many units in one file, each on its own inputs. It gives an outcome for each, or one for all."""
-    return _outcomes(context, pair_in(folder), [frozenset([at]) for at in units], UNEDITED, PLAIN)
+def side_by_side(context: Context, folder: Path, parts: Sequence[Units]) -> list[Outcome] | Outcome:
+    """Many parts in one file, each on its own inputs. It gives an outcome for each, or one for all."""
+    return _outcomes(context, pair_in(folder), parts, UNEDITED, PLAIN)
+
+
+def fused_layers(context: Context, folder: Path, units: Units) -> list[list[str]]:
+    """The layers that the backend makes of these units, each as the names of the nodes that it holds."""
+    pair = pair_in(folder)
+    with suppress(Failed), context.lowered_side():
+        built = BuiltCuts(context, pair, [units])
+        built.run(Recorded(pair, next(call for call in context.case.calls if call.values in pair.recorded)))
+        return [nodes for nodes in built.runtime.fused_layers() if nodes]
+    return []
 
 
 def only_rounds(context: Context, folder: Path, producers: Units, consumer: int) -> bool:
