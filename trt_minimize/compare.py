@@ -12,8 +12,17 @@ from torch import Tensor
 
 from trt_minimize.outcome import Gap, worst
 
+QUANTIZED = torch.float8_e4m3fnuz  # no backend computes in it, so it stands for a quantized file beside a float model
+QUANTIZED_AGREEMENT = 0.99  # the cosine similarity that quantization must keep, unless the user gives a metric
+
 # Relative L2 error allowed to a graph, by the lowest precision upstream. fp32 includes TF32.
-_GRAPH_ALLOWANCE = {torch.float64: 1e-6, torch.float32: 5e-3, torch.float16: 8e-3, torch.bfloat16: 4e-2}
+_GRAPH_ALLOWANCE = {
+    torch.float64: 1e-6,
+    torch.float32: 5e-3,
+    torch.float16: 8e-3,
+    torch.bfloat16: 4e-2,
+    QUANTIZED: round(math.sqrt(1 - QUANTIZED_AGREEMENT**2), 2),  # the largest that is sure to keep that similarity
+}
 _NARROWER_ALLOWANCE = 0.25  # 8-bit floats
 _NODE_SHARE = 0.5  # one node on exact inputs gets this share of a graph's allowance
 _POINTWISE_ALLOWANCE = 4e-4  # for a part of an fp32 model that has no product, and so no TF32

@@ -77,8 +77,9 @@ class OnnxModel(nn.Module):
                     )
                 self._stored[_digest(sample.read())] = outputs
             return samples
+        first = samples[0].read()
         try:
-            self(*samples[0].read())
+            self(*first)
         except Exception as error:
             raise InputError(
                 f"ONNX Runtime cannot run {self.path} on {samples[0].name}, so there is no reference: "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.compare import QUANTIZED_AGREEMENT, Rule, compare, lowest
 from trt_minimize.errors import Inconclusive, InputError, summarize
 from trt_minimize.frontend import modelopt, saved_graph
 from trt_minimize.frontend.binding import Arguments, Binder
@@ -40,8 +40,6 @@ from trt_minimize.report.model import Quantization
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 from trt_minimize.torch_private import OpOverload, pytree
-
-_QUANTIZED_AGREEMENT = 0.99
 
 
 @dataclass(frozen=True)
@@ -217,7 +215,7 @@ def with_default_metrics(settings: Settings, case: Case, notes: list[str]) -> Se
     if settings.metrics:
         return settings
     outputs = (each for label, each in case.reference(case.calls[0]).items() if label != STRUCTURE)
-    implied = {"cosine" if each.is_floating_point() else "top1": _QUANTIZED_AGREEMENT for each in outputs}
+    implied = {"cosine" if each.is_floating_point() else "top1": QUANTIZED_AGREEMENT for each in outputs}
     said = " and ".join(f"{name}={limit}" for name, limit in implied.items())
     notes.append(f"No --metric says how much loss is too much, so {said} was used.")
     return replace(settings, metrics=implied)

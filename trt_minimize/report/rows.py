@@ -135,8 +135,8 @@ def _headline(group: list[Culprit], nodes: list[Node], report: Report) -> str:
     first, status = group[0], _STATUSES.get(_status(group[0]), "")
     if first.kind == "quantization" and first in report.culprits:
         return (
-            f"{plural(len(group), 'layer')} must stay unquantized for the model to meet its metric.{status} "
-            "The table shows what one layer costs when no other is quantized."
+            f"{plural(len(group), 'layer')} must stay unquantized for the outputs to match.{status} "
+            "The table shows what the worst one costs when no other is quantized."
         )
     if first.is_of_modules:
         subject = plural(len(nodes), "module") if len(nodes) > 1 else nodes[0].name

@@ -28,6 +28,9 @@ from trt_minimize.verdict.evidence import Finding, Observation
 
 _WORST_SAMPLES, _OTHER_SAMPLES = 4, 3  # of many, those on which cuts are tried
 _MOST_UNALIGNED = 12  # computing nodes in one unit; a larger one says that the graphs differ, and not where
+_ROUNDED = (
+    "Each fp16 result was rounded, as on a GPU. By itself, ONNX Runtime on a CPU computes fp16 in fp32 and hides this."
+)
 
 
 @dataclass
@@ -96,7 +99,13 @@ class FileSearch:
         prepared = replace(self.investigation.build.prepared, quantization=None)
         found = describe.finding_of(self.search.evidence, self.search.findings(), naming, prepared, is_last=True)
         said = ["A new build was wrong in {} of {} calls with the same inputs.".format(*self.rate)] if self.rate else []
+        if self._rests_on_rounding():
+            said.append(_ROUNDED)
         return replace(found, onnx_file=self.name, notes=said + found.notes)
+
+    def _rests_on_rounding(self) -> bool:
+        settings, stages = self.investigation.build.settings, [each.get("stage") for each in self.facts.values()]
+        return settings.backend == "onnxruntime" and "provider" not in settings.options and "precision" in stages
 
     def _start(self, oracle: OnnxOracle) -> None:
         progress = self.investigation.resources.progress

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def start_stage(oracle: OnnxOracle, suspect: Suspect) -> Callable[[], dict[str, 
             found["fused_layers"] = [" + ".join(nodes) for nodes in layers.result()]
         if differs and isinstance(said := differs.result(), str) and said:
             return found | {"stage": "built_file", "explanation": said}
-        if context.settings.explain:
+        if context.settings.explain or has_halves(oracle.pair, suspect.nodes):  # then the backend may be blameless
             found["stage"] = stage = _stage(oracle, suspect)
             found["explanation"] = _EXPLANATIONS[stage]
         return found
@@ -89,18 +90,32 @@ def _difference(context: Context, folder: Path, units: Units) -> str:
 
 
 def _other_constants(pair: Pair, at: int) -> Iterator[str]:
-    """Of the unit's constants that have the shape of one of the reference's, those that have the value of none."""
-    theirs = [x for _, x in _constants(pair.reference, pair.units[at].reference)]
-    for name, own in _constants(pair.file, pair.units[at].nodes) if at not in pair.quantized else ():
-        alike = [x for x in theirs if x.shape == own.shape or x.numel() == own.numel() == 1]
-        if alike and not any(compare(x.view_as(own), own, Rule(torch.float16)).ok for x in alike):
-            if own.numel() == 1:
-                yield f"Its constant {name} is {float(own):g}, where the model has {float(alike[0]):g}."
+    """Of the unit's constants that are like one of the reference's, those that have the value of none."""
+    theirs = list(_constants(pair.reference, pair.units[at].reference))
+    for own in _constants(pair.file, pair.units[at].nodes) if at not in pair.quantized else ():
+        alike = [each.value.view_as(own.value) for each in theirs if own.is_like(each)]
+        if alike and not any(compare(x, own.value, Rule(torch.float16)).ok for x in alike):
+            if own.value.numel() == 1:
+                yield f"Its constant {own.name} is {float(own.value):g}, where the model has {float(alike[0]):g}."
             else:
-                yield f"The file is stale or was changed: its weight {name} is not the model's."
+                yield f"The file is stale or was changed: its weight {own.name} is not the model's."
 
 
-def _constants(graph: OnnxGraph, nodes: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    for name in dict.fromkeys(name for at in nodes for name in graph.operands[at]):
-        if (tensor := ir.convenience.get_const_tensor(graph.values[name])) is not None:
-            yield name, torch.from_numpy(tensor.numpy().astype(numpy.float32))
+@dataclass(frozen=True)
+class _Constant:
+    name: str
+    value: torch.Tensor
+    reader: str  # the op
+
+    def is_like(self, other: "_Constant") -> bool:
+        """A single number is known only by what reads it."""
+        if self.value.numel() == other.value.numel() == 1:
+            return self.reader == other.reader
+        return self.value.shape == other.value.shape
+
+
+def _constants(graph: OnnxGraph, nodes: tuple[int, ...]) -> Iterator[_Constant]:
+    for at in nodes:
+        for name in graph.operands[at]:
+            if (tensor := ir.convenience.get_const_tensor(graph.values[name])) is not None:
+                yield _Constant(name, torch.from_numpy(tensor.numpy().astype(numpy.float32)), graph.op(at))

@@ -3,6 +3,9 @@
 The nodes are run in order, each on the source's own values, so an error does not spread to the nodes after it. A value
 has a partner only among those that the source computes from the same lined-up values. Names alone decide nothing: a
 quantizer moves them, and two exports of one model number their values differently.
+
+A wrong value is like none of the source's, so the nodes after it would share its blame. A second pass goes back from
+each value that came out wrong, through the nodes that are right when they are given the source's operands.
 """
 
 import math
@@ -27,6 +30,8 @@ def align(file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: 
     aligner = _Aligner(file, source, known, values)
     for at in range(len(file.nodes)):
         aligner.add(at)
+    for at in reversed(range(len(file.nodes))):
+        aligner.clear(at)
     return aligner.partners | dict(known)
 
 
@@ -41,13 +46,14 @@ class _Aligner:
         self._values = {name: values[partner] for name, partner in self.partners.items()}
         self._taken = set(self.partners.values())
         self._frontiers = {name: self._frontier_at(name) for name in file.inputs}  # the partners that it is made from
+        self._wrong: set[str] = set()  # the values that were lined up although they differ
 
     def add(self, at: int) -> None:
         file = self._file
         frontier = frozenset[str]().union(*(self._frontiers.get(name, ()) for name in file.operands[at]))
         if file.constants.issuperset(file.results[at]):
             return
-        results = self._run(at)
+        results = self._run(at, self._values)
         for name in file.results[at]:
             if name in results:
                 self._values[name] = results[name]
@@ -56,26 +62,56 @@ class _Aligner:
             self._frontiers[name] = frontier
             partner = self._known.get(name) or (name in results and self._partner(at, name, frontier))
             if partner and partner in self._expected:
-                self.partners[name], self._values[name] = partner, self._expected[partner]
-                self._taken.add(partner)
+                self._line_up(name, partner)
                 self._frontiers[name] = self._frontier_at(name)
+
+    def clear(self, at: int) -> None:
+        """If the node's result came out wrong only because of its operands, line those up."""
+        file, source = self._file, self._source
+        for name in self._wrong.intersection(file.results[at]):
+            partner, operands = self.partners[name], [x for x in file.operands[at] if is_data(file, x)]
+            if file.op(at) in ("Cast", "Identity"):
+                theirs = [partner]
+            elif (made_by := source.producer.get(partner)) is not None:
+                theirs = [x for x in source.operands[made_by] if is_data(source, x) and x in self._expected]
+            else:
+                continue
+            if len(theirs) != len(operands):
+                continue
+            supposed = {own: other for own, other in zip(operands, theirs, strict=True) if own not in self.partners}
+            if not supposed or not all(self._may_stand_for(own, other, partner) for own, other in supposed.items()):
+                continue
+            got = self._run(at, self._values | {own: self._expected[other] for own, other in supposed.items()})
+            if name in got and _distance(self._expected[partner], got[name]) <= _SAME:
+                for own, other in supposed.items():
+                    self._line_up(own, other)
+
+    def _may_stand_for(self, name: str, partner: str, carried: str) -> bool:
+        is_free = partner == carried or partner not in self._taken
+        return is_free and name in self._values and self._is_like(partner, self._values[name])
+
+    def _line_up(self, name: str, partner: str) -> None:
+        if name in self._values and _distance(self._expected[partner], self._values[name]) > _SAME:
+            self._wrong.add(name)
+        self.partners[name], self._values[name] = partner, self._expected[partner]
+        self._taken.add(partner)
 
     def _frontier_at(self, name: str) -> frozenset[str]:
         return frozenset([self.partners[name]] if is_data(self._file, name) else [])
 
-    def _run(self, at: int) -> Mapping[str, Tensor]:
+    def _run(self, at: int, values: Values) -> Mapping[str, Tensor]:
         """A quantizer's result has no partner, and may have a dtype that torch lacks. So it runs with its reader."""
         file, draft = self._file, Draft(self._file)
         if file.op(at) == "QuantizeLinear":
             return {}
-        nodes, read = file.upstream(file.operands[at], self._values.__contains__)
+        nodes, read = file.upstream(file.operands[at], values.__contains__)
         for name in read:
-            draft.input(name, self._values[name].dtype, self._values[name].shape)
+            draft.input(name, values[name].dtype, values[name].shape)
         draft.copy(file, [*nodes, at], widens=True)
         for name in file.results[at]:
             draft.output(name, None)
         with suppress(Exception):
-            return Evaluator.ONNX_RUNTIME.open(draft)(self._values)
+            return Evaluator.ONNX_RUNTIME.open(draft)(values)
         return {}
 
     def _partner(self, at: int, name: str, frontier: frozenset[str]) -> str | None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.compare import QUANTIZED, Rule, compare, lowest
 from trt_minimize.errors import InputError, summarize
 
-QUANTIZED = torch.float8_e4m3fn  # the precision by which a quantized file is judged, whatever its own steps are
 BARRIER = "This output only keeps two nodes from being fused."
 DTYPES = {
     1: torch.float32,
@@ -74,9 +73,9 @@ class OnnxFile:
         model = read_proto(path)
         graph, nodes, tensors = model.graph, list(_nodes(model)), list(tensors_in(model))
         weights = frozenset(each.name for each in graph.initializer)
-        external = frozenset(each.value for x in tensors for each in x.external_data if each.key == "location")
-        for name in external:
-            weights_file(path, name)
+        places = [{each.key: each.value for each in x.external_data} for x in tensors if x.external_data]
+        for place in places:
+            _check_weight(path, place)
 
         types = [x.data_type for x in tensors]
         types += (each.i for node in nodes for each in node.attribute if each.name == "to")
@@ -89,7 +88,7 @@ class OnnxFile:
             half=half if half.itemsize < 4 else None,
             is_quantized=any(quantizes(node.op_type) for node in nodes),
             weights=weights,
-            external=external,
+            external=frozenset(place["location"] for place in places),
             barriers=sum(each.doc_string == BARRIER for each in graph.output),
         )
 
@@ -121,6 +120,13 @@ def weights_file(path: Path, name: str) -> Path:
     if not found.is_file():
         raise InputError(f"{path} has its weights in {name}, which is not beside it.\nCopy the two together.")
     return found
+
+
+def _check_weight(path: Path, place: Mapping[str, str]) -> None:
+    name, numbers = place.get("location", ""), [place.get(key, "0") for key in ("offset", "length")]
+    size = weights_file(path, name).stat().st_size
+    if not all(map(str.isdecimal, numbers)) or sum(map(int, numbers)) > size:
+        raise InputError(f"{path} has its weights in {name}, which is truncated or of another model.\nCopy it again.")
 
 
 def tensors_in(model: Any) -> Iterator[Any]:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from trt_minimize.backends.onnx.session import RuntimeSession
-from trt_minimize.compare import lowest
+from trt_minimize.compare import QUANTIZED, lowest
 from trt_minimize.errors import Inconclusive
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.layout import gpus_in_use
-from trt_minimize.graph.onnx.file import QUANTIZED, changed_weight
+from trt_minimize.graph.onnx.file import changed_weight
 from trt_minimize.graph.shapes import show
 from trt_minimize.observe import keeping
 from trt_minimize.observe.frames import step_here

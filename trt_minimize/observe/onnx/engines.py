@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from trt_minimize.backends.tensorrt.engine_file import DTYPES, offsets
+from trt_minimize.compare import QUANTIZED
 from trt_minimize.errors import Inconclusive
-from trt_minimize.graph.onnx.file import QUANTIZED
 from trt_minimize.graph.shapes import show
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import Step

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from trt_minimize.backends.base import Exporter
-from trt_minimize.compare import Rule, lowest
+from trt_minimize.compare import QUANTIZED, Rule, lowest
 from trt_minimize.errors import InvalidTrial
 from trt_minimize.executor.reply import counters
 from trt_minimize.graph.layout import identical
 from trt_minimize.graph.onnx.assemble import UNEDITED, Edits, cuts, in_part, reference_cut, shape_of
 from trt_minimize.graph.onnx.draft import wide
 from trt_minimize.graph.onnx.evaluate import Evaluate, Values
-from trt_minimize.graph.onnx.file import QUANTIZED
 from trt_minimize.graph.onnx.rounding import Rounded
 from trt_minimize.graph.onnx.units import Pair
 from trt_minimize.graph.program import Call
