@@ -118,6 +118,9 @@ def test_bad_files_inputs_and_flags_are_refused():
     run(write(CHAIN.replace("Cos(d)", "Cos(lost)"), "gap.onnx"), *ORT).refused("nothing in it computes lost")
     Path("cut.onnx").write_bytes(Path(export(nn.Linear(8, 8), torch.randn(4, 8), "whole.onnx")).read_bytes()[:150])
     run("cut.onnx", *ORT).refused("truncated")
+    onnx.save(onnx.load("whole.onnx"), "apart.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    Path("w.bin").write_bytes(Path("w.bin").read_bytes()[:-8])
+    run("apart.onnx", *ORT).refused("w.bin, which is truncated")
 
 
 def test_external_weights_work_and_never_come_from_outside_the_folder(plant):
@@ -343,8 +346,37 @@ def test_files_stand_in_for_the_modules_of_a_task():
     run(*task, "--built", "encoder.onnx").refused("the model itself is never called")
     model.encoder[0].bias.data += 1
     export(model.encoder, x, "encoder.onnx")
-    result = run(*task, *files).found("/0/Gemm")
+    result = run(*task, *files, "--save-fix", "out.onnx").found("/0/Gemm")
     assert result.field("graph") == ["encoder.onnx"] and "stale" in result.out
+    saved = result.report["fix"]["saved_parts"]
+    assert saved == {"encoder": "out.encoder.onnx", "decoder": "out.decoder.onnx"} and not result.report["fix"]["saved"]
+    run(*task, *(f"--built={part}={file}" for part, file in saved.items()), "--save-fix", "same.onnx").passed()
+    assert Path("same.encoder.onnx").read_bytes() == Path("out.encoder.onnx").read_bytes()
+
+
+def test_changed_op_is_blamed_without_the_nodes_after_it():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(4, 8)
+    torch.save(model, "model.pt"), torch.save(x, "x.pt")
+    changed = onnx.load(export(model, x))
+    changed.graph.node[1].op_type = "Sigmoid"
+    onnx.save(changed, "changed.onnx")
+    run("model.pt", "x.pt", *ORT, "--built", "changed.onnx").found("/1/Tanh")
+
+
+def test_quantized_file_must_keep_the_default_similarity():
+    model, x = nn.Linear(8, 8), torch.randn(64, 8)
+    given = export(model, x), inputs(x=x.numpy()), *ORT, "--built"
+    run(*given, quantized("model.onnx", [x])).passed()
+    result = run(*given, quantized("model.onnx", [18 * x]))
+    assert result.code == 1 and 0.14 < result.report["error"]["value"] < 0.25
+
+
+def test_frozen_size_is_not_compared_with_an_unrelated_constant():
+    declared = "(float[N, 8] x) => (float[N, 8] y) <int64 first = {0}, float five = {5}>"
+    write(f"{declared} {{ s = Shape(x)  n = Gather(s, first)  f = Cast<to = 1>(n)  [div] y = Div(x, f) }}")
+    write(f"{declared} {{ [div] y = Div(x, five) }}", "frozen.onnx")
+    result = run("model.onnx", inputs(), *ORT, "--built", "frozen.onnx").found("div")
+    assert result.field("explanation") == ["Even in fp32, it computes something else than the model does."]
 
 
 def test_fix_of_a_task_is_saved_as_a_file_for_each_module():

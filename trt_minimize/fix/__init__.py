@@ -17,11 +17,12 @@ def fix(investigation: Investigation) -> Candidate | None:
     is_proof_wanted = settings.thorough and bool(investigation.graphs)
     if not (settings.fix or is_proof_wanted) or settings.verdict_only or decide(evidence).verdict != "fail":
         return None
-    for graph in investigation.graphs.values() if evidence.graphs_role is not Graphs.NEED_PROOF else ():
+    of_graphs: dict[str, Candidate | None] = dict.fromkeys(investigation.graphs)
+    for name, graph in investigation.graphs.items() if evidence.graphs_role is not Graphs.NEED_PROOF else ():
         with graph.evidence.keeping_errors():
-            fix(graph)
+            of_graphs[name] = fix(graph)
 
-    if (candidates := _candidates(investigation)) is None:
+    if (candidates := _candidates(investigation, of_graphs)) is None:
         return None
     investigation.step("looking for a fix")
     found = first_that_holds(candidates)
@@ -40,7 +41,7 @@ def offer_best_so_far(investigation: Investigation) -> None:
         investigation.evidence.fixes.append(assemble(best, investigation, verified=False))
 
 
-def _candidates(investigation: Investigation) -> Candidates | None:
+def _candidates(investigation: Investigation, of_graphs: dict[str, Candidate | None]) -> Candidates | None:
     """There are none if the hunt has not found what to change."""
     if workaround := next((cause.workaround for cause in investigation.causes if cause.explains_all), None):
         return causes.candidates(workaround)
@@ -49,7 +50,11 @@ def _candidates(investigation: Investigation) -> Candidates | None:
 
         return onnx_file.candidates(investigation.onnx) if investigation.onnx.culprits else None
     if investigation.target.shipped_parts:
-        return None
+        if not of_graphs:
+            return None
+        from trt_minimize.fix import shipped_parts
+
+        return shipped_parts.candidates(investigation, of_graphs)
     if isinstance(investigation.build, CompileBuild):
         has_found = investigation.graphs or investigation.modules
         return parts.candidates(investigation) if has_found else None

@@ -16,6 +16,7 @@ from trt_minimize.explain.nodes import functional_oracle
 from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.save_parts import save_parts
 from trt_minimize.frontend.formats import is_onnx
+from trt_minimize.frontend.parts import WHOLE_MODEL
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.ir import QUANTIZE
 from trt_minimize.outcome import Outcome, Status
@@ -31,6 +32,7 @@ from trt_minimize.trial.calls import judge_results
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.oracles import GraphOracle
 from trt_minimize.trial.shipped import shipped, write_export
+from trt_minimize.trial.shipped_parts import files_for
 from trt_minimize.verdict.decide import decide
 from trt_minimize.verdict.evidence import Evidence
 
@@ -39,6 +41,7 @@ class NotSaved(Exception):
     """Its text says why."""
 
 
+_ENGINE = "an engine cannot be saved as ONNX"
 _WRITES = "the model writes to its buffers or inputs, which only apply_fix can do for it"
 _LOADER = f"""
 import importlib, sys, torch
@@ -59,19 +62,32 @@ def save_as_asked(investigation: Investigation, fixed: Candidate | None, evidenc
     decision = decide(evidence)
     if decision.verdict != "pass" and not any(culprit.nodes for culprit in decision.culprits):
         return
+    parts = _parts_of(investigation, fixed)
     try:
         if not (fixed or decision.verdict == "pass"):
             raise NotSaved("there is no verified fix")
-        evidence.notes += _save(investigation, fixed, path)
+        investigation.step("saving the model")
+        evidence.notes += _save_parts(investigation, fixed, parts, path) if parts else _save(investigation, fixed, path)
     except NotSaved as why:
         if decision.verdict == "pass":
             raise InputError(f"the build passes, but {path} was not written: {why}.") from None
         evidence.notes.append(f"{path} was not written: {why}.")
         return
+    files = {part: str(file) for part, file in files_for(parts or [WHOLE_MODEL], path)}
     if evidence.fixes:
-        evidence.fixes.append(replace(evidence.fixes[-1], saved=str(path)))
+        evidence.fixes.append(replace(evidence.fixes[-1], saved=files.pop(WHOLE_MODEL, None), saved_parts=files))
     else:
-        evidence.notes.append(f"The build that passed is saved as {path}, and matched when it was loaded.")
+        listed = ", ".join(files.values())
+        evidence.notes.append(f"The build that passed is saved as {listed}, and matched when it was loaded.")
+
+
+def _parts_of(investigation: Investigation, fixed: Candidate | None) -> list[str]:
+    """Those that each get a file. There are none if the model is one graph or one file."""
+    build, target = investigation.build, investigation.target
+    if target.shipped_parts:
+        return [part for part, _ in target.shipped_parts]
+    is_one_file = fixed.write if fixed else target.shipped and is_onnx(target.shipped)
+    return build.unchanged.parts if isinstance(build, CompileBuild) and not is_one_file else []
 
 
 def _save(investigation: Investigation, fixed: Candidate | None, path: Path) -> list[str]:
@@ -79,17 +95,14 @@ def _save(investigation: Investigation, fixed: Candidate | None, path: Path) -> 
 
     Raises `NotSaved` if no file holds.
     """
-    investigation.step("saving the model")
     build, changes = investigation.build, fixed.changes if fixed else Changes()
     draft = _draft_of(path, build.settings, build.case.folder)
     given = investigation.target.shipped or (build.path if isinstance(build, OnnxBuild) else None)
     notes: list[str] = []
     if fixed and fixed.write:
         answer = fixed.write(draft)
-    elif given and is_onnx(given) and not fixed:
+    elif given and is_onnx(given) and changes == Changes():
         answer = build.runner.submit(_save_copy, given, draft)
-    elif isinstance(build, CompileBuild):
-        return _save_parts(investigation, fixed.changes if fixed else build.unchanged, path, draft.with_name(path.name))
     elif (
         build.settings.compiler.exports
         and changes == Changes()
@@ -107,7 +120,7 @@ def _save(investigation: Investigation, fixed: Candidate | None, path: Path) -> 
 def _oracle_for(investigation: Investigation, changes: Changes) -> GraphOracle:
     build = investigation.build
     if not isinstance(build, ExportBuild):
-        raise NotSaved("an engine cannot be saved as ONNX")
+        raise NotSaved(_ENGINE)
     oracle = investigation.searches[0].oracle if investigation.searches else functional_oracle(build)
     if oracle is None:
         raise NotSaved(build.prepared.problem)
@@ -121,16 +134,27 @@ def _check(outcome: Outcome) -> None:
         raise NotSaved(outcome.message or "the saved model does not match when it is loaded")
 
 
-def _save_parts(investigation: Investigation, changes: Changes, path: Path, draft: Path) -> list[str]:
-    """One file for each part that a task calls."""
-    build = investigation.build
-    if not build.case.task or changes.pytorch_sites or changes.functional or investigation.target.shipped_parts:
-        raise NotSaved("one exported file cannot hold this model's calls")
-    files = tuple((part, draft.with_stem(".".join(filter(None, [draft.stem, part])))) for part in changes.parts)
-    _check(build.runner.submit(save_parts, changes, files).result())
+def _save_parts(investigation: Investigation, fixed: Candidate | None, parts: list[str], path: Path) -> list[str]:
+    """As `_save`, with one file for each part that a task calls."""
+    build = investigation.compiled
+    draft = _draft_of(path, build.settings, build.case.folder).with_name(path.name)
+    if fixed and fixed.write:
+        answer = fixed.write(draft)
+    elif given := investigation.target.shipped_parts:
+        if not all(is_onnx(file) for _, file in given):
+            raise NotSaved(_ENGINE)
+        from trt_minimize.fix.shipped_parts import write_files
+
+        answer = write_files(investigation, {}, Changes(), draft)
+    else:
+        changes = fixed.changes if fixed else build.unchanged
+        if not build.case.task or changes.pytorch_sites or changes.functional:
+            raise NotSaved("one exported file cannot hold this model's calls")
+        answer = build.runner.submit(save_parts, changes, files_for(parts, draft))
+    _check(answer.result())
     for file in sorted(draft.parent.iterdir()):
         investigation.resources.guard.write("--save-fix", path.with_name(file.name), file)
-    flags = (f"--built {part}{'=' if part else ''}{path.with_name(file.name)}" for part, file in files)
+    flags = (f"--built {part}{'=' if part else ''}{file}" for part, file in files_for(parts, path))
     return [f"Each part that the task calls has a file of its own. To judge them again, add: {' '.join(flags)}"]
 
 

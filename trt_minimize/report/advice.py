@@ -66,9 +66,9 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
         yield "The fixed model takes only the shapes of your samples. --profile makes them dynamic."
     if fix.changes.edits_onnx and not report.settings.get("save_fix"):
         yield "--save-fix OUT.onnx writes the fixed file."
-    if fix.saved:
-        how = "that file was built" if "onnx" in report.environment else "a new process loaded it"
-        yield f"The fixed model is saved as {fix.saved}, and matched when {how}."
+    if saved := ", ".join(filter(None, [fix.saved, *fix.saved_parts.values()])):
+        how = "it was built from there" if "onnx" in report.environment else "a new process loaded it"
+        yield f"The fixed model is saved as {saved}, and matched when {how}."
 
 
 def _effect(fix: Fix) -> Iterator[str]:

@@ -177,9 +177,8 @@ class Changes:
     original_nodes: list[str] = field(default_factory=list)  # to keep in PyTorch, in the graph as the user has it
     original: bool = False  # that graph is built, even if none of its nodes is kept in PyTorch
     following_casts: list[str] = field(default_factory=list)  # nodes whose dtype is the model's, whatever that is
-    parts: list[str] = field(
-        default_factory=list
-    )  # the modules and methods that a task calls; the rest is only for such a hunt
+    # For a model that is lowered as it is called:
+    parts: list[str] = field(default_factory=list)  # the modules and methods that a task calls
     fp32_modules: list[str] = field(default_factory=list)
     fp32_outputs: list[str] = field(default_factory=list)  # those of them whose results are not cast back
     multiplying: list[str] = field(default_factory=list)  # classes of modules that cannot take such a result as it is
@@ -187,11 +186,11 @@ class Changes:
     pytorch_sites: list[list[str]] = field(default_factory=list)  # nodes of any graph, by module, op and source line
     casts_graphs: bool = False  # each graph is cast node by node, so that those sites compute in fp32
     low_precision_results: bool = False  # the task computes with the weights, so the parts' results are not cast back
-    precision: str | None = None  # these two are what --precision auto has chosen, with None for fp32
+    # What --precision auto has chosen:
+    precision: str | None = None  # None for fp32
     unquantized: bool = False
-    onnx_restored: list[str] = field(
-        default_factory=list
-    )  # these four edit an ONNX file: nodes as its reference has them
+    # For an ONNX file:
+    onnx_restored: list[str] = field(default_factory=list)  # nodes that are written as its reference has them
     onnx_rewritten: list[str] = field(default_factory=list)  # nodes that are written with other ops
     onnx_barriers: list[str] = field(default_factory=list)  # tensors after which a node is put that breaks a fusion
     onnx_outputs: list[str] = field(default_factory=list)  # tensors that become outputs too
@@ -220,6 +219,7 @@ class Fix:
     tried_in_fp32: list[list[float]] = field(default_factory=list)  # a share of the nodes, and the model's error then
     recipe: str = ""  # code that does the same without trt-minimize, and that matched in the user's own build
     saved: str | None = None  # the file that --save-fix wrote, and that matched in a new process
+    saved_parts: dict[str, str] = field(default_factory=dict)  # or the file of each module that a task calls
     precise_share: float | None = None  # of the weights, those in the modules that stay in fp32 or unquantized
     samples_searched: int = 0
     samples_held_out: int = 0

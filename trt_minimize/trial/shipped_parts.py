@@ -29,6 +29,11 @@ Parts = tuple[tuple[str, Path], ...]  # the path of a module or a method, and it
 OnCall = Callable[[str, Function, Arguments, Any], None]  # it is given a part, its function, a call, and the result
 
 
+def files_for(parts: Iterable[str], path: Path) -> Parts:
+    """Where each part is saved, as out.encoder.onnx is for out.onnx."""
+    return tuple((part, path.with_stem(f"{path.stem}.{part}") if part else path) for part in parts)
+
+
 def shipped_parts(context: Context, parts: Parts, options: tuple[tuple[str, Any], ...] = ()) -> Outcome:
     """Raises `InputError` if a file does not fit its module, or the module is never called."""
     files = {part: open_built(path, context.backend, dict(options), {}) for part, path in parts}
