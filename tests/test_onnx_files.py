@@ -110,7 +110,8 @@ def test_bad_files_inputs_and_flags_are_refused():
     model = write(CHAIN)
     run(model, inputs("y.npz", z=numpy.ones((4, 8)), x=numpy.ones((4, 8))), *ORT).refused("unknown input 'z'")
     run(model, inputs("y.npz", x=numpy.ones((4, 9))), *ORT).refused("float32[any, 8]", "[4, 9]")
-    run(model, inputs(), *ORT, "--precision", "fp16").refused("needs a PyTorch model")
+    run(model, inputs(), *ORT, "--reference", "float").refused("needs a PyTorch model")
+    run(in_fp16(model), inputs(), *ORT, "--precision", "auto", "--metric", "cosine=0.9").refused("a file in fp32")
     run(inputs(), model, *ORT).refused("swapped")
     Path("notes.json").write_text('{"x": [1, 2]}')
     run(model, "notes.json", *ORT).refused("--save-inputs")
@@ -198,6 +199,33 @@ def test_layers_that_the_runtime_tells_of_lead_to_the_wrong_fusion(plant):
         reports.append(run(long_chain(80), inputs(), *ORT).found(["n50", "n51"]).report)
     assert [each["culprits"][0]["fused_layers"] for each in reports] == [[], ["n50 + n51"]]
     assert reports[1]["stats"]["builds"] < reports[0]["stats"]["builds"]
+
+
+@pytest.mark.parametrize("graph", [CHAIN, BODIES], ids=["chain", "bodies"])
+def test_file_is_cast_and_keeps_its_inputs_and_outputs(graph):
+    given = inputs(x=torch.randn(4, 8).numpy(), **({"flag": numpy.array(True)} if graph is BODIES else {}))
+    run(write(graph), given, *ORT, "--precision", "fp16", "--save-fix", "half.onnx").passed()
+    onnx.checker.check_model(half := onnx.load("half.onnx"), full_check=True)
+    assert [each.type.tensor_type.elem_type for each in (half.graph.input[0], *half.graph.output)] == [1, 1]
+    assert run("model.onnx", given, *ORT, "--built", "half.onnx").passed().report["error"]["relative_l2"] > 1e-5
+
+
+def test_rounding_that_a_file_magnifies_is_ranked_and_kept_in_fp32():
+    ops = [f"{'Neg' if at % 2 else 'Sin'}(v{at})" for at in range(60)]
+    ops[7], ops[8], ops[40], ops[41] = "Add(v7, far)", "Sub(v8, far)", "Add(v40, far)", "Sub(v41, far)"
+    nodes = " ".join(f"[n{at}] v{at + 1} = {op}" for at, op in enumerate(ops))
+    model = write(f"(float[16, 8] v0) => (float[16, 8] v60) <float far = {{200}}> {{ {nodes} }}")
+    fix = run(model, *ORT, "--precision", "fp16", "--save-fix", "fixed.onnx").report["fix"]
+    assert fix["changes"]["onnx_restored"] == ["n7", "n8", "n40", "n41"]
+    run(model, *ORT, "--built", "fixed.onnx").passed()
+
+
+def test_fastest_precision_of_a_file():
+    model = write("(float[4, 8] x) => (float[4, 8] y) <float k = {999}> { a = Mul(x, k)  b = Mul(a, a)  y = Sqrt(b) }")
+    result = run(model, *ORT, "--precision", "auto", "--metric", "cosine=0.999", "--save-fix", "best.onnx").passed()
+    rows = [(each["precisions"], each["plan"]) for each in result.report["candidates"] if each["holds"]]
+    assert rows == [(["fp32"], ""), (["fp16", "fp32"], "keep b, y in fp32")]
+    run(model, *ORT, "--built", "best.onnx").passed()
 
 
 REWRITTEN = {

@@ -12,26 +12,39 @@ from trt_minimize.frontend.onnx_model import OnnxModel
 from trt_minimize.frontend.prepare import Prepared
 from trt_minimize.frontend.reference import run_reference
 from trt_minimize.frontend.workload import Workload
+from trt_minimize.graph.capture import DTYPES
 from trt_minimize.graph.program import Program
 from trt_minimize.settings import Settings
 
 _NEEDS_PYTORCH = {  # a setting, its flag, and what to do instead
     "task": ("--task", "Pass the PyTorch model, and this file with --built MODULE=FILE."),
     "built_parts": ("--built MODULE=FILE", "Give a file for the whole model as --built FILE."),
-    "precision": ("--precision", "Convert the file, and judge the result with --built."),
     "reference": ("--reference", "To judge its quantization, pass the file in float, and this one with --built."),
 }
 
 
-def check_settings(settings: Settings, path: Path) -> None:
+def check_settings(settings: Settings, model: OnnxModel) -> None:
     """Raises `InputError` for a setting that has no meaning for an ONNX file."""
+    path = model.path
     if not settings.compiler.exports:
         raise InputError(f"{path} is an ONNX model.\nRun it with --backend onnx-tensorrt or --backend onnxruntime.")
     for name, (flag, advice) in _NEEDS_PYTORCH.items():
         if getattr(settings, name):
             raise InputError(f"{flag} needs a PyTorch model, and {path} is an ONNX file.\n{advice}")
+    if settings.precision and model.file.floor:
+        raise InputError(f"--precision needs a file in fp32, and {path} is in a lower precision already.")
     if settings.strategy != "auto" or settings.level != "aten":
         raise InputError(f"--strategy and --level need a PyTorch model, and {path} is an ONNX file.")
+
+
+def file_to_build(model: OnnxModel, settings: Settings, folder: Path) -> Path:
+    """The model's own, or its copy in the precision that is asked for."""
+    if not settings.precision:
+        return model.path
+    from trt_minimize.graph.onnx.narrowing import narrowed
+
+    draft = narrowed(model.graph, DTYPES[settings.precision])
+    return draft.save(folder / f"{settings.precision}.onnx", external=bool(model.file.external))
 
 
 def prepare_onnx(workload: Workload, model: OnnxModel, settings: Settings, folder: Path) -> Prepared:

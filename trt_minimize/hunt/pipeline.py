@@ -20,6 +20,8 @@ from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.latency import time_fix
 from trt_minimize.fix.save import save_as_asked
 from trt_minimize.frontend.formats import is_onnx
+from trt_minimize.frontend.onnx_case import check_settings
+from trt_minimize.frontend.onnx_model import OnnxModel
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.frontend.workload import Workload, input_paths, load_workload
 from trt_minimize.hunt.precisions import Hunt, Hunted, compare_with_half, fastest, has_half_to_beat
@@ -112,4 +114,7 @@ def _open(model: Any, inputs: Any, settings: Settings, resources: Resources, sta
 def _load(model: Any, inputs: Any, workspace: Workspace) -> Workload:
     workspace.resources.progress.step("loading the model")
     with workspace.resources.guard.protecting_reads():
-        return load_workload(model, inputs, workspace.settings, workspace.device, workspace.folder)
+        workload = load_workload(model, inputs, workspace.settings, workspace.device, workspace.folder)
+    if isinstance(workload.model, OnnxModel):
+        check_settings(workspace.settings, workload.model)
+    return workload

@@ -154,7 +154,7 @@ def _uniform(contender: _Contender) -> list[str]:
 def _row(contender: _Contender, is_chosen: bool) -> PrecisionCandidate:
     build, latency, decision = contender.build, contender.latency, decide(contender.evidence)
     outcome = build.outcome if build else decision.outcome
-    keeps_fp32 = build and (build.changes.fp32_nodes or build.changes.fp32_modules)
+    keeps_fp32 = build and (build.changes.fp32_nodes or build.changes.fp32_modules or build.changes.onnx_restored)
     return PrecisionCandidate(
         precisions=list(dict.fromkeys([*_uniform(contender), *(["fp32"] if keeps_fp32 else [])])),
         plan=build.description if build else "",

@@ -64,7 +64,8 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
     takes_other_shapes = fix.recipe or fix.changes.parts or report.sizes
     if fix.code and not takes_other_shapes:
         yield "The fixed model takes only the shapes of your samples. --profile makes them dynamic."
-    if fix.changes.edits_onnx and not report.settings.get("save_fix"):
+    is_a_file = fix.changes.edits_onnx or (fix.changes.precision and not fix.code)
+    if is_a_file and not report.settings.get("save_fix"):
         yield "--save-fix OUT.onnx writes the fixed file."
     if saved := ", ".join(filter(None, [fix.saved, *fix.saved_parts.values()])):
         how = "it was built from there" if "onnx" in report.environment else "a new process loaded it"

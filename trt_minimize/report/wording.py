@@ -102,8 +102,9 @@ def describe_error(error: Error | None, separator: str = ", ") -> str:
         return error.detail
     if error.metric in ("top1", "cosine") and error.value is not None:
         name = "top-1 agreement" if error.metric == "top1" else "cosine similarity"
-        needs = "" if error.allowed is None else f"{separator}needs {1 - error.allowed:.6g}"
-        return f"{name} {1 - error.value:.6g}{needs}"
+        digits = max(6, 1 - math.floor(math.log10(error.allowed or 1)))  # enough to tell a miss from the limit
+        needs = "" if error.allowed is None else f"{separator}needs {1 - error.allowed:.{digits}g}"
+        return f"{name} {1 - error.value:.{digits}g}{needs}"
     value = "unbounded" if error.value is None else f"{error.value:.2g}"
     limit = "" if error.allowed is None else f"{separator}limit {error.allowed:.2g}"
     return f"{_MEASURES.get(error.metric, error.metric)} {value}{limit}"

@@ -1,5 +1,6 @@
 """The pass for rounding that adds up: no node is wrong, and some must run in PyTorch for a match."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from trt_minimize.search.log import Asker, Suspect
 from trt_minimize.search.problem import NodeSet, Ranking
 from trt_minimize.search.shrink import First, shortest_prefix, smallest_of_ranked
 
-_EXPLAINED_SHARE = 0.3  # of the observed error, which the simulated one must reach
+EXPLAINED_SHARE = 0.3  # of the observed error, which the simulated one must reach
 _GOALS = (2.0, 1.4, 1.0, 0.7, 0.45)  # times the limit, since the simulation is rough
 _KEPT = 3  # ranges that are followed at each width: those that leave the least error
 
@@ -22,7 +23,7 @@ def find_drift_by_rank(nodes: Sequence[int], fallback: NodeSet, failure: Outcome
     errors = {node: (gap.relative_l2 or 0.0) if gap.ok else 0.0 for node, gap in gaps.items()}
     observed = failure.gap and failure.gap.relative_l2
     ranking = asker.oracle.rank(errors, failure) if observed else None
-    if not (ranking and observed) or ranking.error < _EXPLAINED_SHARE * observed:
+    if not (ranking and observed) or ranking.error < EXPLAINED_SHARE * observed:
         return None
     ranked = [node for node in ranking.order if node in errors]
     order = ranked if ranking.exhaustive else list(dict.fromkeys([*ranked, *nodes]))
@@ -33,6 +34,12 @@ def find_drift_by_rank(nodes: Sequence[int], fallback: NodeSet, failure: Outcome
         asker.evidence.ranking = ()
         return None
     return Suspect(fewest, replace(failure, message=ranking.near_tie), "drift")
+
+
+def shares_left(powers: Sequence[float]) -> list[float]:
+    """The share of an error that remains without the first 1, 2, ... of its parts, whose squares are given."""
+    total = sum(powers) or 1.0
+    return [math.sqrt(max(1 - removed / total, 0)) for removed in itertools.accumulate(powers)]
 
 
 def _likely_lengths(ranking: Ranking, order: Sequence[int], gap: Gap | None) -> list[int]:

@@ -120,9 +120,10 @@ class CompileBuild(Build):
 
 @dataclass(frozen=True)
 class OnnxBuild(Build):
-    """The model is an ONNX file, which the backend builds as it is."""
+    """The model is an ONNX file, which the backend builds as it is or, under --precision, after a cast."""
 
-    path: Path
+    path: Path  # of the file that is built
+    name: str  # of that file, for its user
     has_stored_outputs: bool  # they are its reference
 
     @property

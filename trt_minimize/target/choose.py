@@ -12,7 +12,7 @@ from trt_minimize.errors import Inconclusive, InputError
 from trt_minimize.executor.pool import InlinePool
 from trt_minimize.frontend.case import Case
 from trt_minimize.frontend.device import choose_device
-from trt_minimize.frontend.onnx_case import check_settings, prepare_onnx
+from trt_minimize.frontend.onnx_case import file_to_build, prepare_onnx
 from trt_minimize.frontend.onnx_model import OnnxModel
 from trt_minimize.frontend.prepare import Prepared, prepare
 from trt_minimize.frontend.subject import Subject, export_workload
@@ -77,8 +77,7 @@ def choose_target(workload: Workload, workspace: Workspace, builds_now: bool = T
     When this returns, nothing in the result holds the weights of a model that came from a file.
     """
     settings = workspace.settings
-    if isinstance(model := workload.model, OnnxModel):
-        check_settings(settings, model.path)
+    model = workload.model
     workload = with_other_sizes(workload, settings, workspace.device)
     build = (
         _onnx_build(workload, model, workspace)
@@ -96,7 +95,9 @@ def _onnx_build(workload: Workload, model: OnnxModel, workspace: Workspace) -> O
     runner = Runner(
         Context(prepared.case, prepared.settings, resources.hooks, None, None), resources.pool, resources.log
     )
-    return OnnxBuild(prepared, runner, workspace.smoke_build, model.path, model.has_stored_outputs)
+    path = file_to_build(model, workspace.settings, workspace.folder)
+    name = " in ".join(filter(None, [str(model.path), workspace.settings.precision]))
+    return OnnxBuild(prepared, runner, workspace.smoke_build, path, name, model.has_stored_outputs)
 
 
 def _torch_build(workload: Workload, workspace: Workspace, builds_now: bool) -> ExportBuild | CompileBuild:

@@ -1,7 +1,5 @@
 """The search's questions about node ids, as trials on one of the two graphs. Node `i` is the program's unit `i`."""
 
-import itertools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
@@ -10,6 +8,7 @@ from dataclasses import dataclass, replace
 from trt_minimize.executor.pool import Lazy
 from trt_minimize.graph.ir import REGIONS
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.drift import shares_left
 from trt_minimize.search.findings import Findings
 from trt_minimize.search.log import SearchLog
 from trt_minimize.search.problem import NONE, NodeSet, Ranking, Topology
@@ -179,9 +178,9 @@ class FunctionalOracle(GraphOracle):
         names = values if found.exact_tie else (each for name in values for each in (name, *program.users[name]))
         order = list(dict.fromkeys(unit_of[name] for name in names if name in unit_of))
         powers = [sum(found.shares.get(name, 0.0) ** 2 for name in program.units[unit]) for unit in order]
-        total = sum(powers) or 1.0
-        left = [math.sqrt(max(1 - removed / total, 0)) for removed in itertools.accumulate(powers)]
-        return Ranking(order, found.error, [] if found.near_tie else left, found.near_tie, found.exact_tie)
+        return Ranking(
+            order, found.error, [] if found.near_tie else shares_left(powers), found.near_tie, found.exact_tie
+        )
 
 
 class _StandingForItself(GraphOracle):

@@ -29,7 +29,7 @@ def search_model(investigation: Investigation) -> Next:
     build = investigation.build
     assert isinstance(build, OnnxBuild)
     investigation.wait_for_verdict()
-    _as_evidence(investigation, build.path, str(build.path))
+    _as_evidence(investigation, build.path, build.name)
     return Next.STOP
 
 

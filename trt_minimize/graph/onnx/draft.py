@@ -54,6 +54,10 @@ class Draft:
         self._outputs.append(value := self._typed(name, dtype, shape))
         value.doc_string = doc
 
+    def declare(self, name: str, dtype: torch.dtype) -> None:
+        """Give a value another dtype than the node that is copied to make it has."""
+        self._value(name).type = ir.TensorType(from_torch_dtype(dtype))
+
     def weight(self, name: str, data: Any) -> str:
         """`data` is a tensor of torch, NumPy or ONNX."""
         if not self.has(name):

@@ -82,6 +82,9 @@ class Pair:
         """All the values at the edges of these units."""
         return {name for at in units for name in (*self._read_by[at], *self.units[at].gives)}
 
+    def readers_of(self, unit: int) -> list[int]:
+        return sorted({at for name in self.units[unit].gives for at in self._readers[name]})
+
     def downstream(self, names: Iterable[str]) -> frozenset[int]:
         """The units that depend on these values."""
         reached, found = set(names), set()

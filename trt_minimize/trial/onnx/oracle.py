@@ -1,5 +1,6 @@
 """The search's questions about node ids, as trials on an ONNX file. Node `i` is its unit `i`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,10 +11,11 @@ from trt_minimize.executor.pool import Lazy
 from trt_minimize.graph.onnx.assemble import UNEDITED, Edits
 from trt_minimize.graph.onnx.graph import CONTRACTIONS
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.drift import EXPLAINED_SHARE, shares_left
 from trt_minimize.search.problem import NONE, NodeSet, Ranking, Topology
 from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.trial.context import Context
-from trt_minimize.trial.onnx import probes, quantization, whole
+from trt_minimize.trial.onnx import probes, quantization, sensitivity, whole
 from trt_minimize.trial.onnx.pairing import pair_in
 from trt_minimize.trial.oracles import cost_of
 from trt_minimize.trial.runner import Runner
@@ -70,7 +72,18 @@ class OnnxOracle:
         return Lazy(lambda: Outcome(Status.UNKNOWN))
 
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
-        return None
+        wrong = (self.runner.context.case.calls[at] for at in failure.calls)
+        call = next((each for each in wrong if each.values in self.pair.recorded), None)
+        if not (call and failure.gap and failure.gap.relative_l2):
+            return None
+        least = EXPLAINED_SHARE * failure.gap.relative_l2
+        shares = self.submit(sensitivity.shares, self.folder, errors, call, least).result()
+        if not (isinstance(shares, dict) and shares):
+            return None
+        # A value is rounded unless its readers keep it in fp32 too, so they follow it.
+        ranked = sorted(shares, key=lambda at: -shares[at])
+        order = list(dict.fromkeys(each for at in ranked for each in (at, *self.pair.readers_of(at))))
+        return Ranking(order, math.hypot(*shares.values()), shares_left([shares.get(at, 0.0) ** 2 for at in order]))
 
     def wrong_fusions(self) -> Sequence[NodeSet]:
         """One build asks the inspector, and one more holds all its layers side by side."""
