@@ -80,7 +80,8 @@ def _hunt_with(
     resources: Resources, stack: ExitStack, workload: Workload, settings: Settings, evidence: Evidence
 ) -> Hunted:
     """The same model in another precision."""
-    return _hunt(choose_target(workload, Workspace.open(settings, resources, stack)), evidence, resources, stack)
+    workspace = Workspace.open(settings, resources, stack, isinstance(workload.model, OnnxModel))
+    return _hunt(choose_target(workload, workspace), evidence, resources, stack)
 
 
 def _time(investigation: Investigation, fixed: Candidate | None, hunt_with: Hunt) -> None:
@@ -108,7 +109,7 @@ def _open(model: Any, inputs: Any, settings: Settings, resources: Resources, sta
         resources.guard.protect(external_weights(Path(path)), f"the weights of {path}")
     if settings.save_fix:
         resources.guard.check("--save-fix", settings.save_fix)
-    return Workspace.open(settings, resources, stack)
+    return Workspace.open(settings, resources, stack, is_onnx(model))
 
 
 def _load(model: Any, inputs: Any, workspace: Workspace) -> Workload:

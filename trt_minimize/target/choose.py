@@ -47,7 +47,9 @@ class Workspace:
     smoke_build: SmokeBuild
 
     @classmethod
-    def open(cls, settings: Settings, resources: Resources, stack: ExitStack) -> "Workspace":
+    def open(
+        cls, settings: Settings, resources: Resources, stack: ExitStack, for_onnx_file: bool = False
+    ) -> "Workspace":
         """It lasts as long as `stack`."""
         pool, device = resources.pool, choose_device(settings)
         settings = replace(settings, device=str(device))
@@ -57,7 +59,7 @@ class Workspace:
         stack.callback(pool.abandon, pool.submitted)
         if device.type == "cuda":  # as it is in a worker, since trials may run here
             stack.enter_context(torch.cuda.device(device))
-        smoke_build = SmokeBuild(settings, resources.hooks, pool)
+        smoke_build = SmokeBuild(settings, resources.hooks, pool, for_onnx_file)
         budget.limit_workers(pool, device)
         return cls(settings, resources, folder, smoke_build)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from trt_minimize.backends import open_backend
-from trt_minimize.backends.base import Backend, Source, Traits
+from trt_minimize.backends.base import Backend, Exporter, Lowered, Source, Traits
 from trt_minimize.backends.generic import Function
 from trt_minimize.compare import Rule, compare
 from trt_minimize.errors import Inconclusive, InputError
@@ -22,10 +22,11 @@ from trt_minimize.frontend.sources import backend_sources
 from trt_minimize.graph.ir import Graph, Node, Ref, to_module
 from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
+from trt_minimize.scratch import Scratch
 from trt_minimize.settings import Settings
 
 # The set-up is broken only if all of these fail: a fault in one op must not pass for that.
-_OPS = ("aten.sigmoid.default", "aten.abs.default", "aten.cos.default")
+_OPS = {"aten.sigmoid.default": "Sigmoid", "aten.abs.default": "Abs", "aten.cos.default": "Cos"}  # with ONNX's names
 _LEAST_SECONDS = 30.0  # a backend's first build pays for its start-up
 _IMPORT_SECONDS = 10.0, 60.0  # allowed beyond --timeout: to import a plug-in, and to import a backend of ours
 
@@ -40,15 +41,17 @@ class BackendTraits(NamedTuple):
 class SmokeBuild:
     """Starts at once, and is asked for its result later."""
 
-    def __init__(self, settings: Settings, hooks: Hooks, pool: Pool) -> None:
+    def __init__(self, settings: Settings, hooks: Hooks, pool: Pool, for_onnx_file: bool = False) -> None:
         warm_up(settings, pool, hooks)
-        self._ask = lambda op: pool.submit(partial(_try_op, settings, hooks, op), max(settings.timeout, _LEAST_SECONDS))
-        self._first = self._ask(_OPS[0])
+        trial, seconds = partial(_try_op, settings, hooks, for_onnx_file), max(settings.timeout, _LEAST_SECONDS)
+        self._ask = lambda op: pool.submit(partial(trial, op), seconds)
+        first, *self._other_ops = _OPS
+        self._first = self._ask(first)
 
     @cached_property
     def traits(self) -> BackendTraits:
         """Raises `InputError` if the backend's name or options are wrong, and `Inconclusive` if it does not work."""
-        answers = itertools.chain([self._first], map(self._ask, _OPS[1:]))
+        answers = itertools.chain([self._first], map(self._ask, self._other_ops))
         for answer in answers:
             if isinstance(result := answer.result(), BackendTraits):
                 return result
@@ -88,7 +91,7 @@ def _open(settings: Settings, hooks: Hooks, sources: list[Path], folder: Path) -
     gc.freeze()  # Torch-TensorRT collects several times in each build, and each time would scan every module
 
 
-def _try_op(settings: Settings, hooks: Hooks, op: str) -> BackendTraits | Outcome:
+def _try_op(settings: Settings, hooks: Hooks, for_onnx_file: bool, op: str) -> BackendTraits | Outcome:
     """The backend's traits if it lowers a graph of `op` rightly; else what went wrong."""
     backend = backend_for(settings, hooks)
     graph = Graph(("x",), (), (Node("smoke", op, (Ref("x"),)),), ("smoke",))
@@ -97,7 +100,10 @@ def _try_op(settings: Settings, hooks: Hooks, op: str) -> BackendTraits | Outcom
     try:
         counters.builds += 1
         with torch.no_grad():
-            lowered = backend.lower(source, {}, settings.cuda_graphs)
+            if for_onnx_file and isinstance(backend, Exporter):  # the exporter takes seconds to start, and has no part
+                lowered = _from_onnx(backend, _OPS[op], x)
+            else:
+                lowered = backend.lower(source, {}, settings.cuda_graphs)
             got = lowered.run(x.clone())
     except (Exception, SystemExit) as error:
         return failure(error)
@@ -109,3 +115,14 @@ def _try_op(settings: Settings, hooks: Hooks, op: str) -> BackendTraits | Outcom
         return Outcome(Status.MISMATCH, message=f"the result was wrong. {gap.detail}".strip())
     compiling = backend if settings.route else backend_for(settings.under_compile(), hooks)
     return BackendTraits(backend.traits, compiling.traits)
+
+
+def _from_onnx(backend: Exporter, op: str, example: torch.Tensor) -> Lowered:
+    import onnx.parser
+
+    kind = f"float{list(example.shape)}"
+    text = f'<ir_version: 8, opset_import: ["": 17]> smoke ({kind} x) => ({kind} y) {{ y = {op}(x) }}'
+    with Scratch() as folder:
+        onnx.save(onnx.parser.parse_model(text), path := folder / "smoke.onnx")
+        runtime = backend.open(path, {})
+    return Lowered(lambda x: runtime.run({"x": x})[0].to(x.device))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ class OnnxFile:
     half: torch.dtype | None  # the lowest precision of its floats, if that is below fp32
     is_quantized: bool
     weights: frozenset[str]  # the names of its initializers
-    external: frozenset[str]  # the files beside it that hold them
+    external: Mapping[str, int]  # the files beside it that hold them, and the bytes that each must have
     barriers: int  # the last of its `outputs` that a fix has added only to break a fusion
 
     @property
@@ -70,12 +71,20 @@ class OnnxFile:
     @classmethod
     def read(cls, path: Path) -> "OnnxFile":
         """Raises `InputError` if the file is damaged, or its weights are not in its folder."""
+        status = path.stat()
+        file = cls._parse(path, (status.st_dev, status.st_ino, status.st_ctime_ns, status.st_size))
+        for name, size in file.external.items():
+            if weights_file(path, name).stat().st_size < size:
+                raise InputError(f"{path} has its weights in {name}, which is truncated.\nCopy the two together again.")
+        return file
+
+    @classmethod
+    @lru_cache(maxsize=8)
+    def _parse(cls, path: Path, _version: tuple[int, ...]) -> "OnnxFile":
+        """A file with its weights inside takes long to parse, and every trial asks."""
         model = read_proto(path)
         graph, nodes, tensors = model.graph, list(_nodes(model)), list(tensors_in(model))
         weights = frozenset(each.name for each in graph.initializer)
-        places = [{each.key: each.value for each in x.external_data} for x in tensors if x.external_data]
-        for place in places:
-            _check_weight(path, place)
 
         types = [x.data_type for x in tensors]
         types += (each.i for node in nodes for each in node.attribute if each.name == "to")
@@ -88,7 +97,7 @@ class OnnxFile:
             half=half if half.itemsize < 4 else None,
             is_quantized=any(quantizes(node.op_type) for node in nodes),
             weights=weights,
-            external=frozenset(place["location"] for place in places),
+            external=_external_files(tensors),
             barriers=sum(each.doc_string == BARRIER for each in graph.output),
         )
 
@@ -122,11 +131,13 @@ def weights_file(path: Path, name: str) -> Path:
     return found
 
 
-def _check_weight(path: Path, place: Mapping[str, str]) -> None:
-    name, numbers = place.get("location", ""), [place.get(key, "0") for key in ("offset", "length")]
-    size = weights_file(path, name).stat().st_size
-    if not all(map(str.isdecimal, numbers)) or sum(map(int, numbers)) > size:
-        raise InputError(f"{path} has its weights in {name}, which is truncated or of another model.\nCopy it again.")
+def _external_files(tensors: Sequence[Any]) -> dict[str, int]:
+    ends: dict[str, int] = {}
+    for place in ({each.key: each.value for each in x.external_data} for x in tensors):
+        if name := place.get("location"):
+            end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
+            ends[name] = max(ends.get(name, 0), end)
+    return ends
 
 
 def tensors_in(model: Any) -> Iterator[Any]:
