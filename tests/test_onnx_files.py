@@ -21,6 +21,7 @@ import onnx_cases as cases
 import planted_onnx
 import random_onnx
 from support import ENVIRONMENT, cli, process, run, run_script, save
+from trt_minimize.backends.onnx.backend import OnnxRuntime
 from trt_minimize.trial.shipped import closest_order
 
 ORT = "--backend", "onnxruntime"
@@ -226,6 +227,36 @@ def test_fastest_precision_of_a_file():
     rows = [(each["precisions"], each["plan"]) for each in result.report["candidates"] if each["holds"]]
     assert rows == [(["fp32"], ""), (["fp16", "fp32"], "keep b, y in fp32")]
     run(model, *ORT, "--built", "best.onnx").passed()
+
+
+RESHAPING = """(float[N, 8] x) => (float[N, 2, 4] y) <int64[2] rest = {2, 4}> {
+    [sin] a = Sin(x)  [erf] b = Erf(a)  [rows] n = Shape<end = 1>(b)  [join] s = Concat<axis = 0>(n, rest)
+    [reshape] c = Reshape(b, s)  [cos] y = Cos(c)
+}"""
+
+
+def test_cuts_are_built_for_the_users_profile_and_their_sizes_agree_with_it(monkeypatch):
+    """The planted fault is that one op cannot be built for large batches."""
+    real, seen = OnnxRuntime.open, []
+
+    def planted(self, path, options, profile=None):
+        seen.extend((profile or {}).values())
+        has_erf = any(node.op_type == "Erf" for node in onnx.load(path).graph.node)
+        if has_erf and any(largest[0] == 64 for *_, largest in (profile or {}).values()):
+            raise RuntimeError("planted: no kernel")
+        return real(self, path, options, profile)
+
+    monkeypatch.setattr(OnnxRuntime, "open", planted)
+    run(write(RESHAPING), inputs(), *ORT, "--profile", "x=1x8,2x8,64x8").found("erf", kind="build_error")
+    assert [[1, 2, 4], [2, 2, 4], [64, 2, 4]] in seen
+    assert {tuple(corner[0] for corner in each) for each in seen} == {(1, 2, 64)}
+
+
+def test_bf16_reaches_the_convolutions_of_an_old_opset():
+    model = export(nn.Conv1d(2, 2, 3), torch.randn(1, 2, 8), opset_version=17)
+    assert run(model, *ORT, "--precision", "bf16").found("/Conv", kind="build_error")  # ONNX Runtime has no such kernel
+    result = run(write("(int64[4] x) => (int64[4] y) { y = Neg(x) }"), *ORT, "--precision", "fp16")
+    assert result.code == 3 and "No node of model.onnx can be cast" in result.out + result.err
 
 
 REWRITTEN = {

@@ -41,10 +41,9 @@ def file_to_build(model: OnnxModel, settings: Settings, folder: Path) -> Path:
     """The model's own, or its copy in the precision that is asked for."""
     if not settings.precision:
         return model.path
-    from trt_minimize.graph.onnx.narrowing import narrowed
+    from trt_minimize.graph.onnx.narrowing import write_narrowed
 
-    draft = narrowed(model.graph, DTYPES[settings.precision])
-    return draft.save(folder / f"{settings.precision}.onnx", external=bool(model.file.external))
+    return write_narrowed(model.graph, DTYPES[settings.precision], folder / f"{settings.precision}.onnx")
 
 
 def prepare_onnx(workload: Workload, model: OnnxModel, settings: Settings, folder: Path) -> Prepared:

@@ -11,7 +11,7 @@ from torch import Tensor
 from trt_minimize.backends.tensorrt.engine_file import Engine, library, load_plugins
 from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
 
-Range = Sequence[Sequence[int]]  # the min, opt and max shapes of an input
+Range = Sequence[Sequence[int]]  # the min, opt and max shapes of an input, or the values of one that holds sizes
 
 
 class ParserError(RuntimeError):
@@ -32,10 +32,13 @@ class Builder:
             said = (f"{each.node_operator()}: {each.desc()}".removeprefix(": ") for each in errors[:2])
             raise ParserError("; ".join(said) or "TensorRT cannot read the file")
         self._inputs = [self._network.get_input(at) for at in range(self._network.num_inputs)]
+        self._varying = [each for each in self._inputs if each.is_shape_tensor or -1 in tuple(each.shape)]
         self._engine: Engine | None = None
 
     def run(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        for each in (each for each in self._inputs if each.is_shape_tensor or -1 in tuple(each.shape)):
+        names = (each.name for each in self._inputs)  # the parser calls an input __x if x is an output too
+        inputs = {name: inputs[name if name in inputs else name.removeprefix("__")] for name in names}
+        for each in self._varying:
             sizes = inputs[each.name].flatten().tolist() if each.is_shape_tensor else list(inputs[each.name].shape)
             low, opt, high = map(list, self._profile.setdefault(each.name, [sizes] * 3))
             if (wider := [list(map(min, low, sizes)), opt, list(map(max, high, sizes))]) != [low, opt, high]:
@@ -51,7 +54,7 @@ class Builder:
     def serialized(self) -> bytes:
         config, profile = self._config(), self._builder.create_optimization_profile()
         with tensorrt_errors(), self._timing_cache(config):
-            for each in (each for each in self._inputs if each.name in self._profile):
+            for each in (each for each in self._varying if each.name in self._profile):
                 declare = profile.set_shape_input if each.is_shape_tensor else profile.set_shape
                 declare(each.name, *self._profile[each.name])
             config.add_optimization_profile(profile)

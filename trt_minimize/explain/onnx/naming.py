@@ -45,9 +45,9 @@ class Names:
                     name, op, origin.module, origin.source, name, seen[origin.module, op], code=origin.code
                 )
                 seen[origin.module, op] += 1
-                if (result := next(iter(file.results[number]), "")) in pair.shapes:
+                if (result := next(iter(file.results[number]), "")) in pair.extents:
                     found[number].shape, found[number].dtype = (
-                        list(pair.shapes[result][0]),
+                        list(pair.extents[result].shapes[0]),
                         dtype_name(pair.dtypes[result]),
                     )
         return found

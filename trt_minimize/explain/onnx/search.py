@@ -56,7 +56,7 @@ class FileSearch:
             return None
         investigation.step("recording the reference graph")
         folder = Path(tempfile.mkdtemp(dir=build.case.folder))
-        paired = runner.submit(pair_up, path, _recorded(runner, failure), folder)
+        paired = runner.submit(pair_up, path, _recorded(runner, failure), build.settings.profile, folder)
         rate = _rate(runner, path, failure) if races.comes_and_goes(failure, build.case.calls) else None
         if paired.result().status is not Status.MATCH:
             if is_model:  # no other explainer follows

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,15 @@ from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.onnx.assemble import Edits
 from trt_minimize.graph.onnx.graph import OnnxGraph
 from trt_minimize.graph.onnx.units import Pair
-from trt_minimize.outcome import Status
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Stage
 from trt_minimize.search.log import Suspect
-from trt_minimize.settings import Variant
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.onnx.oracle import OnnxOracle
 from trt_minimize.trial.onnx.pairing import pair_in
-from trt_minimize.trial.onnx.probes import Cut, Recorded, Units, fused_layers
-from trt_minimize.trial.onnx.quantization import in_fp32
+from trt_minimize.trial.onnx.probes import Cut, Recorded, Units, fused_layers, probe
+from trt_minimize.trial.onnx.quantization import results_in_fp32
 
-_UNOPTIMIZED = "graph_optimization_level", "disable"
 _EXPLANATIONS: dict[Stage, str] = {
     "precision": "It is right in fp32, so its values need more range or precision than the file gives them.",
     "optimizer": "The file is right until ONNX Runtime's own graph optimizations rewrite it.",
@@ -67,12 +65,19 @@ def _stage(oracle: OnnxOracle, suspect: Suspect) -> Stage:
         return "parser"
     if suspect.drift:
         return "precision" if has_halves(oracle.pair, suspect.nodes) else "engine"
-    experiments: dict[Stage, Any] = {}
-    if oracle.runner.context.settings.backend == "onnxruntime":
-        experiments["optimizer"] = oracle.probe(suspect.witness, variant=Variant((_UNOPTIMIZED,)))
-    if has_halves(oracle.pair, suspect.nodes):
-        experiments["precision"] = oracle.probe(suspect.witness, edits=Edits(restored=suspect.nodes))
-    return next((stage for stage, answer in experiments.items() if answer.result().status is Status.MATCH), "engine")
+    honest = oracle.submit(_without_optimizations, oracle.folder, suspect.witness)
+    is_overflow_possible = has_halves(oracle.pair, suspect.nodes) and not suspect.outcome.status.broke
+    in_fp32 = oracle.probe(suspect.witness, edits=Edits(restored=suspect.nodes)) if is_overflow_possible else None
+    if honest.result().status is Status.MATCH:
+        return "optimizer" if oracle.runner.context.settings.backend == "onnxruntime" else "engine"
+    return "precision" if in_fp32 and in_fp32.result().status is Status.MATCH else "engine"
+
+
+def _without_optimizations(context: Context, folder: Path, units: Units) -> Outcome:
+    """In ONNX Runtime, whatever the backend. It rounds each fp16 result, and does nothing else to them."""
+    own = context.settings.options if context.settings.backend == "onnxruntime" else {}
+    settings = replace(context.settings, backend="onnxruntime", options={**own, "graph_optimization_level": "disable"})
+    return probe(replace(context, settings=settings), folder, units)
 
 
 def _difference(context: Context, folder: Path, units: Units) -> str:
@@ -82,7 +87,7 @@ def _difference(context: Context, folder: Path, units: Units) -> str:
         for at in sorted(units):
             values, cut = Recorded(pair, call), Cut(context, pair, frozenset([at]))
             with suppress(Exception):
-                if not all(gap.ok for gap in cut.gaps(call, values, in_fp32(pair, at, values)).values()):
+                if not all(gap.ok for gap in cut.gaps(call, values, results_in_fp32(pair, at, values)).values()):
                     return next(
                         _other_constants(pair, at), "Even in fp32, it computes something else than the model does."
                     )

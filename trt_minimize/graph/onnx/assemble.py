@@ -59,6 +59,16 @@ def copy_file(given: Path, path: Path) -> None:
         shutil.copyfile(given, path)
 
 
+def with_opset(graph: OnnxGraph, opset: int, path: Path) -> Path:
+    """Write the graph at `path`, converted."""
+    from onnxscript import version_converter
+
+    model = graph.model.clone()
+    version_converter.convert_version(model, opset, fallback=True)
+    ir.save(model, path, external_data=f"{path.name}.data")
+    return path
+
+
 def cuts(pair: Pair, parts: Sequence[Collection[int]], edits: Edits = UNEDITED) -> Draft:
     """Each part side by side, on inputs of its own. Its values have the names that `in_part` gives."""
     draft = Draft(pair.file)
@@ -67,7 +77,7 @@ def cuts(pair: Pair, parts: Sequence[Collection[int]], edits: Edits = UNEDITED) 
         for name in dict.fromkeys([*reads, *pair.edges(edits.restored.intersection(units), of_reference=True)[0]]):
             if pair.unit_of.get(name) in units:
                 continue
-            if name in pair.folded:
+            if name in pair.folded or pair.extents[name].is_steady:
                 draft.weight(rename(name), pair.values(pair.recorded[0])[pair.partners[name]].to(pair.dtypes[name]))
             else:
                 draft.input(rename(name), pair.dtypes[name], shape_of(pair, name))
@@ -119,7 +129,7 @@ def switch_of(unit: int) -> str:
 
 def shape_of(pair: Pair, name: str) -> Shape | None:
     """A size is dynamic if the file declares it so, or if it differs between the recorded calls."""
-    seen = pair.shapes[name]
+    seen = pair.extents[name].shapes
     if name in pair.file.inputs and (declared := declared_shape(pair.file, name)) is not None:
         return declared
     if len(set(map(len, seen))) > 1:
@@ -133,7 +143,7 @@ def _suffixed(names: Collection[str], suffix: str) -> Rename:
 
 def _add_outputs(draft: Draft, pair: Pair, names: Collection[str]) -> None:
     for name in sorted(names):
-        draft.output(name, pair.dtypes[name], [None] * len(pair.shapes[name][0]), BARRIER)
+        draft.output(name, pair.dtypes[name], [None] * len(pair.extents[name].shapes[0]), BARRIER)
 
 
 def _add_units(draft: Draft, pair: Pair, units: Collection[int], edits: Edits, rename: Rename = str) -> None:
@@ -160,15 +170,15 @@ def _add_restored(draft: Draft, pair: Pair, at: int, restored: Collection[int], 
     """With casts at its edges. A value that goes from one restored unit to another is not rounded."""
     unit = pair.units[at]
 
-    def in_fp32(name: str) -> str:
+    def wide_name(name: str) -> str:
         return rename(name) if pair.dtypes[name] is wide(pair.dtypes[name]) else f"{name}/fp32"
 
     for name in (name for name in unit.reference_reads.values() if pair.unit_of.get(name) not in restored):
-        if in_fp32(name) != rename(name):
-            draft.cast(rename(name), torch.float32, in_fp32(name))
-    _add_reference(draft, pair, at, in_fp32)
-    for name in (name for name in unit.gives if in_fp32(name) != rename(name)):
-        draft.cast(in_fp32(name), pair.dtypes[name], rename(name))
+        if wide_name(name) != rename(name):
+            draft.cast(rename(name), torch.float32, wide_name(name))
+    _add_reference(draft, pair, at, wide_name)
+    for name in (name for name in unit.gives if wide_name(name) != rename(name)):
+        draft.cast(wide_name(name), pair.dtypes[name], rename(name))
 
 
 def _add_reference(draft: Draft, pair: Pair, at: int, outer: Rename) -> None:

@@ -1,21 +1,43 @@
 """An ONNX graph in fp16 or bf16, as `model.half()` would make it. Its inputs and outputs keep their dtypes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import onnx.defs
 import onnx_ir as ir
 import torch
 
+from trt_minimize.errors import Inconclusive
+from trt_minimize.graph.ir import dtype_name
+from trt_minimize.graph.onnx.assemble import with_opset
 from trt_minimize.graph.onnx.draft import Draft, declared_shape
+from trt_minimize.graph.onnx.file import OnnxFile
 from trt_minimize.graph.onnx.graph import OnnxGraph
 
 _TYPES = {torch.float16: "tensor(float16)", torch.bfloat16: "tensor(bfloat16)"}
+_BF16_OPSET = 22  # from which a convolution takes it
 _MASK = 1e9  # a constant of this size stands for infinity, and becomes the extreme of the narrower dtype
 
 
-def narrowed(graph: OnnxGraph, dtype: torch.dtype) -> Draft:
-    """A node stays in fp32 if it computes sizes, has a body, or its op does not take `dtype`."""
+def write_narrowed(graph: OnnxGraph, dtype: torch.dtype, path: Path) -> Path:
+    """A node stays in fp32 if it computes sizes, has a body, or its op does not take `dtype`.
+
+    Raises `Inconclusive` if no node can be cast, or the graph cannot be brought to an opset that has `dtype`.
+    """
+    given, name = graph.path, dtype_name(dtype)
+    if dtype is torch.bfloat16 and graph.opset < _BF16_OPSET:
+        with suppress(Exception):
+            graph = OnnxGraph(with_opset(graph, _BF16_OPSET, path.with_stem("newer")))
+        if graph.opset < _BF16_OPSET:
+            raise Inconclusive(f"{name} needs opset {_BF16_OPSET}, to which {given} cannot be converted.")
+    if not any(_narrow_values(graph, at, dtype) for at in range(len(graph.nodes))):
+        raise Inconclusive(f"No node of {given} can be cast to {name}.")
+    return _narrowed(graph, dtype).save(path, external=bool(OnnxFile.read(given).external))
+
+
+def _narrowed(graph: OnnxGraph, dtype: torch.dtype) -> Draft:
     draft = Draft(graph)
 
     for name in graph.inputs:

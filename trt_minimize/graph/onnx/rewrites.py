@@ -79,11 +79,11 @@ def _add_dft(draft: Draft, pair: Pair, at: int, rename: Rename) -> bool:
     file, node = pair.file, pair.file.nodes[at]
     signal, result = file.operands[at][0], file.results[at][0]
     length, axis = (_integer(pair, each) for each in (*node.inputs[1:], None, None)[:2])
-    if signal not in pair.shapes or any(
+    if signal not in pair.extents or any(
         x is None for each, x in zip(node.inputs[1:], (length, axis), strict=False) if each
     ):
         return False
-    shapes, is_inverse = pair.shapes[signal], node.attributes.get_int("inverse", 0)
+    shapes, is_inverse = pair.extents[signal].shapes, node.attributes.get_int("inverse", 0)
     rank, is_onesided = len(shapes[0]), node.attributes.get_int("onesided", 0)
     default = -2 if file.opset >= _AXIS_AS_INPUT else node.attributes.get_int("axis", 1)
     axis = (default if axis is None else axis) % rank

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,6 +30,28 @@ class Unit:
     reference_reads: Mapping[str, str]  # each value that those read -> the file's value that stands for it
 
 
+@dataclass(frozen=True)
+class Extent:
+    """One value in each recorded call, and then at the corners of the user's profile."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    sizes: tuple[tuple[Any, ...], ...]  # its elements, if they are a few sizes
+    usual: int  # which of those a build is tuned to
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether it holds sizes that never changed, which a backend folds in the whole graph too."""
+        return len(set(self.sizes)) == 1
+
+    @property
+    def profile(self) -> list[list[int]] | None:
+        """The min, opt and max of its sizes or else of its shape, if those vary."""
+        seen = self.sizes or self.shapes
+        if len(set(seen)) == 1 or len(set(map(len, seen))) > 1:
+            return None
+        return [list(map(min, *seen)), list(seen[self.usual]), list(map(max, *seen))]
+
+
 @dataclass(frozen=True, eq=False)
 class Pair:
     folder: Path
@@ -38,7 +61,7 @@ class Pair:
     units: tuple[Unit, ...]
     partners: Mapping[str, str]  # each value at the edge of a unit -> that of the reference graph
     dtypes: Mapping[str, torch.dtype]  # that those values have in the file
-    shapes: Mapping[str, tuple[tuple[int, ...], ...]]  # in each recorded call
+    extents: Mapping[str, Extent]
     folded: frozenset[str]  # those that are the same in any call
     recorded: tuple[int, ...]  # as `Call.values`
     is_our_export: bool = False  # the reference graph was exported for this hunt

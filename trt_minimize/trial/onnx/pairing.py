@@ -2,12 +2,11 @@
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor
 
@@ -16,23 +15,28 @@ from trt_minimize.backends.onnx.options import EXPORTER
 from trt_minimize.compare import rms
 from trt_minimize.errors import InvalidTrial, no_room, summarize
 from trt_minimize.graph.onnx.alignment import align
+from trt_minimize.graph.onnx.assemble import with_opset
 from trt_minimize.graph.onnx.evaluate import Evaluator, Values, in_fp32
 from trt_minimize.graph.onnx.graph import OnnxGraph, open_graph
 from trt_minimize.graph.onnx.units import Pair, find_units, store_of
 from trt_minimize.graph.program import Call
+from trt_minimize.graph.shapes import resized
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.findings import without_search
+from trt_minimize.settings import Profile
 from trt_minimize.trial.context import Context
+from trt_minimize.trial.onnx.extents import Extents
 from trt_minimize.trial.shipped import ShippedFile
 
 _PAIR = "pair.pickle"
 _NO_REFERENCE = "neither ONNX Runtime nor ONNX's reference evaluator gets the graph right"
 
 
-def pair_up(context: Context, path: Path, calls: Sequence[Call], folder: Path) -> Outcome:
+def pair_up(context: Context, path: Path, calls: Sequence[Call], profile: Profile, folder: Path) -> Outcome:
     """If this matches, `pair_in(folder)` has the file and its reference, with the values of `calls`.
 
     The reference is the file's own graph if that is right. Otherwise it is the model's graph, if that is right.
+    Cuts will be built for the shapes of those calls, and of `profile`.
     """
     file = ShippedFile(context, path)
     stored = context.case.onnx_outputs and context.reference_model.has_stored_outputs
@@ -40,10 +44,10 @@ def pair_up(context: Context, path: Path, calls: Sequence[Call], folder: Path) -
         with ours():
             for evaluator in Evaluator if stored else [Evaluator.ONNX_RUNTIME]:
                 if _is_right(file, evaluator):
-                    return _record(file, file, evaluator, calls, folder)
+                    return _record(file, file, evaluator, calls, profile, folder)
             source = ShippedFile(context, _source(context, open_graph(path), folder))
             if source.file.path != path and _is_right(source, Evaluator.ONNX_RUNTIME):
-                return _record(file, source, Evaluator.ONNX_RUNTIME, calls, folder)
+                return _record(file, source, Evaluator.ONNX_RUNTIME, calls, profile, folder)
     except InvalidTrial as error:
         return Outcome(Status.UNKNOWN, message=str(error))
     return Outcome(Status.UNKNOWN, message=_NO_REFERENCE)
@@ -80,14 +84,7 @@ def _source(context: Context, file: OnnxGraph, folder: Path) -> Path:
     case, path = context.case, folder / "source.onnx"
     if case.onnx_outputs:
         given: Any = context.reference_model
-        if given.graph.opset == file.opset:
-            return Path(given.path)
-        from onnxscript import version_converter
-
-        model = given.graph.model.clone()
-        version_converter.convert_version(model, file.opset, fallback=True)
-        ir.save(model, path, external_data="source.onnx.data")
-        return path
+        return Path(given.path) if given.graph.opset == file.opset else with_opset(given.graph, file.opset, path)
 
     is_traced = not any(node.metadata_props for node in file.nodes) and any("/" in str(n.name) for n in file.nodes)
     options = {"dynamo": not is_traced} | {k: v for k, v in context.settings.options.items() if k in EXPORTER}
@@ -105,7 +102,7 @@ def _source(context: Context, file: OnnxGraph, folder: Path) -> Path:
 
 
 def _record(
-    file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls: Sequence[Call], folder: Path
+    file: ShippedFile, source: ShippedFile, evaluator: Evaluator, calls: Sequence[Call], profile: Profile, folder: Path
 ) -> Outcome:
     graph, reference = open_graph(file.file.path), open_graph(source.file.path)
     between = (
@@ -113,7 +110,7 @@ def _record(
     )
     evaluate = evaluator.open(in_fp32(reference, [*between, *reference.outputs]))
     edges, partners = _edges(file, source), dict[str, str]()
-    dtypes, seen = dict[str, torch.dtype](), dict[str, list[Tensor]]()
+    dtypes, extents = dict[str, torch.dtype](), Extents(reference)
     for call in calls:
         values = evaluate(feed := source.feed(call)) | {name: x.cpu() for name, x in feed.items()}
         if not partners:
@@ -124,8 +121,11 @@ def _record(
                 del partners[name]
         for partner in set(partners.values()):
             store_of(folder, call.values)[partner] = values[partner]
-        for name, partner in partners.items():
-            seen.setdefault(name, []).append(store_of(folder, call.values)[partner].to("meta"))
+        extents.add({partner: values[partner] for partner in partners.values()})
+    if ranges := {edges[name]: shapes for name, shapes in profile.items() if name in graph.inputs}:
+        corners = [feed | {name: resized(feed[name], each[at]) for name, each in ranges.items()} for at in range(3)]
+        with suppress(Exception):  # the graph itself may not take them
+            extents.add_profile(corners)
 
     pair = Pair(
         folder=folder,
@@ -135,7 +135,7 @@ def _record(
         units=find_units(graph, reference, partners),
         partners=partners,
         dtypes=dtypes,
-        shapes={name: tuple(tuple(x.shape) for x in seen[name]) for name in partners},
+        extents={name: extents.of(partner) for name, partner in partners.items()},
         folded=graph.fixed.intersection(partners),
         recorded=tuple(call.values for call in calls),
         is_our_export=reference.path.parent == folder and not file.context.case.onnx_outputs,

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +33,7 @@ from trt_minimize.trial.onnx.pairing import ours, pair_in
 from trt_minimize.trial.shipped import ShippedFile
 
 Units = frozenset[int]
+_UNRECORDED = "{} has a size in this call that it had in none of those that were recorded"
 
 
 def probe(context: Context, folder: Path, units: Units, edits: Edits = UNEDITED, variant: Variant = PLAIN) -> Outcome:
@@ -101,27 +101,32 @@ class BuiltCuts:
         places = {in_part(at)(name): (at, name) for at, name in given}
         self._inputs = {name: places[name][1] for name in inputs}
         self._outputs, self._parts = [places[name] for name in outputs], len(parts)
+        read = {name for units in parts for name in pair.edges(units)[0]}
+        self._steady = [name for name in read - pair.folded if pair.extents[name].is_steady]
         counters.builds += 1
-        self.runtime = context.backend.open(path, dict(variant.options), self._profile())
+        profile = {name: found for name, own in self._inputs.items() if (found := pair.extents[own].profile)}
+        self.runtime = context.backend.open(path, dict(variant.options), profile)
 
     def run(self, values: Values) -> list[dict[str, Tensor]]:
         """What each part gives, on the CPU."""
         feed = {name: values[own].to(self._pair.dtypes[own]) for name, own in self._inputs.items()}
-        for name, own in self._inputs.items():
-            sizes = zip(shape_of(self._pair, own) or (), feed[name].shape, strict=False)
-            if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
-                raise InvalidTrial(f"{own} has a size in this call that it had in none of those that were recorded")
+        self._check_fit(values, feed)
         results: list[dict[str, Tensor]] = [{} for _ in range(self._parts)]
         for (part, name), value in zip(self._outputs, self.runtime.run(feed), strict=True):
-            results[part][name] = value.cpu()
+            is_double = self._pair.dtypes[name] is torch.float64  # TensorRT gives it in fp32
+            results[part][name] = value.cpu().double() if is_double else value.cpu()
         return results
 
-    def _profile(self) -> dict[str, Any]:
-        profile = {}
+    def _check_fit(self, values: Values, feed: Values) -> None:
+        """A call that was not recorded may have a size that the cut has fixed."""
+        pair = self._pair
         for name, own in self._inputs.items():
-            if len(set(seen := self._pair.shapes[own])) > 1 and len(set(map(len, seen))) == 1:
-                profile[name] = list(map(min, *seen)), list(seen[0]), list(map(max, *seen))
-        return profile
+            sizes = zip(shape_of(pair, own) or (), feed[name].shape, strict=False)
+            if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
+                raise InvalidTrial(_UNRECORDED.format(own))
+        for own in self._steady:
+            if tuple(values[own].flatten().tolist()) != pair.extents[own].sizes[0]:
+                raise InvalidTrial(_UNRECORDED.format(own))
 
 
 class Cut:
@@ -158,7 +163,7 @@ class Cut:
             return QUANTIZED
         nodes = (at for unit in self.units for at in pair.units[unit].nodes)
         names = (name for at in nodes for name in (*file.operands[at], *file.results[at]))
-        return lowest(*(pair.dtypes.get(name) for name in names))
+        return lowest(torch.float32, *(pair.dtypes.get(name) for name in names))
 
     @cached_property
     def _evaluate(self) -> Evaluate:

@@ -53,7 +53,7 @@ def describe_loss(context: Context, folder: Path, at: int) -> str:
     pair = pair_in(folder)
     unit, values = pair.units[at], Recorded(pair, next(c for c in context.case.calls if c.values == pair.recorded[0]))
     name = unit.gives[-1]
-    got, expected = in_fp32(pair, at, values)[name].double(), values[name].double()
+    got, expected = results_in_fp32(pair, at, values)[name].double(), values[name].double()
     if not (signal := rms(expected)) or not (noise := rms(got - expected)):
         return ""
     text = f"Its result has a signal-to-noise ratio of {20 * math.log10(signal / noise):.0f} dB."
@@ -75,7 +75,7 @@ def describe_loss(context: Context, folder: Path, at: int) -> str:
     return f"{text} Few values are clipped and there are no outliers, so the model is sensitive to this tensor."
 
 
-def in_fp32(pair: Pair, at: int, values: Recorded) -> dict[str, Tensor]:
+def results_in_fp32(pair: Pair, at: int, values: Recorded) -> dict[str, Tensor]:
     """What a unit's own nodes give when they are widened."""
     unit, draft = pair.units[at], Draft(pair.file)
     for name in unit.reads:
