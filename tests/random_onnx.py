@@ -63,6 +63,10 @@ def in_the_file(seed):
     for node in filter(None, changed):
         weight = weights[node.input[1]]
         weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * numpy.float32(1.5), weight.name))
+    unary = [node for node in model.graph.node if node.op_type in UNARY]
+    for node in draw.sample(unary, min(len(unary), seed % 2)):
+        node.op_type = "Cos"
+        changed.append(node)
     last = model.graph.output[0].name
     for names in (names for node in model.graph.node for names in (node.input, node.output)):
         names[:] = [f"v{int(name[1:]) + 1}" if name[0] == "v" else name for name in names]
@@ -77,7 +81,7 @@ def _objection(shipped, flags, planted):
     expected = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x})[0]
     try:
         got = RuntimeSession(shipped).run({"x": torch.from_numpy(x)})[0].numpy()
-        error = numpy.linalg.norm(got - expected) / numpy.linalg.norm(expected)
+        error = numpy.linalg.norm(got - expected) / (numpy.linalg.norm(expected) or 1)
     except RuntimeError:
         error = numpy.inf
     result = run("model.onnx", "x.npz", "--backend", "onnxruntime", *flags)

@@ -163,7 +163,7 @@ def test_bodies_and_local_functions_are_single_nodes(plant, name):
 
 @pytest.mark.parametrize("kind", random_onnx.KINDS)
 def test_random_graphs(kind):
-    assert [said for said in map(kind, range(1, 7)) if said] == []
+    assert [said for said in map(kind, (*range(1, 7), 104, 443)) if said] == []
 
 
 def test_wrong_fusion_that_comes_and_goes_gets_a_barrier(plant):

@@ -18,7 +18,7 @@ from trt_minimize.report.wording import (
 )
 
 HEADINGS = ("Nodes", "Ops", "Module, source", "Kind", "Error")
-_MOST_OPS, _MOST_LINES = 6, 3
+_MOST_OPS, _MOST_LINES, _MOST_LOSSES = 6, 3, 12
 _KINDS = {
     "wrong_value": ("give", "a wrong result"),
     "build_error": ("make", "the build fail"),
@@ -186,7 +186,10 @@ def _details(group: list[Culprit], report: Report) -> Iterator[str]:
     if first.fused_layers:
         yield f"In the engine: {', '.join(first.fused_layers[:_MOST_LINES])}"
     if first.kind == "quantization":
-        yield from (f"{_layer(each.nodes[-1], report)}: {each.message}" for each in group if each.message)
+        losses = [f"{_layer(each.nodes[-1], report)}: {each.message}" for each in group if each.message]
+        yield from losses[:_MOST_LOSSES]
+        if len(losses) > _MOST_LOSSES:
+            yield f"The JSON report has the other {len(losses) - _MOST_LOSSES}."
     elif first.message:
         yield first.message
     elif first.kind == "drift" and first not in report.suspects:

@@ -5,7 +5,7 @@ has a partner only among those that the source computes from the same lined-up v
 quantizer moves them, and two exports of one model number their values differently.
 
 A wrong value is like none of the source's, so the nodes after it would share its blame. A second pass goes back from
-each value that came out wrong, through the nodes that are right when they are given the source's operands.
+each value that came out wrong, through the nodes that have the source's op or are right on the source's operands.
 """
 
 import math
@@ -18,6 +18,7 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.onnx.draft import Draft
 from trt_minimize.graph.onnx.evaluate import Evaluator, Values
+from trt_minimize.graph.onnx.file import quantizes
 from trt_minimize.graph.onnx.graph import CARRIERS, OnnxGraph
 
 _SAME = 2e-3  # the relative error up to which two values are one, with room for weights in fp16
@@ -31,12 +32,16 @@ def align(file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: 
     for at in range(len(file.nodes)):
         aligner.add(at)
     for at in reversed(range(len(file.nodes))):
-        aligner.clear(at)
+        aligner.go_back(at)
     return aligner.partners | dict(known)
 
 
 def is_data(graph: OnnxGraph, name: str) -> bool:
     return name not in graph.constants and name not in graph.structure
+
+
+def _data_read_by(graph: OnnxGraph, at: int) -> list[str]:
+    return [name for name in graph.operands[at] if is_data(graph, name)]
 
 
 class _Aligner:
@@ -46,6 +51,7 @@ class _Aligner:
         self._values = {name: values[partner] for name, partner in self.partners.items()}
         self._taken = set(self.partners.values())
         self._frontiers = {name: self._frontier_at(name) for name in file.inputs}  # the partners that it is made from
+        self._is_quantized = any(quantizes(node.op_type) for node in file.nodes)
         self._wrong: set[str] = set()  # the values that were lined up although they differ
 
     def add(self, at: int) -> None:
@@ -65,24 +71,24 @@ class _Aligner:
                 self._line_up(name, partner)
                 self._frontiers[name] = self._frontier_at(name)
 
-    def clear(self, at: int) -> None:
-        """If the node's result came out wrong only because of its operands, line those up."""
+    def go_back(self, at: int) -> None:
+        """If the node's result came out wrong, line up its operands with those of the source's node for that result."""
         file, source = self._file, self._source
         for name in self._wrong.intersection(file.results[at]):
-            partner, operands = self.partners[name], [x for x in file.operands[at] if is_data(file, x)]
+            partner, operands = self.partners[name], _data_read_by(file, at)
+            if (made_by := source.producer.get(partner)) is None:
+                continue
+            theirs = _data_read_by(source, made_by)
             if file.op(at) in ("Cast", "Identity"):
                 theirs = [partner]
-            elif (made_by := source.producer.get(partner)) is not None:
-                theirs = [x for x in source.operands[made_by] if is_data(source, x) and x in self._expected]
-            else:
-                continue
             if len(theirs) != len(operands):
                 continue
             supposed = {own: other for own, other in zip(operands, theirs, strict=True) if own not in self.partners}
             if not supposed or not all(self._may_stand_for(own, other, partner) for own, other in supposed.items()):
                 continue
             got = self._run(at, self._values | {own: self._expected[other] for own, other in supposed.items()})
-            if name in got and _distance(self._expected[partner], got[name]) <= _SAME:
+            is_right = name in got and _distance(self._expected[partner], got[name]) <= _SAME
+            if is_right or file.op(at) == source.op(made_by):
                 for own, other in supposed.items():
                     self._line_up(own, other)
 
@@ -115,26 +121,40 @@ class _Aligner:
         return {}
 
     def _partner(self, at: int, name: str, frontier: frozenset[str]) -> str | None:
-        """The one with the same value or else, among those that the graphs suggest, the one that comes closest."""
-        value, op = self._values[name], self._file.op(at)
-        operand = self._file.operands[at][0] if self._file.operands[at] else ""
-        if op == "DequantizeLinear" and operand in self._file.producer:
-            operand = self._file.operands[self._file.producer[operand]][0]
-        carried = [self.partners[operand]] if op in CARRIERS and operand in self.partners else []
-        candidates = [each for each in (*carried, *self._made_from(frontier)) if self._is_like(each, value)]
+        """The one with the same value, or else the closest that the graphs suggest, or else the one of that name."""
+        value, op, carried = self._values[name], self._file.op(at), self._carried(at)
+        made = [each for each in self._made_from(frontier) if self._is_like(each, value)]
+        candidates = [each for each in carried if self._is_like(each, value)] + made
         distances = {each: _distance(self._expected[each], value) for each in candidates}
 
-        def is_suggested(each: str) -> bool:
-            if each in carried:
-                return True
-            made_by = self._source.producer[each]
-            is_direct = frontier.issuperset(x for x in self._source.operands[made_by] if is_data(self._source, x))
-            ops = _CLAMPS if op == "DequantizeLinear" and carried else () if op in CARRIERS else (op,)
-            return each == name or (is_direct and self._source.op(made_by) in ops)
-
+        # Both nodes of a direct pair read only values that are lined up.
+        reads_partners = carried or all(x in self.partners for x in _data_read_by(self._file, at))
+        direct = [each for each in made if reads_partners and frontier.issuperset(self._read_for(each))]
+        ops = _CLAMPS if op == "DequantizeLinear" and carried else () if op in CARRIERS else (op,)
+        alike = [each for each in direct if self._source.op(self._source.producer[each]) in ops]
+        suggested = [each for each in candidates if each in carried or each in alike]
         same = [each for each in candidates if distances[each] <= _SAME]
-        chosen = [each for each in same if is_suggested(each)] or same or list(filter(is_suggested, candidates))
+        named = [name] if name in direct or (name in candidates and self._shares_names()) else []
+        chosen = [each for each in same if each in suggested] or same or suggested or named
         return min(chosen, key=lambda each: (distances[each], each != name), default=None)
+
+    def _carried(self, at: int) -> list[str]:
+        """For a cast or a quantizer: the partner of what it passes on, if that has one."""
+        file = self._file
+        if file.op(at) not in CARRIERS:
+            return []
+        operand = file.operands[at][0]
+        if file.op(at) == "DequantizeLinear" and operand in file.producer:
+            operand = file.operands[file.producer[operand]][0]
+        return [self.partners[operand]] if operand in self.partners else []
+
+    def _read_for(self, partner: str) -> list[str]:
+        return _data_read_by(self._source, self._source.producer[partner])
+
+    def _shares_names(self) -> bool:
+        """Whether a name that both graphs have has mostly stood for one value. Under quantizers no value can tell."""
+        made = (name for name in self.partners if name in self._file.producer and name in self._source.producer)
+        return self._is_quantized or sum(1 if self.partners[name] == name else -1 for name in made) > 0
 
     def _is_like(self, partner: str, value: Tensor) -> bool:
         expected = self._expected.get(partner)
@@ -146,7 +166,7 @@ class _Aligner:
         pending = {at for name in frontier for at in source.readers[name]} if frontier else self._first_layers()
         while pending and len(found) < _MOST_CANDIDATES:
             pending.remove(at := min(pending))
-            data = [name for name in source.operands[at] if is_data(source, name)]
+            data = _data_read_by(source, at)
             if all(name in frontier or name in found for name in data):
                 made_from = frozenset[str]().union(*(found.get(name, [name]) for name in data))
                 for name in (name for name in source.results[at] if is_data(source, name) and name not in self._taken):
