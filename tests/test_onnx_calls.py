@@ -265,3 +265,16 @@ def test_file_is_called_stale_only_if_a_weight_differs():
     export(model.append(nn.Tanh()), x)
     result = run("model.pt", "x.pt", *ORT, "--built", "m.onnx")
     assert result.field("stage") == ["built_file"] and "stale" not in result.out
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_default_export_keeps_its_weights_in_a_second_file(is_stale):
+    def script():
+        export(nn.Linear(32, 64), x := torch.randn(4, 32), dynamo=True)
+        weights = Path("m.onnx.data")
+        assert weights.stat().st_size
+        if is_stale:
+            weights.write_bytes(torch.randn(weights.stat().st_size // 4).numpy().tobytes())
+        call(x=x)
+
+    assert judged(script)[0] == int(is_stale)

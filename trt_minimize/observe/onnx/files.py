@@ -100,7 +100,7 @@ class OnnxFiles:
             return
 
         watch = self.watch(version, backend)
-        name = min((path.name for path in version.paths), default="this file")
+        name = min((path.name for path in version.paths if path.exists()), default="this file")
         if called:
             watch.record.notes.append(_MORE_CALLS.format(name, plural(len(requests), "more call")))
         else:

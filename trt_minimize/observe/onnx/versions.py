@@ -1,7 +1,6 @@
 """The files that come of an export. A file is known by its content, since a script may move it or write over it."""
 
 import math
-import os
 import shutil
 import time
 import zlib
@@ -122,10 +121,9 @@ class Versions:
         (folder := self.journal.new_file("onnx", "")).mkdir()
         with self.journal.storing(folder / "model.onnx") as copy:
             copy.write_bytes(source) if isinstance(source, bytes) else shutil.copyfile(source, copy)
-        file = OnnxFile.read(copy)
-        for name in file.external if isinstance(source, str | os.PathLike) else ():
-            if not (target := (folder / name).resolve()).is_relative_to(folder.resolve()):
-                raise Inconclusive(f"the weights of {source} lie outside its folder.")
+        file = OnnxFile.read(copy if isinstance(source, bytes) else Path(source))
+        for name in file.external:
+            target = folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
             with self.journal.storing(target):
                 shutil.copyfile(Path(source).parent / name, target)
