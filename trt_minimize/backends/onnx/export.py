@@ -70,10 +70,13 @@ def export(
     try:
         return exporter(model, arguments, dynamic, chosen, path, names)
     except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        raise ExportError(re.sub(r" at 0x\w+", "", summarize(cause, 400)), line_behind(cause)) from error
+        raise root_cause(error) from error
+
+
+def root_cause(error: BaseException) -> ExportError:
+    while error.__cause__:
+        error = error.__cause__
+    return ExportError(re.sub(r" at 0x\w+", "", summarize(error, 400)), line_behind(error))
 
 
 def _by_dynamo(

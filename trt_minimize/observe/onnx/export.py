@@ -56,7 +56,10 @@ class _Observer:
         try:
             program = export_(*args, **kwargs)
         except Exception as error:
-            build_failed(self._journal, started.record, error, 0, None)
+            from trt_minimize.backends.onnx.export import root_cause
+
+            is_wrapped = isinstance(error, torch.onnx.OnnxExporterError)
+            build_failed(self._journal, started.record, root_cause(error) if is_wrapped else error, 0, None)
             raise
 
         self._journal.erase(started.record)
