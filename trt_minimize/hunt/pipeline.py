@@ -49,7 +49,9 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
         evidence.setup.environment = versions(workspace.device) | evidence.setup.environment
         hunt_with = partial(_hunt_with, resources, stack)
         if settings.precision == FASTEST:
-            hunted = fastest(_load(model, inputs, workspace), workspace.settings, evidence, hunt_with)
+            workload = _load(model, inputs, workspace)
+            _ = workspace.smoke_build.traits  # a backend that cannot run ends the hunt once, and not for each precision
+            hunted = fastest(workload, workspace.settings, evidence, hunt_with)
         else:
             hunted = _hunt(choose_target(_load(model, inputs, workspace), workspace), evidence, resources, stack)
         if hunted and settings.save_fix:
