@@ -1,6 +1,7 @@
 """One search of an ONNX file, from choosing its reference graph to its finding."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -143,17 +144,19 @@ class FileSearch:
 
 
 def _recorded(runner: Runner, failure: Outcome) -> Sequence[Call]:
-    """The calls that go wrong the most, and others of other sizes where there are such."""
+    """The calls that go wrong the most, a few others, and those in which some axis is shortest or longest."""
     case = runner.context.case
     wrong = [*failure.calls[:1], *[at for at in failure.worst_calls if at in failure.calls][:_WORST_SAMPLES]]
     distinct = {call.values: call for call in reversed(case.calls)}
-
-    def size(call: Call) -> list[tuple[int, ...]]:
-        return [tuple(getattr(x, "shape", ())) for x in case.named(case.arguments(call)).values()]
-
-    by_size = sorted(distinct.values(), key=size)
     invented = [call for call in case.calls if call.varied][:_OTHER_SAMPLES]
-    chosen = [*(case.calls[at] for at in wrong), case.calls[0], by_size[0], by_size[-1], *invented]
+
+    by_axis: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)  # and then by size
+    for call in distinct.values():
+        for name, x in case.named(case.arguments(call)).items():
+            for dim, size in enumerate(getattr(x, "shape", ())):
+                by_axis[name, dim][size] = call
+    extreme = [calls[end(calls)] for calls in by_axis.values() if len(calls) > 1 for end in (min, max)]
+    chosen = [*(case.calls[at] for at in wrong), case.calls[0], *extreme, *invented]
     return list({call.values: distinct[call.values] for call in chosen}.values())
 
 
