@@ -438,6 +438,21 @@ def test_frozen_size_is_not_compared_with_an_unrelated_constant():
     assert result.field("explanation") == ["Even in fp32, it computes something else than the model does."]
 
 
+@pytest.mark.parametrize(
+    ("changed", "explanation"),
+    [
+        ("Softmax<axis = 0>", "Its attribute axis is 0, where the model has 1."),
+        ("LogSoftmax<axis = 1>", "Its op is LogSoftmax, where the model has Softmax."),
+    ],
+)
+def test_changed_op_or_attribute_is_named(changed, explanation):
+    graph = "(float[N, 8] x) => (float[N, 8] y) {{ t = Tanh(x)  [edited] s = {}(t)  y = Sin(s) }}"
+    write(graph.format("Softmax<axis = 1>"))
+    write(graph.format(changed), "changed.onnx")
+    result = run("model.onnx", inputs(), *ORT, "--built", "changed.onnx").found("edited")
+    assert result.field("explanation") == [explanation]
+
+
 def test_fix_of_a_task_is_saved_as_a_file_for_each_module():
     torch.save(Pipeline(), "model.pt"), torch.save(torch.randn(4, 8), "x.pt")
     task = "model.pt", "x.pt", *ORT, "--task", "test_onnx_files:decode", "--precision", "fp16"

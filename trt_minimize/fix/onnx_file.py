@@ -150,7 +150,7 @@ def _describe(search: FileSearch, change: _Change) -> str:
     )
     for units, text in (
         (unquantized, "leave {} unquantized"),
-        (edits.restored & differing - unquantized, "write {} as the model has it, in fp32"),
+        (edits.restored & differing - unquantized, "write {} as in the model, in fp32"),
         (edits.restored - differing - unquantized, "keep {} in fp32"),
         (edits.rewritten, "write {} with other ops"),
     ):

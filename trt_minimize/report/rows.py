@@ -192,7 +192,7 @@ def _details(group: list[Culprit], report: Report) -> Iterator[str]:
             yield f"The JSON report has the other {len(losses) - _MOST_LOSSES}."
     elif first.message:
         yield first.message
-    elif first.kind == "drift" and first not in report.suspects:
+    elif first.kind == "drift" and first.stage != "built_file" and first not in report.suspects:
         yield "No node is wrong by itself, but the model magnifies the rounding here until the outputs miss."
     yield from dict.fromkeys(line for repeats in faults(group) for line in _diagnosis(repeats[0]))
     if first.added_copy:

@@ -1,8 +1,9 @@
 """Why a culprit of an ONNX file fails: the file itself, its precision, or a stage of what builds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.onnx.assemble import Edits
-from trt_minimize.graph.onnx.graph import OnnxGraph
+from trt_minimize.graph.onnx.graph import CARRIERS, OnnxGraph
 from trt_minimize.graph.onnx.units import Pair
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Stage
@@ -29,6 +30,7 @@ _EXPLANATIONS: dict[Stage, str] = {
     "parser": "The graph is right in the reference, and TensorRT's parser refuses it.",
     "engine": "The graph is right in the reference, so the fault is in what the backend builds from it.",
 }
+_SOMETHING_ELSE = "Even in fp32, it computes something else than the model does."
 
 
 def start_stage(oracle: OnnxOracle, suspect: Suspect) -> Callable[[], dict[str, Any]]:
@@ -88,10 +90,25 @@ def _difference(context: Context, folder: Path, units: Units) -> str:
             values, cut = Recorded(pair, call), Cut(context, pair, frozenset([at]))
             with suppress(Exception):
                 if not all(gap.ok for gap in cut.gaps(call, values, results_in_fp32(pair, at, values)).values()):
-                    return next(
-                        _other_constants(pair, at), "Even in fp32, it computes something else than the model does."
-                    )
+                    constants = (said for each in (at, *sorted(units)) for said in _other_constants(pair, each))
+                    return next(chain(constants, _other_op(pair, at)), _SOMETHING_ELSE)
     return ""
+
+
+def _other_op(pair: Pair, at: int) -> Iterator[str]:
+    """How a unit that is one node in both files differs in its op or its attributes."""
+
+    def computing(graph: OnnxGraph, nodes: tuple[int, ...]) -> list[ir.Node]:
+        return [graph.nodes[each] for each in nodes if graph.op(each) not in (*CARRIERS, "Constant")]
+
+    match computing(pair.file, pair.units[at].own), computing(pair.reference, pair.units[at].reference):
+        case [own], [theirs] if own.op_type != theirs.op_type:
+            yield f"Its op is {own.op_type}, where the model has {theirs.op_type}."
+        case [own], [theirs]:
+            for name in sorted(own.attributes.keys() & theirs.attributes.keys()):
+                value, expected = own.attributes[name].value, theirs.attributes[name].value
+                if isinstance(value, int | float | str | Sequence) and value != expected:
+                    yield f"Its attribute {name} is {value}, where the model has {expected}."
 
 
 def _other_constants(pair: Pair, at: int) -> Iterator[str]:
