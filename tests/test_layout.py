@@ -1,8 +1,21 @@
 """Imports run one way, as docs/architecture.md lists them."""
 
 import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 
 from support import TESTS
+from trt_minimize.backends.onnx.builder import Builder
+from trt_minimize.backends.onnx.quantizers import translations
+from trt_minimize.backends.onnx.session import RuntimeSession
+from trt_minimize.backends.tensorrt.messages import tensorrt_errors
+from trt_minimize.compare import compare
+from trt_minimize.excerpt import excerpt
+from trt_minimize.frontend.mixed import mixed_precision
 
 LAYERS = [
     "__main__",
@@ -29,13 +42,14 @@ LAYERS = [
     "store",
     "report",
     "compare",
-    "outcome",
     "torch_private",
     "settings",
     "registry",
     "errors",
     "quiet",
     "scratch",
+    "excerpt",
+    "outcome",
 ]
 
 
@@ -62,3 +76,13 @@ def test_only_decide_decides():
     files = (file for file in package.rglob("*.py") if setting.search(file.read_text()))
     allowed = {"verdict/decide.py", "verdict/report.py", "report/merge.py"}
     assert {file.relative_to(package).as_posix() for file in files} == allowed
+
+
+@pytest.mark.parametrize("copied", [compare, mixed_precision, Builder, RuntimeSession, translations, tensorrt_errors])
+def test_code_that_a_reproducer_or_a_fix_copies_stands_alone(copied):
+    """Some of it runs only on a GPU, so its names are checked too."""
+    pytest.importorskip("ruff")
+    ours = excerpt(copied)
+    (path := Path("copy.py")).write_text("\n".join([*ours.imports, ours.code]))
+    assert "trt_minimize" not in path.read_text() and copied.__name__ in runpy.run_path(str(path))
+    subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F811", path], check=True)

@@ -79,8 +79,8 @@ class Snippet:
 
     imports: tuple[str, ...]
     body: tuple[str, ...]
-    guard: str = ""  # code that defines the context manager `guard`, which turns a logged failure into an exception
-    helpers: str = ""  # other code that `body` needs
+    guard: Callable[[], Any] | None = None  # a context manager, which turns a logged failure into an exception
+    helpers: tuple[Callable[..., Any], ...] = ()  # the functions and classes of ours that `body` calls
     files: Mapping[str, str] = field(default_factory=dict)  # to put beside the script
     runtime: str = ""  # code that opens the ONNX file at `path`
     command: str = ""  # it runs the ONNX file that the script writes

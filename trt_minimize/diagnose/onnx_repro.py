@@ -17,6 +17,7 @@ from torch import Tensor
 
 from trt_minimize.diagnose.bug_report import bug_report
 from trt_minimize.diagnose.faults import Facts
+from trt_minimize.excerpt import excerpt
 from trt_minimize.explain.onnx.search import FileSearch
 from trt_minimize.graph.onnx.assemble import cuts
 from trt_minimize.graph.onnx.draft import wide
@@ -34,22 +35,18 @@ from trt_minimize.trial.onnx.probes import Cut, Recorded, Units
 _MOST_SIZES = 8  # integers in a tensor that is taken for a shape or for axes, which are kept
 _CALLS, _FLAKY_CALLS = 4, 200
 _NO_FAULT = "No reproducer was written for {}, since that is no fault of the backend."
+_IMPORTS = ("import math", "import sys", "from pathlib import Path", "import numpy", "import torch")
 _SCRIPT = Template('''\
 """Builds model.onnx and compares its results with expected.npz. It exits 1 while the fault is there."""
 
-import math
-import sys
-from pathlib import Path
-from typing import Any
 $imports
-import torch
-from torch import Tensor
 
 HERE = Path(__file__).resolve().parent
 FILES = HERE if (HERE / "model.onnx").exists() else HERE.with_name(HERE.name + $private)
 DTYPES_OF_INPUTS, LIMIT, CALLS = $dtypes, $limit, $calls
 
 $helpers
+
 
 def error_of(got, expected):
     got, expected = got.cpu().double(), torch.from_numpy(expected).double()
@@ -162,13 +159,14 @@ def _draft(context: Context, folder: Path, units: Units, index: int, is_random: 
         numpy.savez(draft / "expected.npz", *(expected[name].numpy() for name in graph.outputs))
     arrays = {name: (x.to(wide(x.dtype)) if x.dtype is torch.bfloat16 else x).numpy() for name, x in inputs.items()}
     numpy.savez(draft / "inputs.npz", **arrays)  # type: ignore[arg-type]
+    ours = excerpt(*snippet.helpers)
     script = _SCRIPT.substitute(
-        imports="\n".join(snippet.imports),
+        imports="\n".join(dict.fromkeys([*_IMPORTS, *ours.imports])),
         private=repr(PRIVATE),
         dtypes={name: x.dtype for name, x in inputs.items()},
         limit=Cut(context, pair, units).limit,
         calls=calls,
-        helpers=f"{snippet.guard}\n\n{snippet.helpers}".strip() + "\n",
+        helpers=ours.code,
         runtime=snippet.runtime,
     )
     for name, text in {"repro.py": script, **snippet.files}.items():

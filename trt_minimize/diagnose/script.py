@@ -1,6 +1,5 @@
-"""A reduced of a fault as a stand-alone script."""
+"""A reduced case of a fault as a stand-alone script."""
 
-import inspect
 import itertools
 import keyword
 import math
@@ -14,17 +13,18 @@ import jinja2
 import torch
 from torch import Tensor
 
-from trt_minimize import compare
 from trt_minimize.backends.base import Snippet
-from trt_minimize.compare import Rule
+from trt_minimize.compare import Rule, compare, compare_parts
 from trt_minimize.diagnose.reduced_case import ReducedCase
+from trt_minimize.excerpt import excerpt
 from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref, dtype_name
 from trt_minimize.graph.shapes import opt_shape
 from trt_minimize.judge.parts import labelling
-from trt_minimize.outcome import Gap, Status, worst
+from trt_minimize.outcome import Status
 from trt_minimize.report.files import PRIVATE, private_folder
 
 _TAKEN = ("self", "torch", "aten", "math", "operator", "float", "complex", "DEVICE")
+_IMPORTS = ("import math", "import sys", "from pathlib import Path", "import torch")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("trt_minimize.diagnose", "."),
     undefined=jinja2.StrictUndefined,
@@ -36,7 +36,7 @@ _TEMPLATES = jinja2.Environment(
 
 @dataclass(frozen=True)
 class Script:
-    """What stays the same while a reduced shrinks."""
+    """What stays the same while a case shrinks."""
 
     snippet: Snippet
     device: torch.device
@@ -69,7 +69,13 @@ class Script:
             parts = replace(graph, nodes=nodes, outputs=tuple(each[-1].name for each in labels.values()))
             bodies["Parts"] = list(_function(parts, names))
         text = "\n".join(line for body in bodies.values() for line in body)
-        imports = ("import operator", *self.snippet.imports) if "operator." in text else self.snippet.imports
+        ours = excerpt(compare, compare_parts, *self.snippet.helpers, *filter(None, [self.snippet.guard]))
+        imports = (
+            *_IMPORTS,
+            *ours.imports,
+            *(["import operator"] if "operator." in text else []),
+            *self.snippet.imports,
+        )
         dynamic = [reduced.dynamic.get(name, {}) for name in graph.inputs] if reduced.dynamic else []
         return _TEMPLATES.get_template("repro.py.jinja").render(
             script=self,
@@ -85,7 +91,7 @@ class Script:
             parameters={names[name]: needs_gradient for name, needs_gradient in reduced.parameters.items()},
             joined=list(labels),
             narrow=reduced.low_dtypes,
-            comparison=_comparison(),
+            excerpt=ours.code,
             has_data=bool(reduced.real),
             private=PRIVATE,
             seed=reduced.seed,
@@ -106,12 +112,6 @@ def describe_ops(reduced: ReducedCase) -> str:
         for name, tensor in tensors.items()
     ]
     return "\n".join([*shapes, *_function(reduced.lowered, reduced.names)])
-
-
-def _comparison() -> str:
-    """The source of the hunt's own comparison, from its first constant on."""
-    source = inspect.getsource(compare)
-    return f"{inspect.getsource(Gap)}\n\n{inspect.getsource(worst)}\n\n{source[source.index(chr(10) + '# ') + 1 :]}"
 
 
 def _draw(tensor: Tensor) -> str:

@@ -1,7 +1,6 @@
 """A verified fix in terms that need nothing of this package: compile options, plain PyTorch, or ModelOpt's own."""
 
 import glob
-import inspect
 import pprint
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -10,7 +9,8 @@ from typing import Any
 import torch
 
 from trt_minimize.diagnose.faults import Inquiry
-from trt_minimize.frontend import mixed
+from trt_minimize.excerpt import excerpt
+from trt_minimize.frontend.mixed import mixed_precision
 from trt_minimize.frontend.parts import WHOLE_MODEL
 from trt_minimize.graph.precision import has_headroom
 from trt_minimize.graph.program import Program
@@ -116,7 +116,7 @@ def _mixed(context: Context, modules: Plan, large: Plan, options: Any) -> Outcom
 
 
 def mixed_code(dtype: torch.dtype, changes: Changes) -> str:
-    source = inspect.getsource(mixed).partition("\n\n")[2]
+    ours = excerpt(mixed_precision)
     lines, arguments = [f"in_fp32 = {pprint.pformat(changes.fp32_modules, width=100, compact=True)}"], ["in_fp32"]
     if changes.fp32_outputs and (
         rounded := [path for path in changes.fp32_modules if path not in changes.fp32_outputs]
@@ -131,7 +131,18 @@ def mixed_code(dtype: torch.dtype, changes: Changes) -> str:
         arguments.append(f"multiplying={changes.multiplying}")
     if changes.low_precision_results:
         arguments.append("fp32_results=False")
-    return "\n".join([source, "", *lines, f"model = mixed_precision(model, {dtype}, {', '.join(arguments)})"])
+    return "\n".join(
+        [
+            *ours.imports,
+            "",
+            "",
+            ours.code,
+            "",
+            "",
+            *lines,
+            f"model = mixed_precision(model, {dtype}, {', '.join(arguments)})",
+        ]
+    )
 
 
 def compile_code(settings: Settings, changes: Changes) -> list[str]:

@@ -1,22 +1,15 @@
 """The part of a reproducer that exports its model and runs the file."""
 
-import inspect
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from trt_minimize.backends.base import Snippet
-from trt_minimize.backends.onnx import builder, quantizers, session
+from trt_minimize.backends.onnx.builder import Builder
 from trt_minimize.backends.onnx.options import for_exporter, for_runtime
-from trt_minimize.backends.tensorrt import engine_file
-from trt_minimize.backends.tensorrt.messages import GUARD_IMPORTS, as_guard, logger
+from trt_minimize.backends.onnx.quantizers import translations
+from trt_minimize.backends.onnx.session import RuntimeSession
+from trt_minimize.backends.tensorrt.engine_file import library
 
-_IMPORTS = (
-    "from collections.abc import Mapping, Sequence",
-    "from contextlib import suppress",
-    "import numpy",
-    "import onnx",
-)
 _LOADER = """import pathlib, numpy
 
 def load_data():
@@ -51,46 +44,27 @@ torch.onnx.export(Plain().eval(), inputs, path, input_names=INPUTS, dynamic_axes
 
 
 def for_onnx_runtime(options: Mapping[str, Any]) -> Snippet:
-    own = Snippet(("import ctypes",), (), helpers=_from(session, "class RuntimeSession"))
-    return _snippet(own, options, "RuntimeSession", "polygraphy run model.onnx --onnxrt --save-outputs outputs.json")
+    return _snippet(options, RuntimeSession, "polygraphy run model.onnx --onnxrt --save-outputs outputs.json")
 
 
 def for_tensorrt(options: Mapping[str, Any]) -> Snippet:
-    parts = inspect.getsource(logger), _from(engine_file, "DTYPES ="), _from(builder, "Range =")
-    imports = (
-        *GUARD_IMPORTS,
-        "import importlib",
-        "import json",
-        "import os",
-        "from collections.abc import Iterator",
-        "from contextlib import contextmanager",
-        "import re",
-        "from functools import cache",
-    )
-    own = Snippet(imports, (), as_guard(), "\n\n".join(["Inconclusive = RuntimeError\n", *parts]))
-    variable = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if engine_file.library().__name__ == "tensorrt_rtx" else ""
+    variable = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if library().__name__ == "tensorrt_rtx" else ""
     tf32 = "" if options.get("disable_tf32") else " --tf32"  # Polygraphy turns it off unless it is asked for
-    command = f"{variable}polygraphy run model.onnx --trt --strongly-typed{tf32} --onnxrt"
-    return _snippet(own, options, "Builder", command)
+    return _snippet(options, Builder, f"{variable}polygraphy run model.onnx --trt --strongly-typed{tf32} --onnxrt")
 
 
-def _snippet(own: Snippet, options: Mapping[str, Any], runtime: str, command: str) -> Snippet:
+def _snippet(options: Mapping[str, Any], runtime: type, command: str) -> Snippet:
     exporting, running = ("".join(f", {k}={v!r}" for k, v in f(options).items()) for f in (for_exporter, for_runtime))
-    if quantizers.translations():
+    has_quantizers = bool(translations())
+    if has_quantizers:
         exporting += ", custom_translation_table=translations()"
-        imports = (*own.imports, "from onnx import TensorProto", "from onnxscript import opset20")
-        own = replace(own, imports=imports, helpers=f"{own.helpers}\n\n{_from(quantizers, '# By its bits')}")
     export = (_NEW if options.get("dynamo", True) else _OLD).format(exporting)
-    return replace(
-        own,
-        imports=(*_IMPORTS, *own.imports),
-        body=tuple(_BODY.format(export=export, runtime=f"{runtime}(path{running})").splitlines()),
-        runtime=f"{runtime}(path{running})",
+    opening = f"{runtime.__name__}(path{running})"
+    return Snippet(
+        imports=("import numpy", "import onnx"),
+        body=tuple(_BODY.format(export=export, runtime=opening).splitlines()),
+        helpers=(runtime, translations) if has_quantizers else (runtime,),
+        runtime=opening,
         files={"data_loader.py": _LOADER},
         command=f"{command} --data-loader-script data_loader.py",
     )
-
-
-def _from(module: Any, start: str) -> str:
-    source = inspect.getsource(module)
-    return source[source.index(start) :]

@@ -23,7 +23,7 @@ from trt_minimize.backends.tensorrt import options as trt_options
 from trt_minimize.backends.tensorrt.compile_route import compile_lazily
 from trt_minimize.backends.tensorrt.coverage import has_engine, inheriting_tags, leaving_to_pytorch, left_to_pytorch
 from trt_minimize.backends.tensorrt.departure import find_departure
-from trt_minimize.backends.tensorrt.messages import GUARD_IMPORTS, as_guard, tensorrt_errors
+from trt_minimize.backends.tensorrt.messages import tensorrt_errors
 from trt_minimize.errors import Inconclusive, summarize
 from trt_minimize.frontend.case import Case
 from trt_minimize.graph.ir import tag_of
@@ -32,7 +32,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.torch_private import dynamo_backend, pytree
 
 _REMEDIES = {"attn_bias_is_causal": False, "disable_tf32": True, "use_fp32_acc": True, "decompose_attention": True}
-_IMPORTS = (*GUARD_IMPORTS, "import torch_tensorrt")
+_IMPORTS = ("import torch_tensorrt",)
 _ENGINE_CACHE = ("cache_built_engines", "reuse_cached_engines", "engine_cache_dir", "custom_engine_cache")
 _FP32_OPTION = "autocast_excluded_nodes"
 _SYNCHRONIZING = """
@@ -267,14 +267,14 @@ class TensorRT(Backend):
                 f"{k!r}: {_code(v)}" for k, v in (chosen | {"pass_through_build_failures": True}).items()
             )
             call = f'lowered = torch.compile(module, backend="tensorrt", dynamic={dynamic}, options={{{listed}}})'
-            return Snippet(_IMPORTS, ("module = program.module(check_guards=False)", call), as_guard())
+            return Snippet(_IMPORTS, ("module = program.module(check_guards=False)", call), tensorrt_errors)
         options = "".join(f", {name}={_code(value)}" for name, value in chosen.items())
         body = [f"lowered = torch_tensorrt.dynamo.compile(program, arg_inputs=inputs{options})"]
         if cuda_graphs == "full":
             body.append("lowered = torch_tensorrt.runtime.enable_cudagraphs(lowered).__enter__()")
         elif cuda_graphs:
             body.append("torch_tensorrt.runtime.set_cudagraphs_mode(True)")
-        return Snippet(_IMPORTS, tuple(body), as_guard())
+        return Snippet(_IMPORTS, tuple(body), tensorrt_errors)
 
 
 def _as_code(options: Mapping[str, Any]) -> str:

@@ -1,9 +1,7 @@
 """TensorRT says why it failed in its log, and Torch-TensorRT then raises about something else, or not at all."""
 
-import inspect
 import logging
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,7 +9,6 @@ from typing import Any
 
 from trt_minimize.errors import summarize
 
-GUARD_IMPORTS = ("import logging", "import re", "from contextlib import contextmanager")
 _LOG = "torch_tensorrt [TensorRT Conversion Context]"
 _TACTIC_TIMING = re.compile("OutOfMemory|out of memory|workspace|skipping tactic|insufficient memory", re.I)
 _NO_ENGINE = re.compile(
@@ -56,10 +53,3 @@ def logger(trt: Any) -> Any:
             logging.getLogger(_LOG).log(logging.ERROR if is_error else logging.DEBUG, message)
 
     return Logger()
-
-
-def as_guard() -> str:
-    """This module as code for a reproducer."""
-    source = inspect.getsource(sys.modules[__name__])
-    own = source[source.index("_LOG = ") : source.index("@cache")]
-    return f"{inspect.getsource(summarize)}\n\n{own}def guard():\n    return tensorrt_errors()"
