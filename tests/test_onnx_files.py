@@ -478,6 +478,16 @@ def test_search_in_worker_processes():
     assert process(write(CHAIN), inputs(), *flags, env=environment).found(["add", "gelu"]).report["fix"]["saved"]
 
 
+def test_cut_names_its_dynamic_axes_as_the_file_does(plant):
+    write("(float[N, T] x, float[N, T] mask) => (float[N, T] y) { a = Sin(x)  [masked] b = Mul(a, mask)  y = Cos(b) }")
+    plant("masked")
+    given = inputs(x=torch.randn(4, 8).numpy(), mask=torch.randn(4, 8).numpy())
+    run("model.onnx", given, *ORT, "--repro", "out").found("masked")
+    (cut,) = Path("out").glob("*/model.onnx")
+    shapes = [[dim.dim_param for dim in each.type.tensor_type.shape.dim] for each in onnx.load(cut).graph.input]
+    assert shapes == [["N", "T"], ["N", "T"]]
+
+
 def test_outputs_of_an_engine_are_matched_by_value():
     a, b, c = torch.randn(4), torch.randn(4), torch.arange(3)
     assert closest_order([a, b, c], [c, b * 1.2, torch.full((4,), torch.nan)]) == [2, 1, 0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx_ir as ir
 import torch
 
-from trt_minimize.graph.onnx.draft import Draft, Rename, Shape, declared_shape, wide
+from trt_minimize.graph.onnx.draft import Draft, Rename, declared_shape, wide
 from trt_minimize.graph.onnx.file import BARRIER, OnnxFile
 from trt_minimize.graph.onnx.graph import OnnxGraph
 from trt_minimize.graph.onnx.rewrites import add_rewritten
@@ -80,7 +80,7 @@ def cuts(pair: Pair, parts: Sequence[Collection[int]], edits: Edits = UNEDITED) 
             if name in pair.folded or pair.extents[name].is_steady:
                 draft.weight(rename(name), pair.values(pair.recorded[0])[pair.partners[name]].to(pair.dtypes[name]))
             else:
-                draft.input(rename(name), pair.dtypes[name], shape_of(pair, name))
+                draft.input(rename(name), pair.dtypes[name], pair.shape_of(name))
         _add_units(draft, pair, units, edits, rename)
         for name in gives:
             draft.output(rename(name), pair.dtypes[name])
@@ -125,16 +125,6 @@ def switched(pair: Pair, units: Collection[int]) -> Draft:
 
 def switch_of(unit: int) -> str:
     return f"restores unit {unit}"
-
-
-def shape_of(pair: Pair, name: str) -> Shape | None:
-    """A size is dynamic if the file declares it so, or if it differs between the recorded calls."""
-    seen = pair.extents[name].shapes
-    if name in pair.file.inputs and (declared := declared_shape(pair.file, name)) is not None:
-        return declared
-    if len(set(map(len, seen))) > 1:
-        return None
-    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*seen, strict=True)]
 
 
 def _suffixed(names: Collection[str], suffix: str) -> Rename:

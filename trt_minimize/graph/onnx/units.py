@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from trt_minimize.graph.onnx.alignment import is_data
+from trt_minimize.graph.onnx.draft import Shape, declared_shape
 from trt_minimize.graph.onnx.evaluate import Evaluator
 from trt_minimize.graph.onnx.file import quantizes
 from trt_minimize.graph.onnx.graph import CARRIERS, VIEWS, OnnxGraph, open_graph
@@ -37,6 +38,11 @@ class Extent:
     shapes: tuple[tuple[int, ...], ...]
     sizes: tuple[tuple[Any, ...], ...]  # its elements, if they are a few sizes
     usual: int  # which of those a build is tuned to
+
+    @property
+    def axes(self) -> list[tuple[int, ...]] | None:
+        """The sizes that each axis had. None if the rank varied."""
+        return list(zip(*self.shapes, strict=True)) if len(set(map(len, self.shapes))) == 1 else None
 
     @property
     def is_steady(self) -> bool:
@@ -91,6 +97,14 @@ class Pair:
         """The reference's, by its own names."""
         return store_of(self.folder, call)
 
+    def shape_of(self, name: str) -> Shape | None:
+        """That of a value as the input of a cut. A size is dynamic if the file declares it so, or if it varied."""
+        if name in self.file.inputs and (declared := declared_shape(self.file, name)) is not None:
+            return declared
+        if (axes := self.extents[name].axes) is None:
+            return None
+        return [sizes[0] if len(set(sizes)) == 1 else self._axis_names[sizes] for sizes in axes]
+
     def edges(self, units: Collection[int], of_reference: bool = False) -> tuple[list[str], list[str]]:
         """What these units read from the rest, and what they give to it or to the caller."""
         chosen = (self.units[at] for at in sorted(units))
@@ -116,6 +130,23 @@ class Pair:
                 found.add(at)
                 reached.update(unit.gives)
         return frozenset(found)
+
+    @cached_property
+    def _axis_names(self) -> dict[tuple[int, ...], int | str | None]:
+        """One name for the axes that had the same size in each call: the file's own, if an input has such an axis.
+
+        So a backend knows them to be equal, as it does in the whole graph. TensorRT-RTX even fails to build a node
+        that broadcasts a named axis against one without a name.
+        """
+        names: dict[tuple[int, ...], int | str | None] = {}
+        for name in (name for name in self.file.inputs if name in self.extents):
+            for sizes, declared in zip(
+                self.extents[name].axes or (), declared_shape(self.file, name) or (), strict=False
+            ):
+                names.setdefault(sizes, declared)
+        for sizes in (sizes for extent in self.extents.values() for sizes in extent.axes or ()):
+            names.setdefault(sizes, f"derived_size_{len(names)}")
+        return names
 
     @cached_property
     def _readers(self) -> dict[str, set[int]]:

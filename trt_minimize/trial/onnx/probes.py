@@ -15,7 +15,7 @@ from trt_minimize.compare import QUANTIZED, Rule, lowest
 from trt_minimize.errors import InvalidTrial
 from trt_minimize.executor.reply import counters
 from trt_minimize.graph.layout import identical
-from trt_minimize.graph.onnx.assemble import UNEDITED, Edits, cuts, in_part, reference_cut, shape_of
+from trt_minimize.graph.onnx.assemble import UNEDITED, Edits, cuts, in_part, reference_cut
 from trt_minimize.graph.onnx.draft import wide
 from trt_minimize.graph.onnx.evaluate import Evaluate, Values
 from trt_minimize.graph.onnx.rounding import Rounded
@@ -118,12 +118,13 @@ class BuiltCuts:
         return results
 
     def _check_fit(self, values: Values, feed: Values) -> None:
-        """A call that was not recorded may have a size that the cut has fixed."""
-        pair = self._pair
+        """A call that was not recorded may have a size that the cut has fixed, or has tied to another."""
+        pair, named = self._pair, dict[str, int]()
         for name, own in self._inputs.items():
-            sizes = zip(shape_of(pair, own) or (), feed[name].shape, strict=False)
-            if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
-                raise InvalidTrial(_UNRECORDED.format(own))
+            for declared, size in zip(pair.shape_of(own) or (), feed[name].shape, strict=False):
+                expected = named.setdefault(declared, size) if isinstance(declared, str) else declared
+                if expected not in (None, size):
+                    raise InvalidTrial(_UNRECORDED.format(own))
         for own in self._steady:
             if tuple(values[own].flatten().tolist()) != pair.extents[own].sizes[0]:
                 raise InvalidTrial(_UNRECORDED.format(own))
