@@ -383,6 +383,16 @@ def test_reproducer_is_a_small_file_without_the_users_data_or_lines():
     )
 
 
+def test_reproducer_of_a_build_error_tells_it_from_a_missing_runtime():
+    model = export(nn.Conv1d(2, 2, 3), torch.randn(1, 2, 8), opset_version=17)
+    (repro,) = run(model, *ORT, "--precision", "bf16", "--repro", "out").field("repro")
+    script = Path(repro["folder"], "repro.py")
+    assert repro["verified"] and run_script(script).returncode == 1
+    script.with_name("onnxruntime.py").write_text("raise ImportError('planted: not installed')")
+    done = run_script(script)
+    assert done.returncode == 2 and "cannot run here" in done.stdout and "FAULT" not in done.stdout
+
+
 class Pipeline(nn.Module):
     def __init__(self):
         super().__init__()

@@ -27,7 +27,7 @@ def bug_report(
     if not repro.verified:
         lines += ["**The script did not show the fault when it was run by itself.**", ""]
     facts = [
-        "The script exits 1 while the fault is there, and 0 once it is gone.",
+        "The script exits 1 while the fault is there, 0 once it is gone, and 2 if it cannot run.",
         culprit.error
         and f"In the model where it was found, the result was: {wording.describe_error(culprit.error)}. "
         "The script's own figure may differ, since its tensors are as small as can be and mostly random.",

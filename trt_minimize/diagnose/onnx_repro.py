@@ -17,6 +17,8 @@ from torch import Tensor
 
 from trt_minimize.diagnose.bug_report import bug_report
 from trt_minimize.diagnose.faults import Facts
+from trt_minimize.diagnose.symptom import fault_in, is_like, symptom_of
+from trt_minimize.errors import Inconclusive
 from trt_minimize.excerpt import excerpt
 from trt_minimize.explain.onnx.search import FileSearch
 from trt_minimize.graph.onnx.assemble import cuts
@@ -62,10 +64,14 @@ def main():
     try:
         runtime = $runtime
         errors = [error_of(*each) for _ in range(CALLS) for each in zip(runtime.run(inputs), expected.values())]
+    except (ImportError, Inconclusive) as error:
+        print(f"This script cannot run here: {error}")
+        return 2
     except Exception as error:
         print(f"FAULT: {type(error).__name__}: {error}")
         return 1
-    print(f"{'FAULT' if max(errors) > LIMIT else 'Right'}: relative L2 error {max(errors):.3g}, limit {LIMIT:.3g}")
+    verdict = "FAULT: wrong values" if max(errors) > LIMIT else "The fault is gone"
+    print(f"{verdict}: relative L2 error {max(errors):.3g}, limit {LIMIT:.3g}")
     return int(max(errors) > LIMIT)
 
 
@@ -126,10 +132,11 @@ def _fault_shown(draft: Path, suspect: Suspect, timeout: float) -> str:
     with suppress(subprocess.TimeoutExpired):
         command = [sys.executable, str(draft / "repro.py")]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout)
-        said = done.stdout[done.stdout.find("FAULT: ") :].strip() if "FAULT: " in done.stdout else ""
-        if suspect.outcome.status is Status.CRASH:
-            return f"The process ends with the code {done.returncode}." if done.returncode not in (0, 1) else ""
-        return said if said.startswith("FAULT: relative") == (suspect.outcome.status is Status.MISMATCH) else ""
+        outcome, said = suspect.outcome, fault_in(done.stdout).strip()
+        if outcome.status is Status.CRASH and done.returncode not in (0, 1, 2):
+            return f"The process ends with the code {done.returncode}."
+        symptom = symptom_of(outcome.message) if outcome.status.broke else None
+        return said if is_like(symptom, outcome.status, said) else ""
     return ""
 
 
@@ -159,7 +166,7 @@ def _draft(context: Context, folder: Path, units: Units, index: int, is_random: 
         numpy.savez(draft / "expected.npz", *(expected[name].numpy() for name in graph.outputs))
     arrays = {name: (x.to(wide(x.dtype)) if x.dtype is torch.bfloat16 else x).numpy() for name, x in inputs.items()}
     numpy.savez(draft / "inputs.npz", **arrays)  # type: ignore[arg-type]
-    ours = excerpt(*snippet.helpers)
+    ours = excerpt(Inconclusive, *snippet.helpers)
     script = _SCRIPT.substitute(
         imports="\n".join(dict.fromkeys([*_IMPORTS, *ours.imports])),
         private=repr(PRIVATE),

@@ -26,12 +26,13 @@ from trt_minimize.diagnose.bug_report import bug_report
 from trt_minimize.diagnose.faults import Facts, Fault, Inquiry
 from trt_minimize.diagnose.reduced_case import ReducedCase, take_case
 from trt_minimize.diagnose.script import Script, describe_ops
+from trt_minimize.diagnose.symptom import fault_in, is_like, symptom_of
 from trt_minimize.executor.reply import counters, failure
 from trt_minimize.frontend.reads import files_read
 from trt_minimize.frontend.sources import backend_sources, code_files
 from trt_minimize.graph.program import Call
 from trt_minimize.judge.excuses import widened_rules
-from trt_minimize.outcome import Outcome, Status, signature
+from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.files import new_folder, private_folder
 from trt_minimize.report.model import Culprit, Repro, worst_of
 from trt_minimize.search.problem import NodeSet
@@ -127,9 +128,8 @@ def _tested(draft: _Draft, timeout: float) -> tuple[Written, str]:
     out, err = "", "It did not end in time."
     with suppress(subprocess.TimeoutExpired):
         out, err = draft.process.communicate(timeout=timeout)
-    written, said = draft.written, out[out.find("FAULT: ") :] if "FAULT: " in out else ""
-    is_like = _is_like(draft.symptom, written.fault.first.outcome.status, said.removeprefix("FAULT: "))
-    if draft.process.returncode == 1 and said and is_like:
+    written, said = draft.written, fault_in(out)
+    if draft.process.returncode == 1 and said and is_like(draft.symptom, written.fault.first.outcome.status, said):
         written = replace(written, said=said, repro=replace(written.repro, verified=True))
     return written, (out or err).strip().rpartition("\n")[2]
 
@@ -281,18 +281,4 @@ def _run_script(context: Context, path: Path) -> str | None:
         return None
     if said:
         failure(RuntimeError(said))  # notes a corrupted CUDA context
-    return _symptom(said or "")
-
-
-def _symptom(said: str) -> str:
-    return said.partition(":")[0] if not said or said.startswith("wrong") else signature(Status.ERROR.value, said)
-
-
-def _is_like(symptom: str | None, in_hunt: Status, said: str) -> bool:
-    """Whether a new process has the same kind of failure, and not another, such as a file that its plug-in misses."""
-    if in_hunt is Status.MISMATCH and not said.startswith("wrong"):
-        return False
-    if symptom is None or symptom in (Status.CRASH.value, Status.TIMEOUT.value):
-        return True
-    words = 1 if symptom.startswith("wrong") else 2  # of an error, up to the type of the exception
-    return _symptom(said).split()[:words] == symptom.split()[:words]
+    return symptom_of(said or "")

@@ -16,6 +16,7 @@ from torch import Tensor
 from trt_minimize.backends.base import Snippet
 from trt_minimize.compare import Rule, compare, compare_parts
 from trt_minimize.diagnose.reduced_case import ReducedCase
+from trt_minimize.errors import Inconclusive
 from trt_minimize.excerpt import excerpt
 from trt_minimize.graph.ir import GETITEM, Graph, Node, OpRef, Ref, dtype_name
 from trt_minimize.graph.shapes import opt_shape
@@ -69,7 +70,7 @@ class Script:
             parts = replace(graph, nodes=nodes, outputs=tuple(each[-1].name for each in labels.values()))
             bodies["Parts"] = list(_function(parts, names))
         text = "\n".join(line for body in bodies.values() for line in body)
-        ours = excerpt(compare, compare_parts, *self.snippet.helpers, *filter(None, [self.snippet.guard]))
+        ours = excerpt(compare, compare_parts, Inconclusive, *self.snippet.helpers, *filter(None, [self.snippet.guard]))
         imports = (
             *_IMPORTS,
             *ours.imports,

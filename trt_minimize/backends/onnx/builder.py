@@ -18,6 +18,13 @@ class ParserError(RuntimeError):
     pass
 
 
+def parser_errors(parser: Any) -> str:
+    """The first two. A description alone may be no more than "false"."""
+    errors = [parser.get_error(at) for at in range(min(parser.num_errors, 2))]
+    said = (f"{each.node_operator()} ({each.code().name}): {each.desc()}".strip() for each in errors)
+    return "; ".join(said) or "TensorRT cannot read the file"
+
+
 class Builder:
     """It builds in the first call, and again with a wider profile for each call that lies outside the profile."""
 
@@ -28,9 +35,7 @@ class Builder:
         self._network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self._parser = parser = trt.OnnxParser(self._network, logger(trt))  # it owns the weights
         if not parser.parse_from_file(path):
-            errors = [parser.get_error(at) for at in range(parser.num_errors)]
-            said = (f"{each.node_operator()}: {each.desc()}".removeprefix(": ") for each in errors[:2])
-            raise ParserError("; ".join(said) or "TensorRT cannot read the file")
+            raise ParserError(parser_errors(parser))
         self._inputs = [self._network.get_input(at) for at in range(self._network.num_inputs)]
         self._varying = [each for each in self._inputs if each.is_shape_tensor or -1 in tuple(each.shape)]
         self._engine: Engine | None = None
