@@ -249,6 +249,7 @@ class TestStrategyFlag:
         assert (result.code, result.names(), result.report["complete"]) == (1, [["exp"]], False)
 
 
+@pytest.mark.slow
 def test_memory_format_reaches_the_workers_from_any_script():
     Path("script.py").write_text(
         "import multiprocessing, torch, trt_minimize\n"

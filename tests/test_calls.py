@@ -83,6 +83,7 @@ def test_verification_does_not_cut_through_a_unit():
     hunt(rope, *planted("sin", complex_edges="raise")).found("sin")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "culprits", "stage", "words"),
     [

@@ -223,6 +223,7 @@ class TestRepro:
         assert result.field("repro")[0]["verified"]
 
 
+@pytest.mark.slow
 def test_fix_and_repro_hold_for_dynamic_shapes_and_many_samples():
     model, first = save(chain, dynamic_shapes=(({0: torch.export.Dim("batch", max=16)},),))
     torch.save(torch.randn(9, 8), "second.pt")

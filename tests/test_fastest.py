@@ -109,6 +109,7 @@ def test_it_needs_a_metric():
     run("test_fastest:overflowing", "--precision", "auto").refused("--metric")
 
 
+@pytest.mark.slow
 def test_quantized_model_is_also_tried_without_its_quantizers(clock):
     clock(5.0, 1.0, 4.0, 3.0, 2.0)
     result = run("test_fastest:harmless_int8", *AUTO).passed()

@@ -171,6 +171,7 @@ def test_model_in_several_graphs_has_no_nodes_to_return():
         minimize(Branching(), backend="planted:backend", options={"faults": [{"at": "tanh"}]})
 
 
+@pytest.mark.slow
 def test_model_in_several_graphs_gets_one_verified_fix():
     model, x = Branching().eval(), torch.randn(4, 8)
     Path("model.py").write_text(
@@ -445,6 +446,7 @@ def test_metric_judges_the_outputs_of_the_model_and_not_of_its_graphs():
     run("gate.py:build", "--metric", "cosine=0.99").passed()
 
 
+@pytest.mark.slow
 def test_integer_alone_gets_a_fix_of_the_whole_model():
     result = run("test_hard_models:repeating", "--backend", "planted_tensors_only", "--import", "planted", "--fix")
     assert set(result.field("stage")) == {"integer"} and result.report["fix"]["verified"], result.out

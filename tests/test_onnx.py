@@ -156,6 +156,7 @@ def test_plan_is_saved_with_its_casts_and_told_in_the_names_of_the_fp32_export(i
     assert excluded[1] and not excluded[3]
 
 
+@pytest.mark.slow
 @both
 def test_task_runs_the_real_export(backend, planted):
     result = run("task_cases:stepper", "--task", "task_cases:iterate", *backend, "--fix")
@@ -257,6 +258,7 @@ model, x = Model().eval(), torch.randn(4, 8)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "culprits"),
     [

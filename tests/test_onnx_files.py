@@ -371,6 +371,7 @@ def test_quantized_file_names_the_scale_that_loses_the_scores():
     run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
 
 
+@pytest.mark.slow
 def test_reproducer_is_a_small_file_without_the_users_data_or_lines():
     model, x = cases.overflowing()[0], torch.randn(4, 16)
     half = in_fp16(export(model, x, dynamo=True))
@@ -383,6 +384,7 @@ def test_reproducer_is_a_small_file_without_the_users_data_or_lines():
     )
 
 
+@pytest.mark.slow
 def test_reproducer_of_a_build_error_tells_it_from_a_missing_runtime():
     model = export(nn.Conv1d(2, 2, 3), torch.randn(1, 2, 8), opset_version=17)
     (repro,) = run(model, *ORT, "--precision", "bf16", "--repro", "out").field("repro")
@@ -488,6 +490,7 @@ def test_search_in_worker_processes():
     assert process(write(CHAIN), inputs(), *flags, env=environment).found(["add", "gelu"]).report["fix"]["saved"]
 
 
+@pytest.mark.slow
 def test_cut_names_its_dynamic_axes_as_the_file_does(plant):
     write("(float[N, T] x, float[N, T] mask) => (float[N, T] y) { a = Sin(x)  [masked] b = Mul(a, mask)  y = Cos(b) }")
     plant("masked")

@@ -48,6 +48,7 @@ def test_saved_fix_of_the_api(model):
         TensorRTMinimizer(MODEL, None, settings=settings).report()
 
 
+@pytest.mark.slow
 def test_saved_fix_keeps_a_link_and_a_mode(model):
     Path("real.pt2").touch(0o600)
     Path("link.pt2").symlink_to("real.pt2")
@@ -91,6 +92,7 @@ torch.compile(made["f"], backend="eager")(torch.ones(1))
 """
 
 
+@pytest.mark.slow
 def test_gradient_function_without_a_module_and_damaged_weight():
     Path("script.py").write_text(ORDINARY)
     result = cli("run", "--jobs", 0, "--save", "cap", "--json", "report.json", "script.py")

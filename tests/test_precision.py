@@ -70,6 +70,7 @@ def test_metric_is_a_mean_over_the_samples():
     assert run(*flags, "--metric", "top1=0.8").found("abs_1").report["error"]["value"] == 0.25
 
 
+@pytest.mark.slow
 def test_metric_of_the_users_own():
     Path("mine.py").write_text("def worst(expected, got): return (expected - got).abs().max()")
     files, fault = save(chain), {"at": "neg", "how": "shift", "by": 0.5}

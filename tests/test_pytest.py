@@ -86,6 +86,7 @@ def run_pytest(*arguments):
     return done.returncode, sorted(failed), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_only_the_test_that_made_a_wrong_call_fails():
     Path("conftest.py").write_text(CONFTEST)
     Path("test_it.py").write_text(TESTS)

@@ -165,6 +165,7 @@ def test_dynamic_graph_is_built_dynamic():
     assert list(culprit_ops(captured(loop).to_dict()).values()) == [[], [["tanh"]]]
 
 
+@pytest.mark.slow
 def test_every_call_is_judged_and_the_first_and_the_failing_ones_are_kept():
     def loop(last):
         fast = faulty(lambda x: x.abs(), {"at": "abs", "above": 50})

@@ -83,6 +83,7 @@ def backend(gm, inputs):
 """
 
 
+@pytest.mark.slow
 def test_crash_that_comes_and_goes_is_flaky():
     Path("unsteady.py").write_text(SOMETIMES.format(when="count % 2 == 0", what="os.abort()"))
     result = hunt(chain, "--backend", "unsteady.py:backend", "--jobs", 1).found("tanh", kind="crash")
@@ -181,6 +182,7 @@ def backend(gm, inputs):
 """
 
 
+@pytest.mark.slow
 def test_model_that_is_only_slow():
     Path("slow.py").write_text(SLOW)
     model = nn.Sequential(*(nn.Tanh() for _ in range(30)))

@@ -43,6 +43,7 @@ def test_part_outside_forward_is_named_and_each_form_of_its_fix_gives_the_tokens
         assert torch.equal(cases.spell(applied["fixed"], x), cases.spell(model, x))
 
 
+@pytest.mark.slow
 def test_bias_that_only_the_task_shows_is_blamed_and_a_harmless_fault_is_not():
     flags = planted({"at": "silu", "how": "shift", "by": 0.002}, {"at": "tanh", "by": 1.0005})
     assert run("task_cases:stepper", *flags, "--rtol", 0.012).code == 0
@@ -117,6 +118,7 @@ def test_stopped_hunt_shows_its_ranking_and_its_best_fix(monkeypatch):
     assert "best fix so far, which is NOT verified" in result.out and "No culprit was found" not in result.out
 
 
+@pytest.mark.slow
 def test_quantized_layers_are_ranked_on_labels():
     mtq = modelopt()
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 8)).eval(), torch.randn(256, 16)
