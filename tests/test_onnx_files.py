@@ -252,6 +252,38 @@ def test_cuts_are_built_for_the_users_profile_and_their_sizes_agree_with_it(monk
     assert {tuple(corner[0] for corner in each) for each in seen} == {(1, 2, 64)}
 
 
+def stored(x, y):
+    (folder := Path("test_data_set_0")).mkdir()
+    for name, tensor in {"input_0.pb": x, "output_0.pb": y}.items():
+        onnx.save_tensor(numpy_helper.from_array(tensor.numpy()), str(folder / name))
+    return folder
+
+
+@pytest.mark.parametrize("domain", ["", "ai.onnx.ml"])
+def test_opset_that_the_backend_refuses_blames_no_node(domain):
+    text = "g (float[4, 8] x) => (float[4, 8] y) { a = Sin(x)  y = Cos(a) }"
+    model, x = (
+        onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20, "ai.onnx.ml": 3]> {text}'),
+        torch.randn(4, 8),
+    )
+    next(each for each in model.opset_import if each.domain == domain).version = 99
+    onnx.save(model, "model.onnx")
+    result = run("model.onnx", stored(x, x.sin().cos()), *ORT)
+    assert (result.code, result.names()) == (1, []) and "even without its nodes" in result.out, result.out + result.err
+
+
+def test_error_that_names_the_file_is_the_same_in_a_cut(monkeypatch):
+    real = OnnxRuntime.open
+
+    def planted(self, path, options, profile=None):
+        if any(node.op_type == "Gelu" for node in onnx.load(path).graph.node):
+            raise RuntimeError(f"planted: Load model from {path} failed")
+        return real(self, path, options, profile)
+
+    monkeypatch.setattr(OnnxRuntime, "open", planted)
+    run(write(CHAIN), *ORT).found("gelu", kind="build_error")
+
+
 def test_bf16_reaches_the_convolutions_of_an_old_opset():
     model = export(nn.Conv1d(2, 2, 3), torch.randn(1, 2, 8), opset_version=17)
     assert run(model, *ORT, "--precision", "bf16").found("/Conv", kind="build_error")  # ONNX Runtime has no such kernel

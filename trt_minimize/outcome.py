@@ -11,7 +11,9 @@ SLACK = 1e-12  # by which a metric may pass its limit, since 1 - 0.99 is not 0.0
 TRIES = 5  # of anything whose steadiness is in question
 Basis = Literal["build", "rebuilt_graph", "reproduction"]  # the user's own build, or one of the two that stand for it
 _SIGNATURE_WORDS = 12
-_VARIABLE_TEXT = re.compile(r"\[[^][]*\]|'[^']*'|\"[^\"]*\"|[^\s:]*[\d_/][^\s:]*")  # shapes, names, numbers and paths
+_VARIABLE_TEXT = re.compile(
+    r"\[[^][]*\]|'[^']*'|\"[^\"]*\"|[^\s:]*([\d_/]|\.onnx)[^\s:]*"
+)  # shapes, names, numbers, paths
 
 
 class Status(Enum):

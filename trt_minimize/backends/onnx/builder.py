@@ -22,7 +22,7 @@ def parser_errors(parser: Any) -> str:
     """The first two. A description alone may be no more than "false"."""
     errors = [parser.get_error(at) for at in range(min(parser.num_errors, 2))]
     said = (f"{each.node_operator()} ({each.code().name}): {each.desc()}".strip() for each in errors)
-    return "; ".join(said) or "TensorRT cannot read the file"
+    return "; ".join(dict.fromkeys(said)) or "TensorRT cannot read the file"
 
 
 class Builder:

@@ -23,12 +23,14 @@ from trt_minimize.target.builds import OnnxBuild
 from trt_minimize.target.checks import between
 from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle
 from trt_minimize.trial.onnx.pairing import pair_in, pair_up
+from trt_minimize.trial.onnx.probes import without_nodes
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.shipped import shipped
 from trt_minimize.verdict.evidence import Finding, Observation
 
 _WORST_SAMPLES, _OTHER_SAMPLES = 4, 3  # of many, those on which cuts are tried
 _MOST_UNALIGNED = 12  # computing nodes in one unit; a larger one says that the graphs differ, and not where
+_NO_NODE = "The backend refuses {} even without its nodes, so none is to blame. Check its opsets and its IR version."
 _ROUNDED = (
     "Each fp16 result was rounded, as on a GPU. By itself, ONNX Runtime on a CPU computes fp16 in fp32 and hides this."
 )
@@ -49,7 +51,7 @@ class FileSearch:
 
     @classmethod
     def begin(cls, investigation: Investigation, path: Path, name: str) -> "FileSearch | None":
-        """None if the file has no reference graph, or if a new build of it is right."""
+        """None if the file has no reference graph, if a new build of it is right, or if it fails without its nodes."""
         build, runner = investigation.build, investigation.build.runner
         is_model = isinstance(build, OnnxBuild) and build.path == path
         failure = (observed := build.whole if is_model else runner.submit(shipped, path)).result()
@@ -62,6 +64,10 @@ class FileSearch:
         if paired.result().status is not Status.MATCH:
             if is_model:  # no other explainer follows
                 investigation.evidence.notes.append(f"No node could be tested, since {paired.result().message}.")
+            return None
+        is_refused = failure.status is Status.ERROR
+        if is_refused and runner.submit(without_nodes, folder).result().signature == failure.signature:
+            investigation.evidence.notes.append(_NO_NODE.format(name))
             return None
         if rate:
             more = (replace(build.case.calls[failure.calls[0]], fresh=False),) * races.enough_calls(*rate)

@@ -16,7 +16,7 @@ from trt_minimize.errors import InvalidTrial
 from trt_minimize.executor.reply import counters
 from trt_minimize.graph.layout import identical
 from trt_minimize.graph.onnx.assemble import UNEDITED, Edits, cuts, in_part, reference_cut
-from trt_minimize.graph.onnx.draft import wide
+from trt_minimize.graph.onnx.draft import Draft, wide
 from trt_minimize.graph.onnx.evaluate import Evaluate, Values
 from trt_minimize.graph.onnx.rounding import Rounded
 from trt_minimize.graph.onnx.units import Pair
@@ -45,6 +45,22 @@ def probe(context: Context, folder: Path, units: Units, edits: Edits = UNEDITED,
 def side_by_side(context: Context, folder: Path, parts: Sequence[Units]) -> list[Outcome] | Outcome:
     """Many parts in one file, each on its own inputs. It gives an outcome for each, or one for all."""
     return _outcomes(context, pair_in(folder), parts, UNEDITED, PLAIN)
+
+
+def without_nodes(context: Context, folder: Path) -> Outcome:
+    """A file that has the opsets and the IR version of the user's, and only passes its input on."""
+    assert isinstance(context.backend, Exporter)
+    draft = Draft(pair_in(folder).file)
+    draft.input("x", torch.float32, [1])
+    draft.output(draft.op("Identity", ["x"], "y"), torch.float32, [1])
+    path = draft.save(folder / "empty.onnx")
+    counters.builds += 1
+    try:
+        with context.lowered_side():
+            context.backend.open(path, {}).run({"x": torch.ones(1)})
+    except Failed as failed:
+        return failed.outcome
+    return Outcome(Status.MATCH)
 
 
 def fused_layers(context: Context, folder: Path, units: Units) -> list[list[str]]:
