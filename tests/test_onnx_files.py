@@ -551,3 +551,11 @@ def test_file_on_tensorrt():
 def test_dft_that_tensorrt_refuses_is_rewritten():
     result = cli(write(REWRITTEN["DFT"]), "--json", "report.json", "--explain", "--save-fix", "fixed.onnx")
     assert result.found("it", kind="build_error").field("stage") == ["parser"] and result.report["fix"]["saved"]
+
+
+@pytest.mark.onnx_tensorrt
+def test_two_ops_that_the_parser_refuses_are_two_culprits():
+    model = write("""(float[4, 4] x, int64[4] n) => (float y, int64[4] m) {
+        [sin] a = Sin(x)  [det] y = Det(a)  [neg] b = Neg(n)  [xor] m = BitwiseXor(b, n)
+    }""")
+    cli(model, "--json", "report.json").found("det", "xor", kind="build_error")

@@ -18,11 +18,12 @@ class ParserError(RuntimeError):
     pass
 
 
-def parser_errors(parser: Any) -> str:
-    """The first two. A description alone may be no more than "false"."""
-    errors = [parser.get_error(at) for at in range(min(parser.num_errors, 2))]
-    said = (f"{each.node_operator()} ({each.code().name}): {each.desc()}".strip() for each in errors)
-    return "; ".join(dict.fromkeys(said)) or "TensorRT cannot read the file"
+def parser_error(parser: Any) -> str:
+    """Only the first, since two faults in one message would pass for a third. Its description may be just "false"."""
+    if not parser.num_errors:
+        return "TensorRT cannot read the file"
+    error = parser.get_error(0)
+    return f"{error.node_operator()} ({error.code().name}): {error.desc()}".strip()
 
 
 class Builder:
@@ -35,7 +36,7 @@ class Builder:
         self._network = self._builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self._parser = parser = trt.OnnxParser(self._network, logger(trt))  # it owns the weights
         if not parser.parse_from_file(path):
-            raise ParserError(parser_errors(parser))
+            raise ParserError(parser_error(parser))
         self._inputs = [self._network.get_input(at) for at in range(self._network.num_inputs)]
         self._varying = [each for each in self._inputs if each.is_shape_tensor or -1 in tuple(each.shape)]
         self._engine: Engine | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trt_minimize.backends.onnx.builder import parser_errors
+from trt_minimize.backends.onnx.builder import parser_error
 from trt_minimize.backends.tensorrt.engine_file import DTYPES, offsets
 from trt_minimize.compare import QUANTIZED
 from trt_minimize.errors import Inconclusive
@@ -91,7 +91,7 @@ class _Observer:
             if parser in self._networks and (version := self._files.opened(source)):
                 self._parsed[self._networks[parser]] = version
                 if not is_parsed:
-                    self._failed(version, parser_errors(parser))
+                    self._failed(version, parser_error(parser))
         return is_parsed
 
     def build(self, build: Callable[..., Any], builder: Any, network: Any, config: Any) -> Any:
