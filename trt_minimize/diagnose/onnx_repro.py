@@ -24,8 +24,8 @@ from trt_minimize.explain.onnx.search import FileSearch
 from trt_minimize.graph.onnx.assemble import cuts
 from trt_minimize.graph.onnx.draft import wide
 from trt_minimize.graph.onnx.evaluate import in_fp32
-from trt_minimize.graph.onnx.file import tensors_in
 from trt_minimize.graph.onnx.graph import OnnxGraph
+from trt_minimize.graph.onnx.proto import tensors_in
 from trt_minimize.outcome import Status
 from trt_minimize.report.files import PRIVATE, new_folder, private_folder
 from trt_minimize.report.model import Culprit, Repro, faults

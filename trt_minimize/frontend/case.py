@@ -89,6 +89,7 @@ class Case:
     is_stateful: bool = False  # a result depends on the calls before it
     unquantized: bool = False  # the reference has its quantizers off
     floor: torch.dtype | None = None  # the lowest precision of the shipped file that is being judged
+    finer: Mapping[torch.dtype | None, list[str]] = field(default_factory=dict)  # the results with another floor
     random: frozenset[str] = frozenset()  # the labels of the results that PyTorch itself does not repeat
     onnx_outputs: tuple[str, ...] = ()  # if the model is an ONNX file
     is_quantized_onnx: bool = False

@@ -73,9 +73,8 @@ class Watch(ABC):
         """What the real call, which returned `leaves`, has given."""
         return _results(leaves, inputs, before, expected)
 
-    def is_invented(self, call: LiveCall) -> bool:
-        """Whether its inputs are ours, so that only a gross error counts."""
-        return False
+    def gaps(self, call: LiveCall, expected: Results, got: Results, again: Again) -> dict[str, Gap]:
+        return self.criteria.gaps(expected, got, call.before, again)
 
     def is_state(self, expected: Tensor) -> bool:
         """Whether PyTorch too overwrites this result in later calls."""
@@ -164,7 +163,7 @@ class Watch(ABC):
         return partial(self._expected, references(), self.copies(before), before, reseeded or random_state)
 
     def _judge(self, call: LiveCall, expected: Results, got: Results, again: Again) -> bool:
-        gaps = self.criteria.gaps(expected, got, call.before, again, self.is_invented(call))
+        gaps = self.gaps(call, expected, got, again)
         if self.draws and not all(gap.ok for gap in gaps.values()):
             gaps = self._without_random(call, expected, got, again)
         wrong = [label for label, gap in gaps.items() if not gap.ok]
@@ -193,7 +192,7 @@ class Watch(ABC):
         if random and (note := names_random(random)) not in call.record.notes:
             call.record.notes.append(note)
         steady, own = ({label: x for label, x in each.items() if label not in random} for each in (expected, got))
-        gaps = self.criteria.gaps(steady, own, call.before, again, self.is_invented(call))
+        gaps = self.gaps(call, steady, own, again)
         return gaps | {label: compare_spread(expected[label], got.get(label)) for label in random}
 
     def _missed(self, call: LiveCall, outcome: Outcome, gaps: dict[str, Gap], expected: Results) -> None:

@@ -272,6 +272,9 @@ def _judged(
         gaps |= judge(
             plain, {label: got[label] for label in others}, Criteria(low_dtypes=criteria.low_dtypes), call.varied
         )
+    for finer, labels in context.finer:
+        wanted, given = ({label: each[label] for label in labels if label in each} for each in (expected, got))
+        gaps |= _judged(finer, index, wanted, given, replace(criteria, low_dtypes=finer.criteria.low_dtypes))[1]
     return reference, gaps | spreads
 
 

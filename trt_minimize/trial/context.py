@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -122,6 +122,14 @@ class Context:
             low_dtypes=tuple(filter(None, self._low_dtypes)),
             returns_to_python=self.case.part,
         )
+
+    @cached_property
+    def finer(self) -> list[tuple["Context", list[str]]]:
+        """The labels of the results that a shipped file's lowest precision does not reach, and what judges them."""
+        if self.settings.metrics or self.hooks.compare:
+            return []
+        cases = ((replace(self.case, floor=floor, finer={}), labels) for floor, labels in self.case.finer.items())
+        return [(replace(self, case=case), labels) for case, labels in cases]
 
     @cached_property
     def given_model(self) -> nn.Module:

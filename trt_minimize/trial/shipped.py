@@ -46,9 +46,10 @@ class ShippedFile:
         case, onnx = context.case, self.file.onnx
         floor = onnx and (onnx.half if case.is_quantized_onnx else onnx.floor)
         floor = lowest(floor, case.floor) if floor else case.floor
-        self.context = replace(context, case=replace(case, floor=floor))
         self._first = case.reference(case.calls[0])
-        self._order = self._by_name()
+        self._order = self._by_name(case.onnx_outputs)
+        finer = onnx.finer([onnx.outputs[at] for at in self.places()], not case.is_quantized_onnx) if onnx else {}
+        self.context = replace(context, case=replace(case, floor=floor, finer=finer))
 
     def feed(self, call: Call) -> dict[str, Tensor]:
         case = self.context.case
@@ -88,9 +89,9 @@ class ShippedFile:
         assert self._order is not None
         return self._order
 
-    def _by_name(self) -> list[int] | None:
+    def _by_name(self, wanted: Sequence[str]) -> list[int] | None:
         """An ONNX file has its outputs in an order. An engine promises none, so only names or values can tell."""
-        names, wanted = list(self.file.outputs or ()), self.context.case.onnx_outputs
+        names = list(self.file.outputs or ())
         if wanted and sorted(names) == sorted(wanted):
             return [names.index(name) for name in wanted]
         return list(range(len(names))) if self.file.onnx else None

@@ -18,8 +18,8 @@ from torch import Tensor
 from trt_minimize.compare import Rule, compare
 from trt_minimize.graph.onnx.draft import Draft
 from trt_minimize.graph.onnx.evaluate import Evaluator, Values
-from trt_minimize.graph.onnx.file import quantizes
 from trt_minimize.graph.onnx.graph import CARRIERS, OnnxGraph
+from trt_minimize.graph.onnx.proto import quantizes
 
 _SAME = 2e-3  # the relative error up to which two values are one, with room for weights in fp16
 _CLAMPS = ("Relu", "Clip")  # a quantizer's range may take their place
@@ -42,6 +42,11 @@ def is_data(graph: OnnxGraph, name: str) -> bool:
 
 def _data_read_by(graph: OnnxGraph, at: int) -> list[str]:
     return [name for name in graph.operands[at] if is_data(graph, name)]
+
+
+def _kind(graph: OnnxGraph, at: int) -> str:
+    """An op of another domain may have the name of one of ONNX's, and give its result in another layout."""
+    return f"{graph.nodes[at].domain}{graph.op(at)}"
 
 
 class _Aligner:
@@ -88,7 +93,7 @@ class _Aligner:
                 continue
             got = self._run(at, self._values | {own: self._expected[other] for own, other in supposed.items()})
             is_right = name in got and _distance(self._expected[partner], got[name]) <= _SAME
-            if is_right or file.op(at) == source.op(made_by):
+            if is_right or _kind(file, at) == _kind(source, made_by):
                 for own, other in supposed.items():
                     self._line_up(own, other)
 
@@ -130,8 +135,8 @@ class _Aligner:
         # Both nodes of a direct pair read only values that are lined up.
         reads_partners = carried or all(x in self.partners for x in _data_read_by(self._file, at))
         direct = [each for each in made if reads_partners and frontier.issuperset(self._read_for(each))]
-        ops = _CLAMPS if op == "DequantizeLinear" and carried else () if op in CARRIERS else (op,)
-        alike = [each for each in direct if self._source.op(self._source.producer[each]) in ops]
+        ops = _CLAMPS if op == "DequantizeLinear" and carried else () if op in CARRIERS else (_kind(self._file, at),)
+        alike = [each for each in direct if _kind(self._source, self._source.producer[each]) in ops]
         suggested = [each for each in candidates if each in carried or each in alike]
         same = [each for each in candidates if distances[each] <= _SAME]
         named = [name] if name in direct or (name in candidates and self._shares_names()) else []

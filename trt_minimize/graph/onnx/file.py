@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 
 from trt_minimize.compare import QUANTIZED, Rule, compare, lowest
 from trt_minimize.errors import InputError, summarize
+from trt_minimize.graph.onnx.proto import ends_of, precisions_of, tensors_in
 
 BARRIER = "This output only keeps two nodes from being fused."
 DTYPES = {
@@ -30,7 +32,6 @@ DTYPES = {
     13: torch.uint64,
     16: torch.bfloat16,
 }
-_QUANTIZED_OPS = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,38 @@ class FileInput:
 class OnnxFile:
     inputs: dict[str, FileInput]
     outputs: list[str]
-    half: torch.dtype | None  # the lowest precision of its floats, if that is below fp32
-    is_quantized: bool
+    precisions: Mapping[str, frozenset[torch.dtype]]  # those below fp32 that go into each output
+    ends: Mapping[str, frozenset[str]]  # the nodes that read each input, and the one that gives each output
     weights: frozenset[str]  # the names of its initializers
     external: Mapping[str, int]  # the files beside it that hold them, and the bytes that each must have
     barriers: int  # the last of its `outputs` that a fix has added only to break a fusion
 
     @property
+    def half(self) -> torch.dtype | None:
+        """The lowest precision of its floats, if that is below fp32."""
+        return _lowest_of(self._all_precisions - {QUANTIZED})
+
+    @property
+    def is_quantized(self) -> bool:
+        return QUANTIZED in self._all_precisions
+
+    @property
     def floor(self) -> torch.dtype | None:
         """The precision by which it is judged against a model in float."""
-        return QUANTIZED if self.is_quantized else self.half
+        return _lowest_of(self._all_precisions)
+
+    def finer(self, outputs: Sequence[str], counts_steps: bool = True) -> dict[torch.dtype | None, list[str]]:
+        """The labels of those of `outputs` that the file's lowest precision does not reach, by their own floors."""
+        left_out = set() if counts_steps else {QUANTIZED}
+        floor, found = _lowest_of(self._all_precisions - left_out), defaultdict(list)
+        for at, name in enumerate(outputs):
+            if (own := _lowest_of(self.precisions[name] - left_out)) is not floor:
+                found[own].append(f"output {at}")
+        return found
+
+    @property
+    def _all_precisions(self) -> frozenset[torch.dtype]:
+        return frozenset().union(*self.precisions.values())
 
     @classmethod
     def read(cls, path: Path) -> "OnnxFile":
@@ -83,27 +106,20 @@ class OnnxFile:
     def _parse(cls, path: Path, _version: tuple[int, ...]) -> "OnnxFile":
         """A file with its weights inside takes long to parse, and every trial asks."""
         model = read_proto(path)
-        graph, nodes, tensors = model.graph, list(_nodes(model)), list(tensors_in(model))
-        weights = frozenset(each.name for each in graph.initializer)
-
-        types = [x.data_type for x in tensors]
-        types += (each.i for node in nodes for each in node.attribute if each.name == "to")
-        types += (each.type.tensor_type.elem_type for each in graph.input)
-        floats = (DTYPES.get(each) for each in types)
-        half = lowest(*(each for each in floats if each in (torch.float16, torch.bfloat16)))
+        graph, weights = model.graph, frozenset(each.name for each in model.graph.initializer)
         return cls(
             inputs={each.name: _input(each.type.tensor_type) for each in graph.input if each.name not in weights},
             outputs=[each.name for each in graph.output],
-            half=half if half.itemsize < 4 else None,
-            is_quantized=any(quantizes(node.op_type) for node in nodes),
+            precisions=precisions_of(model),
+            ends=ends_of(graph),
             weights=weights,
-            external=_external_files(tensors),
+            external=_external_files(tensors_in(model)),
             barriers=sum(each.doc_string == BARRIER for each in graph.output),
         )
 
 
-def quantizes(op_type: str) -> bool:
-    return op_type.startswith(_QUANTIZED_OPS)
+def _lowest_of(precisions: Collection[torch.dtype]) -> torch.dtype | None:
+    return lowest(*precisions) if precisions else None
 
 
 def read_proto(path: Path) -> Any:
@@ -131,25 +147,13 @@ def weights_file(path: Path, name: str) -> Path:
     return found
 
 
-def _external_files(tensors: Sequence[Any]) -> dict[str, int]:
+def _external_files(tensors: Iterable[Any]) -> dict[str, int]:
     ends: dict[str, int] = {}
     for place in ({each.key: each.value for each in x.external_data} for x in tensors):
         if name := place.get("location"):
             end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
             ends[name] = max(ends.get(name, 0), end)
     return ends
-
-
-def tensors_in(model: Any) -> Iterator[Any]:
-    for graph in _graphs(model.graph):
-        yield from graph.initializer
-    for node in _nodes(model):
-        yield from (each.t for each in node.attribute if each.HasField("t"))
-
-
-def _nodes(model: Any) -> Iterator[Any]:
-    for outermost in (model.graph, *model.functions):
-        yield from (node for graph in _graphs(outermost) for node in graph.node)
 
 
 def changed_weight(path: Path, model: nn.Module) -> str | None:
@@ -168,12 +172,6 @@ def changed_weight(path: Path, model: nn.Module) -> str | None:
         if not compare(own.detach().float().cpu(), stored, Rule(lowest(torch.float16, DTYPES.get(each.data_type)))).ok:
             return str(each.name)
     return None
-
-
-def _graphs(graph: Any) -> Iterator[Any]:
-    yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute if attribute.HasField("g")):
-        yield from _graphs(attribute.g)
 
 
 def _input(tensor: Any) -> FileInput:

@@ -12,7 +12,8 @@ import torch
 from onnx_ir.passes.common import ShapeInferencePass
 
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.graph.onnx.file import DTYPES, read_proto, tensors_in, weights_file
+from trt_minimize.graph.onnx.file import DTYPES, read_proto, weights_file
+from trt_minimize.graph.onnx.proto import tensors_in
 
 CONTRACTIONS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention", "LSTM", "GRU", "RNN"})
 CARRIERS = frozenset({"Cast", "Identity", "QuantizeLinear", "DequantizeLinear"})  # the result stands for the operand
@@ -102,6 +103,16 @@ class OnnxGraph:
                 nodes.add(at)
                 pending += self.operands[at]
         return sorted(nodes), sorted(read)
+
+    def rows_indexed_by(self, name: str) -> Iterator[int]:
+        """The length of each table of weights in which these values are looked up."""
+        for at in self.readers.get(name, ()):
+            node, (first, *others) = self.nodes[at], self.operands[at]
+            if self.op(at) == "Gather" and others == [name] and first in self.constants:
+                size = (shape := self.values[first].shape) and shape[node.attributes.get_int("axis", 0)]
+                yield size if isinstance(size, int) else 2
+            elif self.op(at) in VIEWS | {"Cast"} and first == name:
+                yield from self.rows_indexed_by(self.results[at][0])
 
     def _closed(self, given: Iterable[str], is_source: Callable[[int], bool]) -> frozenset[str]:
         found = set(given)

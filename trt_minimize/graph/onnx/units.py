@@ -16,8 +16,8 @@ import torch
 from trt_minimize.graph.onnx.alignment import is_data
 from trt_minimize.graph.onnx.draft import Shape, declared_shape
 from trt_minimize.graph.onnx.evaluate import Evaluator
-from trt_minimize.graph.onnx.file import quantizes
 from trt_minimize.graph.onnx.graph import CARRIERS, VIEWS, OnnxGraph, open_graph
+from trt_minimize.graph.onnx.proto import quantizes
 from trt_minimize.store.tensors import TensorStore
 
 

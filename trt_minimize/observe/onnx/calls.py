@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,10 +20,10 @@ from trt_minimize.graph.shapes import show
 from trt_minimize.observe import keeping
 from trt_minimize.observe.frames import step_here
 from trt_minimize.observe.journal import BuildRequest, Journal, Miss, Record, Step, new_id
-from trt_minimize.observe.judging import LiveCriteria
+from trt_minimize.observe.judging import Again, LiveCriteria
 from trt_minimize.observe.keeping import Inputs, LiveCall, Results
 from trt_minimize.observe.onnx.model import Feed
-from trt_minimize.observe.onnx.versions import Version, run_onnx
+from trt_minimize.observe.onnx.versions import Version
 from trt_minimize.observe.values import environment
 from trt_minimize.observe.watch import Watch
 from trt_minimize.outcome import Gap, Outcome, Status
@@ -65,8 +65,8 @@ class FileWatch(Watch):
         self.record = Record(build, first.model, first.example, environment=environment(build))
         self.record.step = version.export.step
         self.record.built = str(version.copy.relative_to(journal.folder)) if version.parent else None
-        floors = [each for each in (floor, version.file.floor) if each]
-        self.criteria = LiveCriteria(journal, build, self._model.narrowest, lowest(*floors) if floors else None)
+        self._floor, self._criteria_at = floor, cache(self._new_criteria)
+        self.criteria = self._criteria_at(version.file.floor)
         self.shapes: set[tuple[tuple[str, torch.Size], ...]] = set()  # of the calls so far
         self._module: nn.Module | None = None
 
@@ -82,7 +82,7 @@ class FileWatch(Watch):
                 raise
             return []
 
-        request.feed = {name: x.clone() for name, x in request.feed.items()}
+        request.feed = {name: x.clone() for name, x in self.version.as_exported(request.feed).items()}
         self.shapes.add(tuple((name, x.shape) for name, x in request.feed.items()))
         self.call(real, [request], next(self._numbers))
         if raised:
@@ -95,7 +95,7 @@ class FileWatch(Watch):
         keeping.add_proven(self.journal, self.record, Miss(next(self._numbers), outcome, step=step, proven=True))
 
     def finish(self, inputs: Inputs) -> None:
-        outputs = (request := inputs[0]).outputs(request.returned)
+        outputs = self.version.as_exported((request := inputs[0]).outputs(request.returned))
         request.got = {name: x.cpu() for name, x in outputs.items() if name in self._model.outputs}
         if not request.got:
             raise Inconclusive("the script asked for none of the model's own outputs.")
@@ -116,8 +116,8 @@ class FileWatch(Watch):
     def results(self, leaves: list[Any], inputs: Inputs, before: Inputs, expected: Results) -> Results:
         return _as_expected(list(inputs[0].got.values()), expected)
 
-    def is_invented(self, call: LiveCall) -> bool:
-        return bool(call.inputs[0].is_invented)
+    def gaps(self, call: LiveCall, expected: Results, got: Results, again: Again) -> dict[str, Gap]:
+        return self._gaps(self.version, call.inputs[0], expected, got, again)
 
     def place(self, inputs: Inputs, before: Inputs, failed: bool) -> tuple[Record, Any]:
         follows = len(self.record.samples) >= self.record.judged or not self._model.is_stateful
@@ -133,9 +133,23 @@ class FileWatch(Watch):
         outputs = self._model.run(module, inputs[0].feed, by_name)
         return [outputs[name] for name in inputs[0].got or outputs]
 
-    def _matches(self, expected: Results, got: Sequence[Tensor], request: Request) -> bool:
-        gaps = self.criteria.gaps(expected, _as_expected(got, expected), (), None, request.is_invented)
-        return all(gap.ok for gap in gaps.values())
+    def _new_criteria(self, in_file: torch.dtype | None) -> LiveCriteria:
+        floor = lowest(self._floor, in_file) if self._floor or in_file else None
+        return LiveCriteria(self.journal, self.build, self._model.narrowest, floor)
+
+    def _gaps(
+        self, version: Version, request: Request, expected: Results, got: Results, again: Again | None = None
+    ) -> dict[str, Gap]:
+        """Each output is held to the precisions that go into it in that version of the file."""
+        gaps = self._criteria_at(version.file.floor).gaps(expected, got, (), again, request.is_invented)
+        names = [version.own_name(name) for name in request.got or self._model.outputs]
+        for floor, labels in version.file.finer(names).items() if not self.journal.settings.metrics else ():
+            wanted, given = ({label: each[label] for label in labels if label in each} for each in (expected, got))
+            gaps |= self._criteria_at(floor).gaps(wanted, given, (), again, request.is_invented)
+        return gaps
+
+    def _matches(self, version: Version, request: Request, expected: Results, got: Sequence[Tensor]) -> bool:
+        return all(gap.ok for gap in self._gaps(version, request, expected, _as_expected(got, expected)).values())
 
     def _misnamed(self, request: Request) -> Step | None:
         """The file is right if its inputs and outputs are taken in their order, and not by their names."""
@@ -144,7 +158,7 @@ class FileWatch(Watch):
             if not (misnamed := model.misnamed or model.misnamed_outputs):
                 return None
             in_order = labelled(self._expected_of(model.new_module(), [request], by_name=False))
-            if self._matches(in_order, list(request.got.values()), request):
+            if self._matches(self.version, request, in_order, list(request.got.values())):
                 said = " and ".join(f"the file's {name} is the model's {other}" for name, other in misnamed.items())
                 cause, advice = _INPUT_NAMES if model.misnamed else _OUTPUT_NAMES
                 return replace(self.version.export.step, stage="input", detail=f"{cause}, so {said}.", advice=advice)
@@ -152,7 +166,7 @@ class FileWatch(Watch):
 
     def _fixed_size(self, request: Request) -> Step | None:
         for name, x in request.feed.items() if not request.got else ():
-            shape = self.version.file.inputs[name].shape or ()
+            shape = self.version.file.inputs[self.version.own_name(name)].shape or ()
             if any(size not in (None, given) for size, given in zip(shape, x.shape, strict=False)):
                 if self._model.declares_dynamic:
                     return None
@@ -165,10 +179,8 @@ class FileWatch(Watch):
         version = self.version
         while parent := version.parent:
             with suppress(Exception):
-                outputs = run_onnx(parent.file, RuntimeSession(str(parent.copy)), request.feed)
-                got = _as_expected([outputs[name] for name in request.got or self._model.outputs], expected)
-                criteria = LiveCriteria(self.journal, self.build, self._model.narrowest, parent.file.floor)
-                if all(gap.ok for gap in criteria.gaps(expected, got, (), None, request.is_invented).values()):
+                outputs = parent.run(RuntimeSession(str(parent.copy)), request.feed)
+                if self._matches(parent, request, expected, [outputs[x] for x in request.got or self._model.outputs]):
                     return self._step_to(version, parent)
             version = parent
         return None

@@ -19,7 +19,7 @@ from trt_minimize.observe.frames import stack, unobserved
 from trt_minimize.observe.journal import Journal
 from trt_minimize.observe.onnx.calls import FileWatch, Request
 from trt_minimize.observe.onnx.model import Feed
-from trt_minimize.observe.onnx.versions import Export, Version, Versions, run_onnx
+from trt_minimize.observe.onnx.versions import Export, Version, Versions
 from trt_minimize.observe.patching import Patches
 from trt_minimize.observe.watch import build_failed
 from trt_minimize.report.wording import plural
@@ -120,12 +120,12 @@ class OnnxFiles:
             return
         for feed, is_invented in requests:
             with suppress(Exception):  # the watch has seen it
-                watch.judged(Request(feed, partial(run_onnx, version.file, runtime, feed), is_invented=is_invented))
+                watch.judged(Request(feed, partial(version.run, runtime, feed), is_invented=is_invented))
 
     def _calls_to_add(self, version: Version, called: list[FileWatch]) -> Iterator[tuple[Feed, bool]]:
         """Their inputs, and whether those are invented."""
-        model, file = version.export.model, version.file
-        example = {name: x for name, x in model.feed.items() if name in file.inputs}
+        model, file, inputs = version.export.model, version.file, version.as_exported(version.file.inputs)
+        example = {name: x for name, x in model.feed.items() if name in inputs}
         hides_rounding = file.floor is torch.float16 and all(each.build.backend == ONNX_RUNTIME for each in called)
         if not called or hides_rounding:
             yield example, False
@@ -134,7 +134,7 @@ class OnnxFiles:
                 yield example, False
             return
 
-        axes = declared_axes({name: each.ranges for name, each in file.inputs.items()}, example)
+        axes = declared_axes({name: each.ranges for name, each in inputs.items()}, example)
 
         def is_valid(point: Point) -> bool:
             sizes = zip(axes, point, strict=True)

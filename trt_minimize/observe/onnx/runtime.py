@@ -154,6 +154,11 @@ class _Observer:
         if (watch := self._watches.get(session)) is None:
             return call()
         declared = watch.version.file.inputs
+        if not watch.version.file.weights.isdisjoint(inputs):
+            self._journal.note(
+                "A call that feeds other weights to an ONNX file is not judged, since the model has its own."
+            )
+            return call()
         feed = {name: _tensor(value) for name, value in inputs.items() if name in declared}
         if not all(name in feed and each.dtype in (None, feed[name].dtype) for name, each in declared.items()):
             return call()

@@ -4,12 +4,12 @@ import math
 import shutil
 import time
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ from trt_minimize.observe.journal import Journal, Record, Step
 from trt_minimize.observe.onnx.model import ExportedModel, Feed
 from trt_minimize.observe.patching import Patches
 
+T = TypeVar("T")
 _LARGE = 2**25  # bytes, which cannot be written twice within one tick of a file's time
 _CLOCK_SLACK = 0.05  # seconds by which a file's time may lag behind the clock
 
@@ -46,6 +47,24 @@ class Version:
     step: Step  # that made it
     paths: set[Path] = field(default_factory=set)  # where it has been seen
     is_used: bool = False
+    renamed: Mapping[str, str] = field(default_factory=dict)  # an input or an output -> its name in the export
+
+    def as_exported(self, values: Mapping[str, T]) -> dict[str, T]:
+        return {self.renamed.get(name, name): value for name, value in values.items()}
+
+    def own_name(self, exported: str) -> str:
+        return next((name for name, other in self.renamed.items() if other == exported), exported)
+
+    def run(self, runtime: Any, feed: Feed) -> dict[str, Tensor]:
+        """`runtime` has opened the file. The feed and the results have the names of the export."""
+        return self.as_exported(_run(self.file, runtime, {self.own_name(name): x for name, x in feed.items()}))
+
+    def renamed_in(self, child: OnnxFile) -> dict[str, str]:
+        """`renamed` for a file that is made from this one. A new name is known by the nodes that it touches."""
+        gone = {nodes: name for name, nodes in self.file.ends.items() if nodes and name not in child.ends}
+        new = {name: gone[nodes] for name, nodes in child.ends.items() if nodes in gone and name not in self.file.ends}
+        kept = {name: exported for name, exported in self.renamed.items() if name in child.ends}
+        return kept | {name: self.renamed.get(old, old) for name, old in new.items()}
 
 
 class Versions:
@@ -77,6 +96,7 @@ class Versions:
             name = "the model" if isinstance(source, bytes) else Path(source).name
             said = f"The file that {name} was made from is right on the same inputs."
             version = Version(parent.export, file, kept, parent, step_here("conversion", said))
+            version.renamed = parent.renamed_in(file)
         elif isinstance(source, bytes):
             shutil.rmtree(copy.parent)
         return version and self._enter(source, key, version)
@@ -104,8 +124,9 @@ class Versions:
             return is_written or path.stat().st_mtime > version.export.time - _CLOCK_SLACK
 
         def fits(version: Version) -> bool:
-            model = version.export.model
-            return file.inputs.keys() <= model.places.keys() and not set(model.outputs).isdisjoint(file.outputs)
+            model, renamed = version.export.model, version.renamed_in(file)
+            inputs, outputs = ({renamed.get(name, name) for name in each} for each in (file.inputs, file.outputs))
+            return inputs <= model.places.keys() and not outputs.isdisjoint(model.outputs)
 
         newer = [version for version in reversed(self.known.values()) if may_be_parent(version)]
         candidates = [version for version in newer if fits(version)]
@@ -133,7 +154,7 @@ class Versions:
 def _distance(path: Path, file: OnnxFile, model: ExportedModel) -> float:
     """The relative error of the file on the model's example. It is infinite if that cannot be measured."""
     with suppress(Exception), unobserved(), torch.random.fork_rng(gpus_in_use()):
-        got = run_onnx(file, RuntimeSession(str(path)), model.feed)
+        got = _run(file, RuntimeSession(str(path)), model.feed)
         expected = model.run(model.new_module(), model.feed, by_name=False)
         pairs = [(x.double(), got[name].double()) for name, x in expected.items() if name in got]
         error = sum(float((theirs - ours).norm() / ours.norm()) for ours, theirs in pairs if ours.any())
@@ -141,8 +162,7 @@ def _distance(path: Path, file: OnnxFile, model: ExportedModel) -> float:
     return math.inf
 
 
-def run_onnx(file: OnnxFile, runtime: Any, feed: Feed) -> dict[str, Tensor]:
-    """`runtime` has opened the file."""
+def _run(file: OnnxFile, runtime: Any, feed: Feed) -> dict[str, Tensor]:
     given = {name: feed[name].to(each.dtype or feed[name].dtype) for name, each in file.inputs.items()}
     return dict(zip(file.outputs, runtime.run(given), strict=True))
 

@@ -13,7 +13,7 @@ from trt_minimize.compare import rms
 from trt_minimize.graph.onnx.assemble import switch_of, switched
 from trt_minimize.graph.onnx.draft import Draft, wide
 from trt_minimize.graph.onnx.evaluate import Evaluate, Values
-from trt_minimize.graph.onnx.file import quantizes
+from trt_minimize.graph.onnx.proto import quantizes
 from trt_minimize.graph.onnx.units import Pair
 from trt_minimize.judge.parts import by_scale
 from trt_minimize.outcome import Outcome
@@ -62,10 +62,12 @@ def describe_loss(context: Context, folder: Path, at: int) -> str:
         return text if quantizes_data else f"{text} The cause is its quantized weight."
 
     text += f" One step of its scale is {step:.3g}."
-    clipped = (got - expected).abs() > step
+    clipped = ((got - expected).abs() > step) & ((got == got.max()) | (got == got.min())) & (expected.abs() > got.abs())
     if rms((got - expected) * clipped) ** 2 > noise**2 / 2:
         beyond = f"{float(clipped.double().mean()):.2%} of the values are beyond its range, which ends at"
         return f"{text} The cause is clipping: {beyond} {float(got.abs().max()):.3g}."
+    if noise > step:
+        return f"{text} That does not explain the error, which comes from the quantized nodes before it."
     lost = (part(expected) for part in by_scale(expected) if rms(part(got - expected)) > _LOST * rms(part(expected)))
     if (part := max(lost, key=Tensor.numel, default=None)) is not None:
         small, large = (float(each.abs().max()) for each in (part, expected))
