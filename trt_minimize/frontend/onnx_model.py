@@ -89,7 +89,7 @@ class OnnxModel(nn.Module):
         return samples
 
     def random_sample(self, profile: Profile) -> Sample:
-        """Floats are normal. Integers are 0 or 1, which suits a mask and any table."""
+        """Floats are normal. Integers range over the table that they index, and others are like a mask."""
         *others, last = self._random_samples(profile)
         for sample in others:
             with suppress(Exception):
@@ -125,7 +125,11 @@ class OnnxModel(nn.Module):
             if shape.numel() > _MOST_ELEMENTS:
                 raise InputError(f"{name} has over {_MOST_ELEMENTS:,} elements, so it is not made up. Pass INPUTS.")
             values = torch.randn(shape, generator=seeded)
-            inputs.append((values if each.dtype and each.dtype.is_floating_point else values > -1).to(each.dtype))
+            if rows := min(self.graph.rows_indexed_by(name), default=0):
+                values = torch.randint(rows, shape, generator=seeded)
+            elif not (each.dtype and each.dtype.is_floating_point):
+                values = _mask(values)
+            inputs.append(values.to(each.dtype))
         return tuple(inputs)
 
     def _bound(self, sample: str, given: Any) -> tuple[Tensor, ...]:
@@ -152,6 +156,13 @@ class OnnxModel(nn.Module):
                 )
             bound.append(cast)
         return tuple(bound)
+
+
+def _mask(normal: Tensor) -> Tensor:
+    """Each row has ones, and perhaps then zeros. A fused attention takes no other mask."""
+    if not normal.dim():
+        return normal > -1
+    return (normal.sort(descending=True).values > -1) | (torch.arange(normal.shape[-1]) == 0)
 
 
 def _is_half(tensor: Tensor) -> bool:
