@@ -48,6 +48,8 @@ def whole_file(pair: Pair, edits: Edits) -> Draft:
             draft.copy_weight(file, name, name)
         draft.output(name, file.dtype(name), declared_shape(file, name), file.values[name].doc_string)
     _add_outputs(draft, pair, edits.outputs.difference(file.outputs))
+    replaced = (node for at in edits.restored for node in pair.units[at].nodes)
+    draft.keep_overridable(file, but={name for node in replaced for name in file.operands[node]})
     return draft
 
 

@@ -1,7 +1,7 @@
 """A new ONNX file, put together from nodes of others. Values are known by name, so nodes may come in any order."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,13 @@ class Draft:
     def copy_weight(self, graph: OnnxGraph, name: str, new_name: str, widens: bool = False) -> None:
         if not self.has(new_name):
             self.weight(new_name, _tensor(graph.weights[name].const_value, widens))
+
+    def keep_overridable(self, graph: OnnxGraph, but: Collection[str]) -> None:
+        """A caller may feed a weight that `graph` lists as an input. `but` has those of which nodes read a copy."""
+        listed = graph.model.graph.inputs if graph.model.ir_version >= _LEAST_IR_VERSION else ()
+        for name in (str(each.name) for each in listed if each.name in graph.weights and each.name not in but):
+            self.copy_weight(graph, name, name)
+            self._inputs.append(self._value(name))
 
     @property
     def is_large(self) -> bool:

@@ -48,6 +48,7 @@ def _narrowed(graph: OnnxGraph, dtype: torch.dtype) -> Draft:
         if name in graph.weights:
             draft.copy_weight(graph, name, name)
         draft.output(name, graph.dtype(name), declared_shape(graph, name), graph.values[name].doc_string)
+    draft.keep_overridable(graph, but={name for name in graph.weights if draft.has(f"{name}/half")})
     return draft
 
 
