@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 import trt_minimize
@@ -59,6 +60,62 @@ def test_deployment_from_a_public_report(name, words, monkeypatch, capsys):
     code, culprits = judged(lambda: runpy.run_path(str(script), run_name="__main__"))
     assert ("direct: right" in capsys.readouterr().out, code) == ((True, 0) if words is None else (False, 1))
     assert words is None or words in str(culprits)
+
+
+@pytest.mark.parametrize(("op", "code"), [("Relu", 0), ("Sigmoid", 1)])
+def test_file_with_other_names_for_its_inputs_and_outputs_is_followed(op, code):
+    def script():
+        export(layers(), x, output_names=["y"], dynamic_axes={"x": [0]})
+        graph = (model := onnx.load("m.onnx")).graph
+        graph.node[1].op_type = op
+        graph.node[0].input[0] = graph.input[0].name = "features"
+        graph.node[-1].output[0] = graph.output[0].name = "logits"
+        onnx.save(model, "renamed.onnx")
+        call("renamed.onnx", features=x)
+
+    x = torch.randn(4, 8)
+    got, culprits = judged(script)
+    assert (got, "conversion" in [each.stage for each in culprits]) == (code, bool(code))
+    assert [node.source for each in culprits for node in each.nodes] == [None] * code  # torch's own layers have no line
+
+
+def test_file_with_a_node_after_the_models_output_is_not_taken_for_the_model():
+    def script():
+        export(layers(), x, output_names=["y"])
+        graph = (model := onnx.load("m.onnx")).graph
+        graph.node.append(onnx.helper.make_node("Softmax", ["y"], ["scores"]))
+        graph.output[0].name = "scores"
+        onnx.save(model, "longer.onnx")
+        call("longer.onnx", x=x)
+
+    x = torch.randn(4, 8)
+    assert judged(script) == (0, [])
+
+
+def test_call_that_feeds_other_weights_is_not_held_to_the_models():
+    def script():
+        export(layers(), x, keep_initializers_as_inputs=True)
+        call(x=x, **{"2.bias": torch.ones(8)})
+
+    x = torch.randn(4, 8)
+    assert judged(script) == (0, [])
+
+
+@pytest.mark.parametrize(("gain", "code"), [(1.0, 0), (1.1, 1)])
+def test_quantized_output_does_not_loosen_the_limit_of_another(gain, code):
+    def script():
+        model = Net(lambda self, x: (self.first(x), self.second(x)), first=nn.Linear(8, 8), second=nn.Linear(8, 8))
+        export(model, x)
+        quantize_dynamic("m.onnx", "small.onnx", nodes_to_quantize=["/first/Gemm_MatMul"], weight_type=QuantType.QUInt8)
+        small = onnx.load("small.onnx")
+        assert "MatMulInteger" in [node.op_type for node in small.graph.node]
+        (weight,) = (each for each in small.graph.initializer if each.name.startswith("second.weight"))
+        weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * gain, weight.name))
+        onnx.save(small, "small.onnx")
+        call("small.onnx", x=x)
+
+    x = torch.randn(4, 8)
+    assert judged(script)[0] == code
 
 
 def test_healthy_file_in_every_way_that_it_can_be_called():

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx import numpy_helper
-from onnxruntime.quantization import CalibrationDataReader, quantize_static
+from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_static
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 
@@ -50,8 +50,8 @@ def plant(monkeypatch):
     )
 
 
-def write(text, path="model.onnx"):
-    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20, "local": 1]> graph {text}'), path)
+def write(text, path="model.onnx", opset=20):
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> graph {text}'), path)
     return path
 
 
@@ -70,11 +70,10 @@ def in_fp16(path):
     return "half.onnx"
 
 
-def quantized(path, batches):
+def quantized(path, batches, **options):
     feeds = iter([{"x": x.numpy()} for x in batches])
-    quantize_static(
-        path, "int8.onnx", type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
-    )
+    reader = type("Reader", (CalibrationDataReader,), {"get_next": lambda _: next(feeds, None)})()
+    quantize_static(path, "int8.onnx", reader, **options)
     return "int8.onnx"
 
 
@@ -269,7 +268,17 @@ def test_opset_that_the_backend_refuses_blames_no_node(domain):
     next(each for each in model.opset_import if each.domain == domain).version = 99
     onnx.save(model, "model.onnx")
     result = run("model.onnx", stored(x, x.sin().cos()), *ORT)
-    assert (result.code, result.names()) == (1, []) and "even without its nodes" in result.out, result.out + result.err
+    assert (result.code, result.names()) == (1, []) and "even without them" in result.out, result.out + result.err
+
+
+def test_names_that_the_backend_refuses_blame_no_node():
+    result = run(write(CHAIN), *ORT, "--built", write(CHAIN.replace("[cos]", "[sin]"), "twice.onnx"))
+    assert result.code == 1 and not any(result.names()) and "once they have unique names" in result.out, result.out
+
+
+def test_node_of_mixed_types_is_not_held_against_the_backend():
+    model = write("(float[4, 8] x) => (float[4, 8] y) { a = Cast<to = 10>(x)  [add] b = Add(x, a)  y = Cos(b) }")
+    assert "It is not valid ONNX" in run(model, *ORT).found("add", kind="build_error").out
 
 
 def test_error_that_names_the_file_is_the_same_in_a_cut(monkeypatch):
@@ -472,6 +481,70 @@ def test_quantized_file_must_keep_the_default_similarity():
     run(*given, quantized("model.onnx", [x])).passed()
     result = run(*given, quantized("model.onnx", [18 * x]))
     assert result.code == 1 and 0.14 < result.report["error"]["value"] < 0.25
+
+
+def test_wrong_scale_among_integer_ops_is_not_called_clipping():
+    x = torch.randn(9, 1, 3, 8, 8)
+    convolutions = export(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3)), x[0])
+    model = onnx.load(quantized(convolutions, x, quant_format=QuantFormat.QOperator))
+    (scale,) = (each for each in model.graph.initializer if each.name == "0.weight_scale")
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) / 10, scale.name))
+    onnx.save(model, "int8.onnx")
+    result = run("model.onnx", inputs(x=x[0].numpy()), *ORT, "--built", "int8.onnx")
+    assert result.code == 1 and "from the quantized nodes before it" in result.out, result.out
+
+
+HEADS = """(float[4, 8] x) => (float[4, 8] y, float[4, 8] z) <float k = {%s}, float step = {0.02}> {
+    [sin] a = Sin(x)  %s  [mul] z = Mul(a, k)
+}"""
+LOWERED_HEADS = {
+    "quantized": ("q = QuantizeLinear<output_dtype = 3>(a, step)  y = DequantizeLinear(q, step)", 1.1),
+    "fp16": ("h = Cast<to = 10>(a)  y = Cast<to = 1>(h)", 1.007),
+}
+
+
+@pytest.mark.parametrize("case", LOWERED_HEADS)
+def test_lowered_output_does_not_loosen_the_limit_of_another(case):
+    head, wrong = LOWERED_HEADS[case]
+    model = write(HEADS % (1, "y = Identity(a)"), opset=21)
+    run(model, inputs(), *ORT, "--built", write(HEADS % (1, head), "right.onnx", opset=21)).passed()
+    result = run(model, "x.npz", *ORT, "--built", write(HEADS % (wrong, head), "wrong.onnx", opset=21))
+    assert result.code == 1 and result.report["error"]["allowed"] == 0.005, result.out
+
+
+def test_values_in_the_layout_of_an_optimizer_are_not_lined_up():
+    convolutions = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = "optimized.onnx"
+    onnxruntime.InferenceSession(export(convolutions, torch.randn(1, 3, 8, 8)), options)
+    model = onnx.load("optimized.onnx")
+    (bias,) = (each for each in model.graph.initializer if each.name == "2.bias")
+    bias.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(bias) + 1, bias.name))
+    onnx.save(model, "optimized.onnx")
+    (cause,) = run("model.onnx", *ORT, "--built", "optimized.onnx").field("explanation")
+    assert "its weight 2.bias" in cause
+
+
+def test_fix_keeps_the_weights_that_a_caller_may_feed():
+    graph = "(float[4, 8] x, float k = {2}) => (float[4, 8] y) { a = Mul(x, k)  [last] y = %s(a) }"
+    run(write(graph % "Sin"), *ORT, "--built", write(graph % "Cos", "wrong.onnx"), "--save-fix", "fixed.onnx").found(
+        "last"
+    )
+    x = torch.randn(4, 8)
+    (y,) = onnxruntime.InferenceSession("fixed.onnx").run(None, {"x": x.numpy(), "k": numpy.array(3, "float32")})
+    torch.testing.assert_close(torch.from_numpy(y), (3 * x).sin())
+
+
+def test_random_inputs_are_tokens_and_a_mask_without_holes():
+    graph = """(int64[16, 12] ids, int64[16, 12] mask) => (float[16, 12] y)
+    <float[5] table = {1, 2, 3, 4, 5}, int64 axis = {1}> {
+        rows = Gather(table, ids)  %s  kept = Cast<to = 1>(ones)  y = Mul(rows, kept)
+    }"""
+    up_to_a_hole = "gaps = Sub(one, mask)  seen = CumSum(gaps, axis)  ones = Less(seen, one)"
+    fused = write(graph % f"one = Constant<value_int = 1>()  {up_to_a_hole}", "fused.onnx")
+    run(write(graph % "ones = Identity(mask)"), *ORT, "--built", fused).passed()
+    last_row = write(graph.replace("4, 5}", "4, 9}") % "ones = Identity(mask)", "stale.onnx")
+    assert run("model.onnx", *ORT, "--built", last_row).code == 1
 
 
 def test_frozen_size_is_not_compared_with_an_unrelated_constant():

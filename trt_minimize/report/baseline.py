@@ -135,7 +135,10 @@ def _whole_way(report: Report) -> str | None:
 
 def _changes(old: Report, new: Report, matcher: Matcher) -> Iterator[str]:
     if not matcher.unchanged:
-        sizes = f"its graph had {len(old.graph)} nodes and now has {len(new.graph)}"
+        was_size, size = len(old.graph), len(new.graph)
+        sizes = (
+            "its graph has other nodes" if was_size == size else f"its graph had {was_size} nodes and now has {size}"
+        )
         doubt = "" if matcher.same_model else ", with so little in common that it may be another"
         yield f"the model: {sizes}{doubt}"
     for before, after in ((old.environment, new.environment), (old.settings, new.settings)):

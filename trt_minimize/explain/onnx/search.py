@@ -11,6 +11,7 @@ from trt_minimize.explain import describe, races
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.explain.onnx.naming import Names
 from trt_minimize.explain.onnx.stages import start_stage
+from trt_minimize.graph.onnx.assemble import UNEDITED
 from trt_minimize.graph.onnx.graph import CARRIERS, VIEWS
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome, Status
@@ -24,13 +25,13 @@ from trt_minimize.target.checks import between
 from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle
 from trt_minimize.trial.onnx.pairing import pair_in, pair_up
 from trt_minimize.trial.onnx.probes import without_nodes
+from trt_minimize.trial.onnx.whole import edited
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.shipped import shipped
 from trt_minimize.verdict.evidence import Finding, Observation
 
 _WORST_SAMPLES, _OTHER_SAMPLES = 4, 3  # of many, those on which cuts are tried
 _MOST_UNALIGNED = 12  # computing nodes in one unit; a larger one says that the graphs differ, and not where
-_NO_NODE = "The backend refuses {} even without its nodes, so none is to blame. Check its opsets and its IR version."
 _ROUNDED = (
     "Each fp16 result was rounded, as on a GPU. By itself, ONNX Runtime on a CPU computes fp16 in fp32 and hides this."
 )
@@ -51,7 +52,7 @@ class FileSearch:
 
     @classmethod
     def begin(cls, investigation: Investigation, path: Path, name: str) -> "FileSearch | None":
-        """None if the file has no reference graph, if a new build of it is right, or if it fails without its nodes."""
+        """None if the file has no reference graph, if a new build of it is right, or if no node makes it fail."""
         build, runner = investigation.build, investigation.build.runner
         is_model = isinstance(build, OnnxBuild) and build.path == path
         failure = (observed := build.whole if is_model else runner.submit(shipped, path)).result()
@@ -65,9 +66,8 @@ class FileSearch:
             if is_model:  # no other explainer follows
                 investigation.evidence.notes.append(f"No node could be tested, since {paired.result().message}.")
             return None
-        is_refused = failure.status is Status.ERROR
-        if is_refused and runner.submit(without_nodes, folder).result().signature == failure.signature:
-            investigation.evidence.notes.append(_NO_NODE.format(name))
+        if failure.status is Status.ERROR and (why := _why_no_node(runner, folder, failure)):
+            investigation.evidence.notes.append(f"No node of {name} is to blame, since {why}")
             return None
         if rate:
             more = (replace(build.case.calls[failure.calls[0]], fresh=False),) * races.enough_calls(*rate)
@@ -147,6 +147,16 @@ class FileSearch:
         if self.rate and not found.flaky:
             found = replace(found, flaky=True, failure_rate=self.rate[0] / self.rate[1], first_call=None)
         return replace(found, **self.facts.get(suspect.nodes, {}))
+
+
+def _why_no_node(runner: Runner, folder: Path, failure: Outcome) -> str:
+    """A backend may refuse a file for what is around its nodes. Every cut would then fail, or none."""
+    empty, rewritten = runner.submit(without_nodes, folder), runner.submit(edited, folder, UNEDITED)
+    if empty.result().signature == failure.signature:
+        return "the backend refuses it even without them. Check its opsets and its IR version."
+    if rewritten.result().status is Status.MATCH:
+        return "the backend takes the same nodes once they have unique names and the unused ones are gone."
+    return ""
 
 
 def _recorded(runner: Runner, failure: Outcome) -> Sequence[Call]:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy
+import onnx
 import onnx_ir as ir
 import torch
 
 from trt_minimize.compare import Rule, compare
-from trt_minimize.graph.onnx.assemble import Edits
+from trt_minimize.graph.onnx.assemble import Edits, cuts
 from trt_minimize.graph.onnx.graph import CARRIERS, OnnxGraph
 from trt_minimize.graph.onnx.units import Pair
 from trt_minimize.outcome import Outcome, Status
@@ -39,6 +40,8 @@ def start_stage(oracle: OnnxOracle, suspect: Suspect) -> Callable[[], dict[str, 
     if suspect.source == "quantization":
         return dict
     differs = oracle.submit(_difference, oracle.folder, suspect.nodes) if oracle.pair.is_converted else None
+    if suspect.outcome.status is Status.ERROR:
+        differs = oracle.submit(_invalid, oracle.folder, witness)
     is_fused = len(witness) > 1 and not suspect.drift
     layers = oracle.submit(fused_layers, oracle.folder, witness) if is_fused else None
 
@@ -82,6 +85,19 @@ def _without_optimizations(context: Context, folder: Path, units: Units) -> Outc
     return probe(replace(context, settings=settings), folder, units)
 
 
+def _invalid(context: Context, folder: Path, units: Units) -> str:
+    """What ONNX's own check of types says against these units. It is empty if they pass."""
+    try:
+        onnx.shape_inference.infer_shapes(
+            cuts(pair_in(folder), [units]).serialized(), check_type=True, strict_mode=True
+        )
+    except onnx.shape_inference.InferenceError as error:
+        return f"It is not valid ONNX: {str(error).splitlines()[0]}"
+    except Exception:  # it is too large for that check
+        return ""
+    return ""
+
+
 def _difference(context: Context, folder: Path, units: Units) -> str:
     """How the units of a converted file depart from their source, even in fp32. It is empty if they do not."""
     pair = pair_in(folder)
@@ -119,7 +135,7 @@ def _other_constants(pair: Pair, at: int) -> Iterator[str]:
         if alike and not any(compare(x, own.value, Rule(torch.float16)).ok for x in alike):
             if own.value.numel() == 1:
                 yield f"Its constant {own.name} is {float(own.value):g}, where the model has {float(alike[0]):g}."
-            else:
+            elif not any(compare(x.flatten().sort().values, own.sorted, Rule(torch.float16)).ok for x in alike):
                 yield f"The file is stale or was changed: its weight {own.name} is not the model's."
 
 
@@ -128,6 +144,11 @@ class _Constant:
     name: str
     value: torch.Tensor
     reader: str  # the op
+
+    @property
+    def sorted(self) -> torch.Tensor:
+        """An optimizer may put a weight's values in another order."""
+        return self.value.flatten().sort().values
 
     def is_like(self, other: "_Constant") -> bool:
         """A single number is known only by what reads it."""

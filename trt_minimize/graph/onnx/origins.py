@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 _DYNAMO_FRAME = re.compile(r'File "(.+)", line (\d+), in .*(?:\n {4}(.*))?')  # the outermost comes first
 _TRACER_FRAME = re.compile(r"(?m)^(.+)\((\d+)\): \S+()$")  # the innermost comes first
+_TRACER = re.compile(r"[/\\]torch[/\\]jit[/\\]_trace\.py")  # the frames after it called the exporter
 _NOT_THE_MODEL = re.compile(r"[/\\](torch|trt_minimize)[/\\]|^<")
 
 
@@ -25,7 +26,7 @@ def origin_of(node: ir.Node, is_ours: bool = False) -> Origin:
         module = "".join(re.findall(r"'([^']*)'", scopes)[-2:-1])
         frames = _DYNAMO_FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))[::-1]
     else:
-        module, frames = _module_in(node.name or ""), _TRACER_FRAME.findall(node.doc_string or "")
+        module, frames = _module_in(node.name or ""), _TRACER_FRAME.findall(_TRACER.split(node.doc_string or "")[0])
         if is_ours:  # the old exporter is given the user's module inside one of ours
             module = module.partition(".")[2]
     for file, line, code in frames:
