@@ -14,7 +14,7 @@ from trt_minimize.explain.onnx.stages import start_stage
 from trt_minimize.graph.onnx.assemble import UNEDITED
 from trt_minimize.graph.onnx.graph import CARRIERS, VIEWS
 from trt_minimize.graph.program import Call
-from trt_minimize.outcome import Outcome, Status
+from trt_minimize.outcome import TRIES, Outcome, Status
 from trt_minimize.report.model import Culprit
 from trt_minimize.search.driver import Search
 from trt_minimize.search.log import Suspect
@@ -66,7 +66,7 @@ class FileSearch:
             if is_model:  # no other explainer follows
                 investigation.evidence.notes.append(f"No node could be tested, since {paired.result().message}.")
             return None
-        if failure.status is Status.ERROR and (why := _why_no_node(runner, folder, failure)):
+        if failure.status is Status.ERROR and (why := _why_no_node(runner, path, folder, failure)):
             investigation.evidence.notes.append(f"No node of {name} is to blame, since {why}")
             return None
         if rate:
@@ -149,12 +149,15 @@ class FileSearch:
         return replace(found, **self.facts.get(suspect.nodes, {}))
 
 
-def _why_no_node(runner: Runner, folder: Path, failure: Outcome) -> str:
+def _why_no_node(runner: Runner, path: Path, folder: Path, failure: Outcome) -> str:
     """A backend may refuse a file for what is around its nodes. Every cut would then fail, or none."""
     empty, rewritten = runner.submit(without_nodes, folder), runner.submit(edited, folder, UNEDITED)
     if empty.result().signature == failure.signature:
         return "the backend refuses it even without them. Check its opsets and its IR version."
-    if rewritten.result().status is Status.MATCH:
+    if rewritten.result().status is not Status.MATCH:
+        return ""
+    again = [runner.submit(shipped, path, PLAIN, None, attempt=at) for at in range(1, TRIES)]
+    if all(each.result().signature == failure.signature for each in again):  # otherwise the error comes and goes
         return "the backend takes the same nodes once they have unique names and the unused ones are gone."
     return ""
 

@@ -110,7 +110,7 @@ class OnnxGraph:
             node, (first, *others) = self.nodes[at], self.operands[at]
             if self.op(at) == "Gather" and others == [name] and first in self.constants:
                 size = (shape := self.values[first].shape) and shape[node.attributes.get_int("axis", 0)]
-                yield size if isinstance(size, int) else 2
+                yield size if isinstance(size, int) else 2  # any table has so many
             elif self.op(at) in VIEWS | {"Cast"} and first == name:
                 yield from self.rows_indexed_by(self.results[at][0])
 

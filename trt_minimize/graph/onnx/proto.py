@@ -33,9 +33,8 @@ def precisions_of(model: Any) -> dict[str, frozenset[torch.dtype]]:
     """Those below fp32 that go into each output. A call of a local function has those of all the functions."""
     graph, functions = model.graph, {(each.domain, each.name) for each in model.functions}
     in_functions = {dtype for function in model.functions for node in function.node for dtype in _used_by(node)}
-    given = {x.name: x.type.tensor_type.elem_type for x in graph.input} | {
-        x.name: x.data_type for x in graph.initializer
-    }
+    given = {x.name: x.type.tensor_type.elem_type for x in graph.input}
+    given |= {x.name: x.data_type for x in graph.initializer}
     pending = [(name, _HALVES[kind]) for name, kind in given.items() if kind in _HALVES]
     results_from: dict[str, list[str]] = defaultdict(list)
     for node in graph.node:
