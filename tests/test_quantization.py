@@ -94,6 +94,13 @@ def with_outliers():
     return model.eval()
 
 
+def test_outliers_that_make_up_the_root_mean_square_are_named(mtq):
+    model, x = nn.Linear(64, 64).eval(), torch.randn(256, 64)
+    model.weight.data[:, 0], x[:, 0] = 0, 300
+    (culprit,) = report(quantized(mtq, model, x), x, reference="float").culprits
+    assert "Outliers of up to 300" in culprit.message
+
+
 def test_layer_that_quantization_hurts_is_named_and_left_out(mtq):
     model, x = with_outliers(), torch.randn(256, 64)
     found = report(int8 := quantized(mtq, model, x), x, reference="float", metrics={"cosine": 0.998}, fix=True)

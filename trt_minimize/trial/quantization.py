@@ -26,6 +26,7 @@ from trt_minimize.trial.direct import partly_lowered
 from trt_minimize.trial.oracles import FunctionalOracle, UnquantizedOracle
 from trt_minimize.trial.runner import Runner
 
+_MOST_LOST = 0.25  # of normal values, 2% round to zero in 8 bits
 _OUTLIER = 10.0  # times the root mean square; the largest of a million normal values is 5 times
 
 
@@ -111,13 +112,14 @@ def _measure(context: Context, node: Node) -> tuple[float, str]:
     program = context.program
     is_weight = node.name in program.constants
     signal = noise = clipping = peak = 0.0
-    count = clipped = 0
+    count = clipped = nonzero = lost = 0
     for each in program.distinct_calls[: 1 if is_weight else STORED_CALLS]:
         read = program.unboxed(program.reader(each))
         value: Tensor = read(node.operands[0])
         size, error = sizes(in_chunks(value, quantized := call(node, read)))
         signal, noise = math.hypot(signal, size.norm), math.hypot(noise, error.norm)
         count, peak = count + size.count, max(peak, size.peak)
+        nonzero, lost = nonzero + int(value.count_nonzero()), lost + int(((value != 0) & (quantized == 0)).sum())
         if node.op == QUANTIZE:
             beyond = value.abs() > read(node.operands[1])
             clipping = math.hypot(clipping, float((value - quantized)[beyond].double().norm()))
@@ -133,4 +135,9 @@ def _measure(context: Context, node: Node) -> tuple[float, str]:
         )
     if spread > _OUTLIER:
         return ratio, f"{text} Outliers of {spread:.0f} times the typical value make the steps coarse."
+    if lost > _MOST_LOST * nonzero:  # outliers may be so many that they make up the root mean square
+        return (
+            ratio,
+            f"{text} Outliers of up to {peak:.3g} make {lost / nonzero:.0%} of its other values round to zero.",
+        )
     return ratio, f"{text} Few values are clipped and there are no outliers, so the model is sensitive to this layer."
