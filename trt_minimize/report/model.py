@@ -155,7 +155,8 @@ class Culprit:
         if self.kind == "quantization":
             return (self.kind,)
         ops = () if self.is_of_modules else tuple(node.op for node in self.nodes)
-        return self.kind, ops, self.error and self.error.metric, self.stage
+        step = self.source if self.stage == "conversion" else None  # each step of a script has a cause of its own
+        return self.kind, ops, self.error and self.error.metric, self.stage, step
 
 
 @dataclass
