@@ -79,6 +79,29 @@ def test_file_with_other_names_for_its_inputs_and_outputs_is_followed(op, code):
     assert [node.source for each in culprits for node in each.nodes] == [None] * code  # torch's own layers have no line
 
 
+def with_a_prefix(model):
+    return onnx.compose.add_prefix(model, "m/")
+
+
+def with_a_label_first(model):
+    model.graph.node.append(onnx.helper.make_node("ArgMax", ["y"], ["label"], axis=1))
+    model.graph.output.insert(0, onnx.helper.make_tensor_value_info("label", onnx.TensorProto.INT64, [4, 1]))
+    return model
+
+
+@pytest.mark.parametrize("change", [with_a_prefix, with_a_label_first])
+def test_wrong_node_is_found_in_a_file_with_other_outputs(change):
+    def script():
+        export(layers(), x, output_names=["y"])
+        (model := onnx.load("m.onnx")).graph.node[1].op_type = "Sigmoid"
+        onnx.save(model := change(model), "changed.onnx")
+        call("changed.onnx", **{model.graph.input[0].name: x})
+
+    x = torch.randn(4, 8)
+    code, culprits = judged(script)
+    assert (code, [node.op for each in culprits for node in each.nodes]) == (1, ["Sigmoid"])
+
+
 def test_file_with_a_node_after_the_models_output_is_not_taken_for_the_model():
     def script():
         export(layers(), x, output_names=["y"])
@@ -89,7 +112,7 @@ def test_file_with_a_node_after_the_models_output_is_not_taken_for_the_model():
         call("longer.onnx", x=x)
 
     x = torch.randn(4, 8)
-    assert judged(script) == (0, [])
+    assert judged(script) == (3, [])
 
 
 def test_call_that_feeds_other_weights_is_not_held_to_the_models():
@@ -98,7 +121,7 @@ def test_call_that_feeds_other_weights_is_not_held_to_the_models():
         call(x=x, **{"2.bias": torch.ones(8)})
 
     x = torch.randn(4, 8)
-    assert judged(script) == (0, [])
+    assert judged(script) == (3, [])
 
 
 @pytest.mark.parametrize(("gain", "code"), [(1.0, 0), (1.1, 1)])

@@ -512,6 +512,48 @@ def test_lowered_output_does_not_loosen_the_limit_of_another(case):
     assert result.code == 1 and result.report["error"]["allowed"] == 0.005, result.out
 
 
+class Heads(nn.Module):
+    def __init__(self, as_dict=False):
+        super().__init__()
+        self.as_dict = as_dict
+
+    def forward(self, x):
+        return {"y": x.sin(), "z": x.cos()} if self.as_dict else (x.sin(), x.cos()[:, :4])
+
+
+def heads():
+    return Heads(), (torch.randn(4, 8),)
+
+
+def named_heads():
+    return Heads(as_dict=True), (torch.randn(4, 8),)
+
+
+def doubled_heads(model, x):
+    return [2 * each for each in model(x)]
+
+
+def heads_file(sine="y = Sin(x)", angle="x"):
+    constants = "<int64[1] start = {0}, int64[1] end = {4}, int64[1] axis = {1}, float step = {0.02}>"
+    nodes = f"{sine}  c = Cos({angle})  z = Slice(c, start, end, axis)"
+    return write(f"(float[4, 8] x) => (float[4, 4] z, float[4, 8] y) {constants} {{ {nodes} }}", opset=21)
+
+
+def test_outputs_in_another_order_are_known_by_their_shapes_or_keys():
+    run("test_onnx_files:heads", *ORT, "--built", heads_file()).passed()
+    run("test_onnx_files:heads", *ORT, "--built", "model.onnx", "--task", "test_onnx_files:doubled_heads").passed()
+    write("(float[4, 8] x) => (float[4, 8] z, float[4, 8] y) { y = Sin(x)  z = Cos(x) }")
+    run("test_onnx_files:named_heads", *ORT, "--built", "model.onnx").passed()
+
+
+def test_quantized_output_does_not_loosen_the_limit_of_another_result_of_a_task():
+    sine = "s = Sin(x)  q = QuantizeLinear<output_dtype = 3>(s, step)  y = DequantizeLinear(q, step)"
+    flags = "test_onnx_files:heads", *ORT, "--task", "test_onnx_files:doubled_heads", "--built"
+    run(*flags, heads_file(sine)).passed()
+    result = run(*flags, heads_file(f"{sine}  k = Constant<value_float = 1.03>()  w = Mul(x, k)", "w"))
+    assert result.code == 1 and result.report["error"]["allowed"] == 0.005, result.out
+
+
 def test_values_in_the_layout_of_an_optimizer_are_not_lined_up():
     convolutions = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))
     options = onnxruntime.SessionOptions()

@@ -1,5 +1,6 @@
 """What the user would really run: their program, their calls in order, and what PyTorch gives for each."""
 
+import json
 import pickle
 import random
 import re
@@ -101,6 +102,15 @@ class Case:
     def output_modules(self) -> list[str]:
         """Importing these registers the types of the model's outputs."""
         return sorted(set(re.findall(r'"type": "([\w.]+)\.\w+"', self.output_layout)) - {"builtins"})
+
+    @property
+    def output_keys(self) -> list[str]:
+        """Those of a model that gives a flat dict."""
+        with suppress(ValueError, TypeError):
+            layout = json.loads(self.output_layout)[1]
+            if all(each["type"] is None for each in layout["children_spec"]):
+                return [key for key in json.loads(layout["context"]) if isinstance(key, str)]
+        return []
 
     def varying_integers(self) -> list[str]:
         """The inputs of a captured graph that are Python integers."""

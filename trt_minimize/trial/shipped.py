@@ -47,7 +47,7 @@ class ShippedFile:
         floor = onnx and (onnx.half if case.is_quantized_onnx else onnx.floor)
         floor = lowest(floor, case.floor) if floor else case.floor
         self._first = case.reference(case.calls[0])
-        self._order = self._by_name(case.onnx_outputs)
+        self._order = self._by_name(case.onnx_outputs or case.output_keys)
         finer = onnx.finer([onnx.outputs[at] for at in self.places()], not case.is_quantized_onnx) if onnx else {}
         self.context = replace(context, case=replace(case, floor=floor, finer=finer))
 
@@ -94,7 +94,8 @@ class ShippedFile:
         names = list(self.file.outputs or ())
         if wanted and sorted(names) == sorted(wanted):
             return [names.index(name) for name in wanted]
-        return list(range(len(names))) if self.file.onnx else None
+        expected = [self._first[label] for label in outputs_among(self._first)]
+        return self.file.onnx.order_for(expected) if self.file.onnx else None
 
 
 def closest_order(expected: Sequence[Tensor], got: Sequence[Tensor]) -> list[int]:

@@ -1,7 +1,8 @@
 """A model with shipped files in the place of some of its modules."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,10 @@ from trt_minimize.errors import InputError, unknown
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.binding import Arguments, named_inputs
 from trt_minimize.frontend.parts import Function, owner_of, wrap_part
+from trt_minimize.frontend.results import outputs_among
 from trt_minimize.graph.exact import exactly
-from trt_minimize.graph.layout import copied
+from trt_minimize.graph.layout import copied, identical
+from trt_minimize.graph.onnx.file import OnnxFile
 from trt_minimize.graph.program import Call
 from trt_minimize.outcome import Outcome
 from trt_minimize.torch_private import pytree
@@ -56,8 +59,11 @@ def shipped_parts(context: Context, parts: Parts, options: tuple[tuple[str, Any]
             wrap_part(model, part, partial(partial, _in_place, file, file.start()))
         return Model(model)
 
-    floors = [file.onnx.floor for file in files.values() if file.onnx and file.onnx.floor]
-    floored = replace(context, case=replace(context.case, floor=lowest(*floors) if floors else None))
+    onnx = {part: file.onnx for part, file in files.items() if file.onnx}
+    floors = [file.floor for file in onnx.values() if file.floor]
+    floor = lowest(*floors) if floors else None
+    finer = _finer(context, onnx, floor) if floor else {}
+    floored = replace(context, case=replace(context.case, floor=floor, finer=finer))
     return replace(run_model(floored, build)[0], basis="build")
 
 
@@ -87,11 +93,43 @@ def _in_place(file: BuiltFile, run: Run, function: Function, *args: Any, **kwarg
     got = tensors_of(run(file.feed(_named(function, (args, kwargs)))))
     leaves, layout = pytree.tree_flatten(function(*args, **kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    is_engine = file.outputs is not None and not file.onnx
-    order = closest_order([leaves[at] for at in places], got) if is_engine else range(len(places))
+    order = _order(file, [leaves[at] for at in places], got)
     for at, own in zip(places, order, strict=True):
         leaves[at] = got[own].to(leaves[at])
     return pytree.tree_unflatten(leaves, layout)
+
+
+def _order(file: BuiltFile, expected: Sequence[Tensor], got: Sequence[Tensor]) -> Sequence[int]:
+    if file.onnx:
+        return file.onnx.order_for(expected)
+    return range(len(expected)) if file.outputs is None else closest_order(expected, got)
+
+
+def _finer(context: Context, files: Mapping[str, OnnxFile], floor: torch.dtype) -> dict[torch.dtype | None, list[str]]:
+    """The results that stay the same when each output that has the precision `floor` is replaced by noise."""
+    others = [each for file in files.values() for each in file.precisions.values() if floor not in each]
+    if not others or context.settings.metrics:
+        return {}
+    case, model, seeded = context.case, context.case.load_reference(), torch.Generator().manual_seed(0)
+
+    def noisy(file: OnnxFile, function: Function, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = pytree.tree_flatten(function(*args, **kwargs))
+        places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        for at, own in zip(places, file.order_for([leaves[at] for at in places]), strict=True):
+            if floor in file.precisions[file.outputs[own]]:
+                leaves[at] = torch.rand(leaves[at].shape, generator=seeded).mul(2).to(leaves[at])
+        return pytree.tree_unflatten(leaves, layout)
+
+    for part, file in files.items():
+        wrap_part(model, part, partial(partial, noisy, file))
+    steady = outputs_among(case.reference(case.calls[0]))
+    for call in case.calls[:1] if case.is_stateful else {each.values: each for each in case.calls}.values():
+        expected, got = case.reference(call), {}
+        with suppress(Exception), torch.no_grad(), exactly():
+            got = case.call(model, case.arguments(call), call.sample)[0]
+        steady = [x for x in steady if x in got.keys() & expected.keys() and identical(got[x], expected[x])]
+    rest = frozenset[torch.dtype]().union(*others)
+    return {lowest(*rest) if rest else None: steady}
 
 
 def _named(function: Function, arguments: Arguments) -> Mapping[str, Any]:

@@ -1,5 +1,6 @@
 """What an ONNX file says of itself. Its external weights are not read."""
 
+import copy
 import itertools
 import math
 from collections import defaultdict
@@ -10,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trt_minimize.compare import QUANTIZED, Rule, compare, lowest
 from trt_minimize.errors import InputError, summarize
-from trt_minimize.graph.onnx.proto import ends_of, precisions_of, tensors_in
+from trt_minimize.graph.onnx.proto import End, ends_of, precisions_of, tensors_in
 
 BARRIER = "This output only keeps two nodes from being fused."
 DTYPES = {
@@ -58,8 +59,9 @@ class FileInput:
 class OnnxFile:
     inputs: dict[str, FileInput]
     outputs: list[str]
+    results: list[FileInput]  # what it declares of each output
     precisions: Mapping[str, frozenset[torch.dtype]]  # those below fp32 that go into each output
-    ends: Mapping[str, frozenset[str]]  # the nodes that read each input, and the one that gives each output
+    ends: Mapping[str, Sequence[End]]  # the nodes that read each input, and the one that gives each output
     weights: frozenset[str]  # the names of its initializers
     external: Mapping[str, int]  # the files beside it that hold them, and the bytes that each must have
     barriers: int  # the last of its `outputs` that a fix has added only to break a fusion
@@ -77,6 +79,13 @@ class OnnxFile:
     def floor(self) -> torch.dtype | None:
         """The precision by which it is judged against a model in float."""
         return _lowest_of(self._all_precisions)
+
+    def order_for(self, expected: Sequence[Tensor]) -> list[int]:
+        """Where it has each of a model's results: at the same place, unless only another order fits their shapes."""
+        own, order = range(len(self.outputs) - self.barriers), list[int]()
+        for x in expected:
+            order += [at for at in own if at not in order and self.results[at].takes(x.shape)][:1]
+        return order if len(order) == len(own) else list(own)
 
     def finer(self, outputs: Sequence[str], counts_steps: bool = True) -> dict[torch.dtype | None, list[str]]:
         """The labels of those of `outputs` that the file's lowest precision does not reach, by their own floors."""
@@ -110,6 +119,7 @@ class OnnxFile:
         return cls(
             inputs={each.name: _input(each.type.tensor_type) for each in graph.input if each.name not in weights},
             outputs=[each.name for each in graph.output],
+            results=[_input(each.type.tensor_type) for each in graph.output],
             precisions=precisions_of(model),
             ends=ends_of(graph),
             weights=weights,
@@ -154,6 +164,17 @@ def _external_files(tensors: Iterable[Any]) -> dict[str, int]:
             end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
             ends[name] = max(ends.get(name, 0), end)
     return ends
+
+
+def with_outputs(path: Path, outputs: Sequence[str]) -> Path:
+    """A copy beside the file that gives only these, in this order."""
+    model = read_proto(path)
+    declared = {each.name: each for each in model.graph.output}
+    kept = [copy.deepcopy(declared[name]) for name in outputs]
+    model.graph.ClearField("output")
+    model.graph.output.extend(kept)
+    (fewer := path.with_stem(f"{path.stem}.outputs")).write_bytes(model.SerializeToString())
+    return fewer
 
 
 def changed_weight(path: Path, model: nn.Module) -> str | None:

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,14 @@ from trt_minimize.compare import QUANTIZED
 
 _HALVES = {10: torch.float16, 16: torch.bfloat16}
 _QUANTIZED_OPS = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
+
+
+class End(NamedTuple):
+    """Where an input or an output of a graph touches a node."""
+
+    op: str
+    place: int
+    node: str
 
 
 def quantizes(op_type: str) -> bool:
@@ -64,7 +72,7 @@ def _used_by(node: Any) -> set[torch.dtype]:
     return steps | {_HALVES[kind] for kind in kinds if kind in _HALVES}
 
 
-def ends_of(graph: Any) -> dict[str, frozenset[str]]:
+def ends_of(graph: Any) -> dict[str, list[End]]:
     """An `Identity` only gives a value another name, so it is looked through."""
     inputs, touching = {each.name for each in graph.input}, defaultdict(set)
     origins = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
@@ -72,8 +80,8 @@ def ends_of(graph: Any) -> dict[str, frozenset[str]]:
         read = (origins.get(name, name) for name in node.input)
         for at, name in itertools.chain(enumerate(node.output), enumerate(read)):
             if name in inputs or name in node.output:
-                touching[name].add(f"{node.op_type} {node.name} {at}")
-    return {x.name: frozenset(touching[origins.get(x.name, x.name)]) for x in (*graph.input, *graph.output)}
+                touching[name].add(End(node.op_type, at, node.name))
+    return {x.name: sorted(touching[origins.get(x.name, x.name)]) for x in (*graph.input, *graph.output)}
 
 
 def _graphs(graph: Any) -> Iterator[Any]:

@@ -64,7 +64,7 @@ class FileWatch(Watch):
         self.version, self._model, self._numbers = version, version.export.model, itertools.count(1)
         self.record = Record(build, first.model, first.example, environment=environment(build))
         self.record.step = version.export.step
-        self.record.built = str(version.copy.relative_to(journal.folder)) if version.parent else None
+        self.record.built = str(version.to_search.relative_to(journal.folder)) if version.parent else None
         self._floor, self._criteria_at = floor, cache(self._new_criteria)
         self.criteria = self._criteria_at(version.file.floor)
         self.shapes: set[tuple[tuple[str, torch.Size], ...]] = set()  # of the calls so far

@@ -155,9 +155,7 @@ class _Observer:
             return call()
         declared = watch.version.file.inputs
         if not watch.version.file.weights.isdisjoint(inputs):
-            self._journal.note(
-                "A call that feeds other weights to an ONNX file is not judged, since the model has its own."
-            )
+            self._journal.unjudged("A call that feeds other weights to an ONNX file was not judged.")
             return call()
         feed = {name: _tensor(value) for name, value in inputs.items() if name in declared}
         if not all(name in feed and each.dtype in (None, feed[name].dtype) for name, each in declared.items()):

@@ -4,10 +4,10 @@ import math
 import shutil
 import time
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +17,8 @@ from torch import Tensor
 from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.errors import Inconclusive
 from trt_minimize.graph.layout import gpus_in_use
-from trt_minimize.graph.onnx.file import OnnxFile
+from trt_minimize.graph.onnx.file import OnnxFile, with_outputs
+from trt_minimize.graph.onnx.proto import End
 from trt_minimize.observe.frames import step_here, unobserved
 from trt_minimize.observe.journal import Journal, Record, Step
 from trt_minimize.observe.onnx.model import ExportedModel, Feed
@@ -59,10 +60,18 @@ class Version:
         """`runtime` has opened the file. The feed and the results have the names of the export."""
         return self.as_exported(_run(self.file, runtime, {self.own_name(name): x for name, x in feed.items()}))
 
+    @cached_property
+    def to_search(self) -> Path:
+        """With just the model's outputs in their order, if it has them all and more."""
+        wanted = [self.own_name(name) for name in self.export.model.outputs]
+        has_others = wanted != self.file.outputs and set(wanted).issubset(self.file.outputs)
+        return with_outputs(self.copy, wanted) if has_others else self.copy
+
     def renamed_in(self, child: OnnxFile) -> dict[str, str]:
         """`renamed` for a file that is made from this one. A new name is known by the nodes that it touches."""
-        gone = {nodes: name for name, nodes in self.file.ends.items() if nodes and name not in child.ends}
-        new = {name: gone[nodes] for name, nodes in child.ends.items() if nodes in gone and name not in self.file.ends}
+        gone = {name: ends for name, ends in self.file.ends.items() if ends and name not in child.ends}
+        added = {name: ends for name, ends in child.ends.items() if name not in self.file.ends}
+        new = {name: old for name, ends in added.items() for old in gone if _are_same(gone[old], ends)}
         kept = {name: exported for name, exported in self.renamed.items() if name in child.ends}
         return kept | {name: self.renamed.get(old, old) for name, old in new.items()}
 
@@ -120,7 +129,7 @@ class Versions:
 
         def may_be_parent(version: Version) -> bool:
             if path is None:  # nothing tells how old it is
-                return not version.file.weights or not version.file.weights.isdisjoint(file.weights)
+                return not version.file.weights or _shares_weights(file, version.file)
             return is_written or path.stat().st_mtime > version.export.time - _CLOCK_SLACK
 
         def fits(version: Version) -> bool:
@@ -133,6 +142,8 @@ class Versions:
         same_path = [version for version in newer if path in version.paths]
         if not candidates and same_path:
             raise Inconclusive(f"{path} no longer has the inputs and outputs that it was exported with.")
+        if not (candidates or is_written) and any(_shares_weights(file, version.file) for version in newer):
+            raise Inconclusive("it has the weights of an export, and other inputs or outputs than that model.")
         if len(exports := list(dict.fromkeys(each.export for each in candidates))) > 1:
             distances = {each: _distance(copy, file, each.model) for each in exports}
             candidates.sort(key=lambda each: (distances[each.export], -len(file.weights & each.file.weights)))
@@ -149,6 +160,20 @@ class Versions:
             with self.journal.storing(target):
                 shutil.copyfile(Path(source).parent / name, target)
         return file, copy
+
+
+def _are_same(before: Sequence[End], after: Sequence[End]) -> bool:
+    """A tool may have put a prefix before every name."""
+    pairs = zip(before, after, strict=False)
+    return len(before) == len(after) and all(
+        (a.op, a.place) == (b.op, b.place) and b.node.endswith(a.node) for a, b in pairs
+    )
+
+
+def _shares_weights(file: OnnxFile, parent: OnnxFile) -> bool:
+    """By their names, with or without a prefix."""
+    names = tuple(parent.weights)
+    return any(name.endswith(names) for name in file.weights)
 
 
 def _distance(path: Path, file: OnnxFile, model: ExportedModel) -> float:
