@@ -136,8 +136,5 @@ def _measure(context: Context, node: Node) -> tuple[float, str]:
     if spread > _OUTLIER:
         return ratio, f"{text} Outliers of {spread:.0f} times the typical value make the steps coarse."
     if lost > _MOST_LOST * nonzero:  # outliers may be so many that they make up the root mean square
-        return (
-            ratio,
-            f"{text} Outliers of up to {peak:.3g} make {lost / nonzero:.0%} of its other values round to zero.",
-        )
+        return ratio, f"{text} Outliers of up to {peak:.3g} make {lost / nonzero:.0%} of the values round to zero."
     return ratio, f"{text} Few values are clipped and there are no outliers, so the model is sensitive to this layer."

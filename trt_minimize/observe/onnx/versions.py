@@ -164,16 +164,18 @@ class Versions:
 
 def _are_same(before: Sequence[End], after: Sequence[End]) -> bool:
     """A tool may have put a prefix before every name."""
-    pairs = zip(before, after, strict=False)
-    return len(before) == len(after) and all(
-        (a.op, a.place) == (b.op, b.place) and b.node.endswith(a.node) for a, b in pairs
-    )
+    if len(before) != len(after):
+        return False
+    pairs = zip(before, after, strict=True)
+    return all((old.op, old.place) == (new.op, new.place) and new.node.endswith(old.node) for old, new in pairs)
 
 
 def _shares_weights(file: OnnxFile, parent: OnnxFile) -> bool:
-    """By their names, with or without a prefix."""
-    names = tuple(parent.weights)
-    return any(name.endswith(names) for name in file.weights)
+    """Some by their names, or all behind one prefix."""
+    first = min(parent.weights, default="")
+    prefixes = (name.removesuffix(first) for name in file.weights if first and name.endswith(first))
+    is_prefixed = any(all(prefix + name in file.weights for name in parent.weights) for prefix in prefixes)
+    return is_prefixed or not file.weights.isdisjoint(parent.weights)
 
 
 def _distance(path: Path, file: OnnxFile, model: ExportedModel) -> float:
