@@ -62,6 +62,7 @@ def test_small_errors_of_all_the_other_nodes_add_up_in_the_verification():
     assert (sorted(result.field("kind")), result.report["complete"]) == (["drift", "wrong_value"], True)
 
 
+@pytest.mark.slow
 def test_write_that_is_dropped_beside_a_wrong_node():
     """Only the user's own graph has the write, so the functional graph does not go wrong as their build does."""
 

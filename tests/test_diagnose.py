@@ -234,6 +234,7 @@ def test_fix_and_repro_hold_for_dynamic_shapes_and_many_samples():
     torch.testing.assert_close(pasted(result)(x), chain(x))
 
 
+@pytest.mark.slow
 def test_reproducer_names_the_file_that_its_plug_in_reads_and_does_not_copy_it():
     Path("faults.json").write_text('{"faults": [{"at": "tanh"}]}')
     Path("unread.json").write_text("{}")
@@ -249,6 +250,7 @@ def test_reproducer_names_the_file_that_its_plug_in_reads_and_does_not_copy_it()
     assert {file.suffix for file in Path("out").rglob("*") if not file.is_dir()} == {".py", ".md"}
 
 
+@pytest.mark.slow
 def test_reproducer_gets_no_weights_and_says_what_it_needs():
     torch.save(torch.ones(2), "private.pt")
     Path("loader.py").write_text(
@@ -260,6 +262,7 @@ def test_reproducer_gets_no_weights_and_says_what_it_needs():
     assert "Your code reads private.pt, which was not copied" in result.out
 
 
+@pytest.mark.slow
 def test_reproducer_takes_8_bit_floats():
     x = torch.randn(4, 8).to(torch.float8_e4m3fn)
     result = hunt(lambda x: x.t().float(), *planted({"at": "t", "how": "raise"}), "--repro", "out", inputs=[x])

@@ -80,6 +80,7 @@ def test_fastest_that_holds_is_chosen_and_can_be_applied(clock):
     assert 0 < (got - expected).norm() / expected.norm() < 0.01
 
 
+@pytest.mark.slow
 def test_simpler_plan_wins_a_tie_and_is_saved(clock):
     clock(3.0, 1.0, 1.05, spread=0.1)
     result = run("test_fastest:overflowing", *AUTO, "--save-fix", "out.pt2").passed()

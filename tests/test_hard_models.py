@@ -58,6 +58,7 @@ def test_race_that_synchronizing_removes_blames_no_node(monkeypatch):
         minimize(Net(chain), backend="test_hard_models:racing")
 
 
+@pytest.mark.slow
 def test_option_that_breaks_many_ops_is_the_culprit(monkeypatch):
     def export(program, *args, _export=torch.onnx.export, **options):
         if options.get("opset_version") == 19 and any(f"aten.{op}." in str(program) for op in ("sin", "tanh", "exp")):
@@ -165,6 +166,7 @@ class Branching(nn.Module):
         return x.cos().neg() if x.sum() > -1e9 else x
 
 
+@pytest.mark.slow
 def test_model_in_several_graphs_has_no_nodes_to_return():
     assert minimize(Branching(), backend="aot_eager") == set()
     with pytest.raises(trt_minimize.InputError, match=r"Call report\(\)"):
@@ -418,6 +420,7 @@ def off_and_wrong(gm, example_inputs):
     return slightly_off(gm, example_inputs)
 
 
+@pytest.mark.slow
 def test_list_that_the_whole_model_refutes_is_not_complete():
     result = run("test_hard_models:boxed_steps", "--backend", "test_hard_models:off_and_wrong", "--fix")
     assert (len(result.names()), result.report["complete"], result.report["fix"]["verified"]) == (1, False, False)
@@ -467,6 +470,7 @@ def normed():
     return Normed().eval(), torch.randn(4, 8)
 
 
+@pytest.mark.slow
 def test_parametrized_module_reaches_a_worker():
     run("test_hard_models:normed", "--backend", "aot_eager", "--jobs", 1).passed()
 

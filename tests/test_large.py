@@ -65,6 +65,7 @@ def test_pair_that_the_culprit_hides_is_found():
     hunt_layers(zeros, pair)[0].found(["linear_9", "tanh_9"], "mul_9")
 
 
+@pytest.mark.slow
 def test_node_that_is_wrong_only_when_cut_out_is_not_blamed():
     hunt_layers({"at": "tanh_9", "at_edge": True}, FAR_PAIR)[0].found(["tanh_1", "tanh_30"])
 

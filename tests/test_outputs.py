@@ -35,6 +35,7 @@ def suite(*targets, flags=()):
     ]
 
 
+@pytest.mark.slow
 def test_saved_fix_of_a_suite(model):
     os.link(MODEL, "other_name.pt2")
     first, second, third, fourth, fifth = suite(MODEL, "other_name.pt2", "report.json", "fixed.pt2", "fixed.pt2")
@@ -104,6 +105,7 @@ def test_gradient_function_without_a_module_and_damaged_weight():
     assert "missing or damaged" in damaged["error"] and {each["report"]["verdict"] for each in others} == {"pass"}
 
 
+@pytest.mark.slow
 def test_build_that_passes_replaces_an_older_saved_file():
     Path("fixed.pt2").write_text("older")
     model, x = torch.nn.Linear(8, 4), torch.randn(4, 8)

@@ -109,6 +109,7 @@ assert "trt_minimize" not in sys.modules"""
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_plan_is_printed_as_plain_pytorch(backend):
     model, x = drifting().eval(), torch.randn(4, 8)

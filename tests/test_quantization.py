@@ -101,6 +101,7 @@ def test_outliers_that_make_up_the_root_mean_square_are_named(mtq):
     assert "Outliers of up to 300" in culprit.message
 
 
+@pytest.mark.slow
 def test_layer_that_quantization_hurts_is_named_and_left_out(mtq):
     model, x = with_outliers(), torch.randn(256, 64)
     found = report(int8 := quantized(mtq, model, x), x, reference="float", metrics={"cosine": 0.998}, fix=True)

@@ -149,6 +149,7 @@ def test_recompiles_are_one_row_and_no_full_hunts():
     assert cli("show", "suite.json").out.count("wrong_value") == 1
 
 
+@pytest.mark.slow
 def test_recompile_with_a_fault_of_its_own():
     def loop():
         fast = faulty(lambda x: x.abs().sqrt().neg(), "neg", {"at": "abs", "above": 50}, dynamic=False)
@@ -571,6 +572,7 @@ def test_torch_is_itself_again_afterwards():
         block.report()
 
 
+@pytest.mark.slow
 def test_model_that_cannot_be_exported():
     torch.save(torch.randn(4, 8), "a.pt")
     torch.save(torch.randn(4, 8) + 5, "b.pt")

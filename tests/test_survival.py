@@ -148,6 +148,7 @@ def backend(gm, inputs):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "jobs"), [(signal.SIGINT, 0), (signal.SIGHUP, 0), (signal.SIGTERM, 1), (signal.SIGKILL, 1)]
 )
@@ -196,6 +197,7 @@ def test_suspects_stay_when_the_whole_model_runs_out_of_memory():
     assert first.report | {"stats": 0} == second.report | {"stats": 0}
 
 
+@pytest.mark.slow
 def test_pool_grows_back_after_running_out_of_memory():
     def starve_once():
         if not Path("starved").exists():

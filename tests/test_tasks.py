@@ -59,6 +59,7 @@ def test_healthy_task_passes_and_a_build_that_raises_does_not():
     run("task_cases:stepper", "--task", "task_cases:iterate", *flags).found("tanh", kind="build_error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["accuracy=0.01", "task_cases:wrong_share=0.01"])
 def test_labels_of_a_data_loader_and_the_saved_fix(metric):
     saving = ["--save-fix", "fixed.pt2"] if metric.startswith("accuracy") else []
@@ -71,6 +72,7 @@ def test_labels_of_a_data_loader_and_the_saved_fix(metric):
         assert torch.equal(torch.export.load("fixed.pt2").module()(x), apply_fix(model, None, "report.json")(x))
 
 
+@pytest.mark.slow
 def test_plan_that_misses_on_the_held_out_samples_is_not_the_fix():
     """Only the fourth sample overflows in the model's own code, which no module can keep in fp32."""
 
