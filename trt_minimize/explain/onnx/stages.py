@@ -39,9 +39,11 @@ def start_stage(oracle: OnnxOracle, suspect: Suspect) -> Callable[[], dict[str, 
     context, witness = oracle.runner.context, suspect.witness
     if suspect.source == "quantization":
         return dict
-    differs = oracle.submit(_difference, oracle.folder, suspect.nodes) if oracle.pair.is_converted else None
+    differs = None
     if suspect.outcome.status is Status.ERROR:
         differs = oracle.submit(_invalid, oracle.folder, witness)
+    elif oracle.pair.is_converted:
+        differs = oracle.submit(_difference, oracle.folder, suspect.nodes)
     is_fused = len(witness) > 1 and not suspect.drift
     layers = oracle.submit(fused_layers, oracle.folder, witness) if is_fused else None
 
@@ -135,8 +137,13 @@ def _other_constants(pair: Pair, at: int) -> Iterator[str]:
         if alike and not any(compare(x, own.value, Rule(torch.float16)).ok for x in alike):
             if own.value.numel() == 1:
                 yield f"Its constant {own.name} is {float(own.value):g}, where the model has {float(alike[0]):g}."
-            elif not any(compare(x.flatten().sort().values, own.sorted, Rule(torch.float16)).ok for x in alike):
+            elif not any(compare(_sorted(x), _sorted(own.value), Rule(torch.float16)).ok for x in alike):
                 yield f"The file is stale or was changed: its weight {own.name} is not the model's."
+
+
+def _sorted(weight: torch.Tensor) -> torch.Tensor:
+    """An optimizer may put a weight's values in another order."""
+    return weight.flatten().sort().values
 
 
 @dataclass(frozen=True)
@@ -144,11 +151,6 @@ class _Constant:
     name: str
     value: torch.Tensor
     reader: str  # the op
-
-    @property
-    def sorted(self) -> torch.Tensor:
-        """An optimizer may put a weight's values in another order."""
-        return self.value.flatten().sort().values
 
     def is_like(self, other: "_Constant") -> bool:
         """A single number is known only by what reads it."""
