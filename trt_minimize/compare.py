@@ -80,6 +80,11 @@ def lowest(*dtypes: torch.dtype | None) -> torch.dtype:
     return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float64)
 
 
+def floor_of(*dtypes: torch.dtype | None) -> torch.dtype | None:
+    """The least precise of the dtypes given, if any is."""
+    return lowest(*dtypes) if any(dtypes) else None
+
+
 class Size:
     """The root mean square and the peak of values that come in chunks. No square overflows or underflows."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trt_minimize.backends.base import Exporter
 from trt_minimize.backends.built import Run, open_built
-from trt_minimize.compare import Rule, compare, lowest
+from trt_minimize.compare import Rule, compare, floor_of
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.results import labelled, outputs_among
 from trt_minimize.graph.program import Call
@@ -44,8 +44,7 @@ class ShippedFile:
     def __init__(self, context: Context, path: Path, options: Mapping[str, Any] | None = None) -> None:
         self.file = open_built(path, context.backend, options or {}, context.settings.profile)
         case, onnx = context.case, self.file.onnx
-        floor = onnx and (onnx.half if case.is_quantized_onnx else onnx.floor)
-        floor = lowest(floor, case.floor) if floor else case.floor
+        floor = floor_of(onnx and (onnx.half if case.is_quantized_onnx else onnx.floor), case.floor)
         self._first = case.reference(case.calls[0])
         self._order = self._by_name(case.onnx_outputs or case.output_keys)
         finer = onnx.finer([onnx.outputs[at] for at in self.places()], not case.is_quantized_onnx) if onnx else {}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_minimize.backends.built import BuiltFile, Run, open_built
-from trt_minimize.compare import lowest
+from trt_minimize.compare import floor_of
 from trt_minimize.errors import InputError, unknown
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.binding import Arguments, named_inputs
@@ -60,8 +60,7 @@ def shipped_parts(context: Context, parts: Parts, options: tuple[tuple[str, Any]
         return Model(model)
 
     onnx = {part: file.onnx for part, file in files.items() if file.onnx}
-    floors = [file.floor for file in onnx.values() if file.floor]
-    floor = lowest(*floors) if floors else None
+    floor = floor_of(*(file.floor for file in onnx.values()))
     finer = _finer(context, onnx, floor) if floor else {}
     floored = replace(context, case=replace(context.case, floor=floor, finer=finer))
     return replace(run_model(floored, build)[0], basis="build")
@@ -129,7 +128,7 @@ def _finer(context: Context, files: Mapping[str, OnnxFile], floor: torch.dtype) 
             got = case.call(model, case.arguments(call), call.sample)[0]
         steady = [x for x in steady if x in got.keys() & expected.keys() and identical(got[x], expected[x])]
     rest = frozenset[torch.dtype]().union(*others)
-    return {lowest(*rest) if rest else None: steady}
+    return {floor_of(*rest): steady}
 
 
 def _named(function: Function, arguments: Arguments) -> Mapping[str, Any]:

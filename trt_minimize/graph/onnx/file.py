@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_minimize.compare import QUANTIZED, Rule, compare, lowest
+from trt_minimize.compare import QUANTIZED, Rule, compare, floor_of, lowest
 from trt_minimize.errors import InputError, summarize
 from trt_minimize.graph.onnx.proto import End, ends_of, precisions_of, tensors_in
 
@@ -69,7 +69,7 @@ class OnnxFile:
     @property
     def half(self) -> torch.dtype | None:
         """The lowest precision of its floats, if that is below fp32."""
-        return _lowest_of(self._all_precisions - {QUANTIZED})
+        return floor_of(*self._all_precisions - {QUANTIZED})
 
     @property
     def is_quantized(self) -> bool:
@@ -78,7 +78,7 @@ class OnnxFile:
     @property
     def floor(self) -> torch.dtype | None:
         """The precision by which it is judged against a model in float."""
-        return _lowest_of(self._all_precisions)
+        return floor_of(*self._all_precisions)
 
     def order_for(self, expected: Sequence[Tensor]) -> list[int]:
         """Where it has each of a model's results: at the same place, unless only another order fits their shapes."""
@@ -90,9 +90,9 @@ class OnnxFile:
     def finer(self, outputs: Sequence[str], counts_steps: bool = True) -> dict[torch.dtype | None, list[str]]:
         """The labels of those of `outputs` that the file's lowest precision does not reach, by their own floors."""
         left_out = set() if counts_steps else {QUANTIZED}
-        floor, found = _lowest_of(self._all_precisions - left_out), defaultdict(list)
+        floor, found = floor_of(*self._all_precisions - left_out), defaultdict(list)
         for at, name in enumerate(outputs):
-            if (own := _lowest_of(self.precisions[name] - left_out)) is not floor:
+            if (own := floor_of(*self.precisions[name] - left_out)) is not floor:
                 found[own].append(f"output {at}")
         return found
 
@@ -126,10 +126,6 @@ class OnnxFile:
             external=_external_files(tensors_in(model)),
             barriers=sum(each.doc_string == BARRIER for each in graph.output),
         )
-
-
-def _lowest_of(precisions: Collection[torch.dtype]) -> torch.dtype | None:
-    return lowest(*precisions) if precisions else None
 
 
 def read_proto(path: Path) -> Any:

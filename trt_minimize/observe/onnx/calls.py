@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trt_minimize.backends.onnx.session import RuntimeSession
-from trt_minimize.compare import QUANTIZED, lowest
+from trt_minimize.compare import QUANTIZED, floor_of
 from trt_minimize.errors import Inconclusive
 from trt_minimize.frontend.results import labelled
 from trt_minimize.graph.layout import gpus_in_use
@@ -134,8 +134,7 @@ class FileWatch(Watch):
         return [outputs[name] for name in inputs[0].got or outputs]
 
     def _new_criteria(self, in_file: torch.dtype | None) -> LiveCriteria:
-        floor = lowest(self._floor, in_file) if self._floor or in_file else None
-        return LiveCriteria(self.journal, self.build, self._model.narrowest, floor)
+        return LiveCriteria(self.journal, self.build, self._model.narrowest, floor_of(self._floor, in_file))
 
     def _gaps(
         self, version: Version, request: Request, expected: Results, got: Results, again: Again | None = None
