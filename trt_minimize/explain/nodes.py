@@ -10,7 +10,6 @@ from trt_minimize.explain import original_graph
 from trt_minimize.explain.investigation import GraphSearch, Investigation, Next
 from trt_minimize.explain.levels import refine
 from trt_minimize.explain.scope import find_scope
-from trt_minimize.graph.record import STORED_CALLS
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.search.classic import traverse
 from trt_minimize.search.driver import Search
@@ -126,16 +125,18 @@ def _begin(investigation: Investigation) -> None:
 
 
 def _with_calls_chosen(build: ExportBuild) -> ExportBuild:
-    """Among many samples, cuts are tried on the first and the worst. No plan is tuned to those held out."""
+    """Among many or large samples, cuts are tried on the first and the worst. No plan is tuned to those held out."""
     program, settings, calls = build.runner.context.functional, build.settings, build.case.calls
     assert program
     is_tuned = settings.fix and (settings.precision or settings.reference or settings.holdout) and not settings.thorough
     held_out = frozenset(at for at, call in enumerate(calls) if call.held_out)
     if is_tuned and held_out and (searched := build.whole.result().searched) and not searched.ok:
-        build = build.with_program(replace(program, spared=held_out))
-    if max(call.values for call in calls) < STORED_CALLS:
-        return build
-    return _with_cuts_on(build, [*range(_FIRST_SAMPLES), *_worst_failures(build.whole.result())])
+        program = replace(program, spared=held_out)
+    if len({call.values for call in calls}) <= program.room:
+        return build.with_program(program.with_stored(calls))
+    failures = _worst_failures(build.whole.result())
+    chosen = dict.fromkeys([*failures[:1], *range(_FIRST_SAMPLES), *failures])
+    return _with_cuts_on(build.with_program(program), list(chosen)[: program.room])
 
 
 def _worst_failures(outcome: Outcome) -> list[int]:
@@ -147,9 +148,8 @@ def _with_cuts_on(build: ExportBuild, indices: Collection[int]) -> ExportBuild:
     program, calls = build.runner.context.functional, build.case.calls
     assert program
     wanted = {calls[at].values for at in indices} | {call.values for call in calls if call.varied}
-    for call in {call.values: call for call in calls if call.values in wanted and call.values >= STORED_CALLS}.values():
-        program.store_values(call)
     chosen = frozenset(at for at, call in enumerate(calls) if call.values in wanted)
+    program = program.with_stored(calls[at] for at in chosen)
     return build.with_program(replace(program, cut_calls=chosen | (program.cut_calls or frozenset())))
 
 
@@ -161,7 +161,7 @@ def _unscanned_failures(investigation: Investigation) -> list[int]:
     if tried is None or not suspects or not investigation.exported.whole.result().status.failed:
         return []
     rest = current.oracle.verify(suspects).result()
-    return _worst_failures(rest) if tried.isdisjoint(rest.calls) else []
+    return _worst_failures(rest)[: current.oracle.program.room] if tried.isdisjoint(rest.calls) else []
 
 
 def _decomposed(investigation: Investigation, oracle: FunctionalOracle) -> FunctionalOracle:

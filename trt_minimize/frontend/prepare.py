@@ -151,7 +151,8 @@ def prepare(
         model = store_weights(model, folder, device)
         try:
             for form_of_model in _with_low_precision_masks(model, settings):
-                functional = record(form_of_model, inputs_of, read, symbols, case.calls, settings, folder)
+                lazily = settings.plans_only  # most precisions hold, and are not searched
+                functional = record(form_of_model, inputs_of, read, symbols, case.calls, settings, folder, lazily)
                 if not (problem := _difference(functional, case)):
                     break
             assert functional

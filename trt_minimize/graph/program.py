@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,10 @@ class Value:
         dense = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
         return cls(tensor.dtype, tuple(tensor.shape), tensor.is_contiguous(), dense, tensor is not value)
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 @dataclass(frozen=True, eq=False)
 class Program:
@@ -81,6 +85,8 @@ class Program:
     precision: torch.dtype | None
     follows: frozenset[str] = frozenset()  # the user's nodes that give the model's own dtype, whatever it is
     unquantized: bool = False  # its values were recorded with every quantizer off
+    stored: frozenset[int] = frozenset()  # the `Call.values` of which all are on disk, and not only the ends
+    room: int = 0  # for so many of those
     cut_calls: frozenset[int] | None = None  # the indices of the calls on which cuts are tried, if not all
     spared: frozenset[int] = frozenset()  # those of the calls in which a search counts only a gross error
     original: bool = False  # the user's own graph, with its in-place writes, and not the functional form
@@ -228,8 +234,7 @@ class Program:
 
     def nbytes(self, names: Iterable[str]) -> int:
         """The size of those of `names` that are tensors."""
-        values = (self.values[name] for name in names if name in self.values)
-        return sum(math.prod(value.shape) * value.dtype.itemsize for value in values)
+        return sum(self.values[name].nbytes for name in names if name in self.values)
 
     def store(self, name: str) -> TensorStore:
         return TensorStore(self.folder / name, self.device)
@@ -250,13 +255,16 @@ class Program:
 
         return read
 
-    def store_values(self, call: Call) -> None:
-        """Store all the values of a call, for the many trials that will read them."""
+    def with_stored(self, calls: Iterable[Call]) -> "Program":
+        """Store all the values of these calls, for the many trials that will read them."""
+        new = {call.values: call for call in calls if call.values not in self.stored}
         with exactly():
-            for name, value in self._computed(call):
-                store, key = self._locate(name, call)
-                if key not in store:
-                    store[key] = value
+            for call in new.values():
+                for name, value in self._computed(call):
+                    store, key = self._locate(name, call)
+                    if key not in store:
+                        store[key] = value
+        return replace(self, stored=self.stored.union(new)) if new else self
 
     def _computed(self, call: Call) -> Iterator[tuple[str, Tensor]]:
         def run_node(node: Node, read: Callable[[str], Any]) -> Any:

@@ -21,7 +21,7 @@ from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 
 Inputs = Mapping[str, Any]
-STORED_CALLS = 16  # of later calls, only the inputs and the outputs are stored
+_MOST_BYTES, _FEWEST_CALLS, _MOST_CALLS = 4 * 2**30, 2, 16  # of the calls whose values are all stored
 
 
 def store_weights(model: Capture, folder: Path, device: torch.device) -> Capture:
@@ -41,21 +41,28 @@ def record(
     calls: Sequence[Call],
     settings: Settings,
     folder: Path | None,
+    lazily: bool = False,
 ) -> Program:
-    """`weights` reads each weight by its path. With no `folder`, the values are looked at and not kept."""
+    """`weights` reads each weight by its path. With no `folder`, the values are looked at and not kept.
+
+    Only the inputs and outputs are stored of the calls for which there is no room or, if `lazily`, of all.
+    """
     recorder = _Recorder(model, weights, settings, folder)
-    done, state = set(), dict[str, Tensor]()
+    done, stored, state = set(), set(), dict[str, Tensor]()
     for each in calls:
         if each.fresh:
             state = {name: weights(model.weights[name]) for name in model.state}
         if each.values not in done:
             done.add(each.values)
-            state = recorder.run(each, {**inputs_of(each), **state})
+            if not lazily and len(stored) < recorder.room():
+                stored.add(each.values)
+            state = recorder.run(each, {**inputs_of(each), **state}, stores_all=each.values in stored)
     lost = recorder.ranges.lost() if recorder.ranges else set()
     values = {name: replace(value, representable=name not in lost) for name, value in recorder.values.items()}
     nodes = tuple(replace(n, op=RESHAPE) if n.name in recorder.reshapes else n for n in model.graph.nodes)
     model = replace(model, graph=replace(model.graph, nodes=nodes))
-    return assemble(model, values, symbols, calls, settings, folder or Path())
+    program = assemble(model, values, symbols, calls, settings, folder or Path())
+    return replace(program, stored=frozenset(stored), room=recorder.room())
 
 
 def assemble(
@@ -100,11 +107,17 @@ class _Recorder:
         self._constants = constant_values(model.graph)
         self._ends = {*model.graph.inputs, *model.graph.outputs}
         self._checked: RangeCheck | None = None
+        self._stores_all = False
         self._in_float = settings.reference == "float"
 
-    def run(self, each: Call, inputs: Inputs) -> dict[str, Tensor]:
+    def room(self) -> int:
+        """For how many calls all values may be stored, to judge by the first."""
+        size = sum(value.nbytes for name, value in self.values.items() if name not in self._constants)
+        return min(max(_MOST_BYTES // max(size, 1), _FEWEST_CALLS), _MOST_CALLS)
+
+    def run(self, each: Call, inputs: Inputs, stores_all: bool) -> dict[str, Tensor]:
         """Returns the state after the call."""
-        model = self._model
+        model, self._stores_all = self._model, stores_all
         self._checked = None if each.varied else self.ranges
         inputs = {name: x.contiguous() if isinstance(x, Tensor) else x for name, x in inputs.items()}
         for name, value in inputs.items():
@@ -134,7 +147,7 @@ class _Recorder:
         self.values.setdefault(name, Value.of(value))
         if self._checked and tensor is value:
             self._checked.see_value(name, tensor)
-        is_wanted = each.values < STORED_CALLS or name in self._ends
+        is_wanted = self._stores_all or name in self._ends or name in self._constants
         if self._folder and is_wanted and name not in self._model.graph.constants:
             place = "constants" if name in self._constants else f"values-{each.values}"
             TensorStore(self._folder / place, self._device)[name] = tensor

@@ -71,6 +71,8 @@ class ExportBuild(Build):
     def with_program(self, program: Program) -> "ExportBuild":
         """The same build, whose functional graph is tried on other calls."""
         context = self.runner.context
+        if program is context.functional:
+            return self
         searched = program if context.searched is context.functional else context.searched
         runner = Runner(replace(context, functional=program, searched=searched), self.runner.pool, self.runner.log)
         runner.submit(direct.whole, PLAIN, True, begun=self.whole)

@@ -14,7 +14,6 @@ from trt_minimize.graph import cuts
 from trt_minimize.graph.cuts import Cut
 from trt_minimize.graph.exact import exactly
 from trt_minimize.graph.ir import QUANTIZE, Graph, Node, call
-from trt_minimize.graph.record import STORED_CALLS
 from trt_minimize.judge.recorded import run_cut
 from trt_minimize.judge.tally import Tally
 from trt_minimize.outcome import Outcome, Status
@@ -95,8 +94,8 @@ def _simulate(context: Context, quantizers: frozenset[str], indices: tuple[int, 
 
     for index in indices or (at for at in map(program.calls.index, program.distinct_calls) if at not in program.spared):
         each = program.calls[index]
-        is_stored = each.values < STORED_CALLS or index in (program.cut_calls or ())
-        got = run_cut(program, changed if is_stored else context.cut(None), program.reader(each), run_node)
+        cut = changed if each.values in program.stored else context.cut(None)
+        got = run_cut(program, cut, program.reader(each), run_node)
         totals.add(index, context.gaps(context.cut(None), each, got).values())
     return totals.outcome(lowered=True)
 
@@ -108,12 +107,13 @@ def _describe_loss(context: Context, quantizers: frozenset[str]) -> str:
 
 
 def _measure(context: Context, node: Node) -> tuple[float, str]:
-    """The signal-to-noise ratio in dB over all samples, and a sentence on its cause."""
+    """The signal-to-noise ratio in dB over the stored samples, and a sentence on its cause."""
     program = context.program
     is_weight = node.name in program.constants
     signal = noise = clipping = peak = 0.0
     count = clipped = nonzero = lost = 0
-    for each in program.distinct_calls[: 1 if is_weight else STORED_CALLS]:
+    stored = [each for each in program.distinct_calls if each.values in program.stored]
+    for each in stored[:1] if is_weight else stored:
         read = program.unboxed(program.reader(each))
         value: Tensor = read(node.operands[0])
         size, error = sizes(in_chunks(value, quantized := call(node, read)))

@@ -17,6 +17,7 @@ from trt_minimize.backends.onnx import options as onnx_options
 from trt_minimize.backends.onnx import snippets, stages
 from trt_minimize.backends.onnx.builder import Builder, ParserError
 from trt_minimize.backends.onnx.export import Dynamic, Exported, as_module, export
+from trt_minimize.backends.onnx.kept_export import export_once
 from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.backends.tensorrt.engine_file import library
 from trt_minimize.errors import InputError, unknown
@@ -52,10 +53,16 @@ class Onnx(Exporter):
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         if self._route == "compile":  # its integers vary, and its sizes may
             return Lowered(_AsCalled(self, case.load_module(), options))
-        return Lowered(self._built(*_users(case), options, case.keep_onnx_nodes))
+        model, example, dynamic = _users(case)
+        if onnx_options.EXPORTER.keys() & options or self._traces_each_size(model, dynamic, {}):
+            return Lowered(self._built(model, example, dynamic, options))
+        exported = export_once(case, model, example, dynamic, self._options)
+        return Lowered(self._opened(exported, options, _profile(exported, example, dynamic)))
 
     def export(self, case: Case, path: Path) -> None:
-        export(*_users(case), self._options, path, case.names)
+        from trt_minimize.graph.onnx.assemble import copy_file
+
+        copy_file(export_once(case, *_users(case), self._options).path, path)
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         return Lowered(self._built(*_parts(source), options))
@@ -117,20 +124,22 @@ class Onnx(Exporter):
         """The exported file is not at fault."""
 
     def _built(
-        self,
-        model: Any,
-        example: Arguments,
-        dynamic: Dynamic,
-        options: Mapping[str, Any],
-        keep: Callable[[Mapping[str, list[OnnxNode]]], None] = lambda _: None,
+        self, model: Any, example: Arguments, dynamic: Dynamic, options: Mapping[str, Any]
     ) -> Callable[..., Any]:
-        merged = {**self._options, **options}
-        if any(dynamic) and not merged.get("dynamo", True) and _reads_sizes(model):
+        if self._traces_each_size(model, dynamic, options):
             return _AsCalled(self, as_module(model), options, generalizes=False)
         folder = Scratch()
-        exported = export(model, example, dynamic, merged, folder.path / "model.onnx")
-        keep(exported.made)
-        runtime = self.open(exported.path, options, _profile(exported, example, dynamic))
+        exported = export(model, example, dynamic, {**self._options, **options}, folder.path / "model.onnx")
+        return self._opened(exported, options, _profile(exported, example, dynamic), folder)
+
+    def _traces_each_size(self, model: Any, dynamic: Dynamic, options: Mapping[str, Any]) -> bool:
+        return any(dynamic) and not {**self._options, **options}.get("dynamo", True) and _reads_sizes(model)
+
+    def _opened(
+        self, exported: Exported, options: Mapping[str, Any], profile: Mapping[str, Any], folder: Scratch | None = None
+    ) -> Callable[..., Any]:
+        """The result keeps the `folder` that holds the file."""
+        runtime = self.open(exported.path, options, profile)
 
         def run(*args: Any, _folder: Any = folder, **kwargs: Any) -> Any:
             return exported.result([x.to(self.device) for x in runtime.run(exported.feed((args, kwargs)))])
