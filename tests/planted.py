@@ -3,6 +3,7 @@
 `--option faults=[...]` lists them. Each is a dict:
 
 - `at`: the name of the node, or of the op, that goes wrong;
+- `op`: the op that the node must still have;
 - `how`: a key of RUN or BUILD, or "skip" to give the first argument back; "scale" if left out;
 - `with`: names of nodes or ops that must be in the same graph;
 - `at_edge`: it goes wrong only if the graph returns its result;
@@ -82,6 +83,8 @@ def backend(gm, example_inputs, options=None):
     active = []
     for fault in options.get("faults", ()):
         if fault.get("at_edge") and fault["at"] not in returned:
+            continue
+        if "op" in fault and not any({fault["at"], fault["op"]} <= _labels(node) for node in gm.graph.nodes):
             continue
         if {fault["at"], *fault.get("with", ())} <= present and (dynamic or not fault.get("dynamic")):
             _builds[fault["at"]] += 1

@@ -135,6 +135,32 @@ def test_fault_of_the_build_is_not_put_down_to_quantization(mtq):
     assert (found.verdict, found.culprits) == ("fail", []) and "without --reference float" in found.notes[-1]
 
 
+def refusing(quantizer):
+    fault = {"at": quantizer, "op": "tensorrt.quantize_op", "how": "raise"}
+    return {"backend": "planted:backend", "options": {"faults": [fault]}}
+
+
+def test_quantized_layer_that_does_not_build_is_named_and_left_out(mtq):
+    x = torch.randn(64, 64)
+    found = report(quantized(mtq, mlp(3), x), x, reference="float", fix=True, **refusing("quantize_op_2"))
+    assert [(each.kind, each.nodes[-1].module) for each in found.culprits] == [("build_error", "2")]
+    assert found.complete and found.fix.verified and found.fix.description == "leave 2 unquantized"
+    assert found.fix.latency_ms and not any("bug" in note for note in found.notes)
+
+
+@pytest.mark.slow
+def test_layer_that_does_not_build_hides_no_lossy_one(mtq):
+    model, x = with_outliers(), torch.randn(256, 64)
+    found = report(
+        quantized(mtq, model, x), x, reference="float", metrics={"cosine": 0.998}, fix=True, **refusing("quantize_op")
+    )
+    assert [(each.kind, each.nodes[-1].module) for each in found.culprits] == [
+        ("build_error", "0"),
+        ("quantization", "4"),
+    ]
+    assert found.complete and found.fix.verified
+
+
 def test_torchao_weights_are_unwrapped():
     torchao = pytest.importorskip("torchao.quantization")
     torchao.quantize_(model := mlp(3), torchao.Int8DynamicActivationInt8WeightConfig())

@@ -20,6 +20,7 @@ from trt_minimize.runtime.hybrid import variant_of
 from trt_minimize.search.log import nodes_of
 from trt_minimize.search.planner import Planner
 from trt_minimize.trial.context import Context, Failed
+from trt_minimize.trial.quantization import QuantizationOracle
 
 _WIDER_PLANS = 5
 
@@ -29,8 +30,8 @@ Curve = list[list[float]]  # the share of the nodes in fp32 and the model's erro
 def workarounds_for(inquiry: Inquiry, fault: Fault, curve: Curve) -> Iterator[Changes]:
     """What fixes this fault, cheapest first: all nodes lowered and code unchanged, down to nodes left in PyTorch."""
     oracle, program, first, names = fault.oracle, fault.oracle.program, fault.first, fault.names
-    if first.source == "quantization":
-        for plan in _planner(inquiry, fault).plans() if program.spared else [tuple(fault.nodes)]:
+    if isinstance(oracle, QuantizationOracle):
+        for plan in _planner(inquiry, fault).plans() if first.drift and program.spared else [tuple(fault.nodes)]:
             chosen = program.listed(oracle.names(frozenset(plan)))
             yield Changes(unquantized_nodes=[name for name in chosen if program.nodes[name].quantizes])
         return

@@ -62,7 +62,8 @@ def has_half_to_beat(investigation: Investigation) -> bool:
     """Whether its fix is for quantization, in a model that can also be cast."""
     build = investigation.build
     is_loss = any(each.kind == "quantization" for each in decide(investigation.evidence).culprits)
-    return (is_loss or build.prepared.quantization == "loss") and not isinstance(build, OnnxBuild)
+    can_be_cast = not (isinstance(build, OnnxBuild) or build.runner.context.builds_our_graph)
+    return (is_loss or build.prepared.quantization == "loss") and can_be_cast
 
 
 def compare_with_half(investigation: Investigation, fixed: Candidate, hunt: Hunt) -> None:

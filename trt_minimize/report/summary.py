@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from trt_minimize import registry
 from trt_minimize.outcome import signature
-from trt_minimize.report.model import Entry, Report, Sizes, count_of
+from trt_minimize.report.model import Culprit, Entry, Report, Sizes, count_of
 from trt_minimize.report.wording import backend_name, describe_call, describe_error, plural, span
 
 _REFERENCES = {
@@ -99,10 +99,10 @@ def _sureness(report: Report) -> str:
             "The list is verified by reproduction, with no second build of the whole model: the culprits alone "
             "give the same wrong outputs as your build, and each segment of the rest is right."
         )
-    kinds = {each.kind for each in report.culprits if each.nodes}
+    unquantized = [_is_left_unquantized(each, report) for each in report.culprits if each.nodes]
     count = sum(bool(each.nodes) for each in report.culprits) if report.onnx_file else count
-    if "quantization" in kinds:
-        how = "left unquantized" if len(kinds) == 1 else "left unquantized or kept in fp32, each as it needs"
+    if any(unquantized):
+        how = "left unquantized" if all(unquantized) else "left unquantized or kept in fp32, each as it needs"
     elif report.onnx_file:
         these = "this culprit" if count == 1 else f"these {count} culprits"
         what = "the model" if report.settings.get("built_parts") else report.onnx_file
@@ -188,3 +188,9 @@ def entry_result(entry: Entry) -> str:
 def entry_error(entry: Entry) -> str:
     message = entry.report.message if entry.report else entry.error
     return describe_error(entry.report.error if entry.report else None) or textwrap.shorten(message or "", 100)
+
+
+def _is_left_unquantized(culprit: Culprit, report: Report) -> bool:
+    """Against the model in float, so is a quantized layer that does not build."""
+    has_quantizer = any("quantize" in node.op for node in culprit.nodes)
+    return culprit.kind == "quantization" or (has_quantizer and report.quantization == "loss")

@@ -110,12 +110,28 @@ class Search:
         self._settle(search_on=False)
 
     def attribute_loss(self, simulator: Simulator, wants_room: bool) -> None:
-        """Find the layers whose quantization makes the model miss its metric, and look for no fault of the backend."""
+        """Find the layers that must stay unquantized: those that do not build, and those that cost the metric.
+
+        A wrong value of the backend is not looked for, since the reference has no quantizers.
+        """
         self._get_verdict()
-        if self._whole.result().status is Status.MISMATCH:
-            for suspect in find_lossy_layers(simulator, self._asker, self._progress, wants_room):
+        rest, refused = self._whole.result(), NONE
+        if rest.status in (Status.ERROR, Status.CRASH) and (refused := self._refused(simulator.layers)):
+            rest = self._asker.ask("verify", refused)
+        if rest.status is Status.MISMATCH:
+            for suspect in find_lossy_layers(simulator, refused, self._asker, self._progress, wants_room):
                 self._propose(suspect)
+        if refused:
+            self._settle(search_on=False)
         self.evidence.finished = True
+
+    def _refused(self, layers: Sequence[NodeSet]) -> NodeSet:
+        nodes = sorted(NONE.union(*layers))
+        for done, (node, outcome) in enumerate(scan(nodes, self._asker), 1):
+            self._progress.step("building each quantized layer", done, len(nodes))
+            if outcome.status.broke:
+                self._propose(Suspect(frozenset([node]), outcome))
+        return nodes_of(self.evidence.suspects)
 
     def _family(self, nodes: Collection[int]) -> str:
         return self.evidence.topology.families[min(nodes)]

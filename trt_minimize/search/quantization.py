@@ -26,12 +26,15 @@ class Simulator(Protocol):
         """What quantization does to the layer's tensors."""
 
 
-def find_lossy_layers(simulator: Simulator, asker: Asker, progress: Progress, wants_room: bool) -> list[Suspect]:
-    """Nothing, if the quantized model meets the metric in PyTorch. The result is confirmed by a build.
+def find_lossy_layers(
+    simulator: Simulator, unquantized: NodeSet, asker: Asker, progress: Progress, wants_room: bool
+) -> list[Suspect]:
+    """Those beside the `unquantized`, or nothing if the model meets the metric in PyTorch. A build confirms them.
 
     A layer's own run starts at that layer, so the ranking costs half a forward pass for each, on a few samples.
     """
-    layers, everything = simulator.layers, frozenset[int]().union(*simulator.layers)
+    layers = [layer for layer in simulator.layers if layer.isdisjoint(unquantized)]
+    everything = frozenset[int]().union(*layers)
     if (quantized := simulator.simulate(everything).result()).status.right:
         return []
     worst, alone = quantized.worst_calls[:_RANKING_CALLS], {}
@@ -52,7 +55,7 @@ def find_lossy_layers(simulator: Simulator, asker: Asker, progress: Progress, wa
     plans = planner.plans()
     progress.step("verifying")
     for plan in plans:  # an engine rounds in its own way, which may tip a close result
-        if asker.ask("verify", frozenset[int]().union(*plan)).status.right:
+        if asker.ask("verify", unquantized.union(*plan)).status.right:
             outcomes = (
                 replace(alone[each], status=Status.MISMATCH, message=simulator.describe_loss(each)) for each in plan
             )
