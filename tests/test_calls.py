@@ -11,6 +11,7 @@ from torch import nn
 from fixtures import agreement
 from support import TESTS, Net, chain, hunt, planted, run, save
 from trt_minimize import TensorRTMinimizer, TensorRTMinimizerSetting, apply_fix
+from trt_minimize.store.tensors import TensorStore
 
 STATELESS = ("--backend", "planted_stateless", "--import", "planted")
 
@@ -186,3 +187,19 @@ def test_varied_call_leaves_a_mask_alone(dtype):
     inputs = [torch.tensor([7, 3, 9, 4]), torch.ones(4, dtype=dtype)]
     report = TensorRTMinimizer(model, inputs, lower_fn=lower).report()
     assert report.verdict == "pass" and report.calls[-1].endswith("(varied)") and seen == {True}, report.message
+
+
+def test_large_samples_are_not_all_stored_and_a_fault_in_the_last_is_found(monkeypatch):
+    written, put = set(), TensorStore.put
+
+    def noting(store, name, *args, **kwargs):
+        written.add((store.folder.name, name))
+        put(store, name, *args, **kwargs)
+
+    monkeypatch.setattr(TensorStore, "put", noting)
+    monkeypatch.setattr("trt_minimize.graph.record._MOST_BYTES", 0)
+    samples = [(torch.rand(4, 8) + 5 * (at == 7),) for at in range(8)]
+    faulty = {"backend": "planted:backend", "options": {"faults": [{"at": "mul", "above": 8}]}}
+    found = report(Net(lambda x: (x * 2).neg().abs()), samples, **faulty)
+    assert [node.name for each in found.culprits for node in each.nodes] == ["mul"] and found.complete
+    assert 3 <= sum(name == "neg" and folder.startswith("values") for folder, name in written) <= 4

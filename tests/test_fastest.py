@@ -9,6 +9,7 @@ from torch import nn
 import planted_onnx
 import trt_minimize
 from support import modelopt, run
+from trt_minimize.store.tensors import TensorStore
 from trt_minimize.trial.timing import Latency
 
 AUTO = "--precision", "auto", "--metric", "cosine=0.999"
@@ -140,3 +141,24 @@ def test_quantized_fix_is_compared_with_plain_fp16(clock, half, is_recommended):
     result = run("test_fastest:lossy_int8_that_fits_fp16", *LOSS)
     assert (result.report["fix"]["latency_ms"], result.report["fix"]["unfixed_latency_ms"]) == (2.0, 1.5)
     assert result.code == 1 and ("Recommended: plain fp16" in result.out) == is_recommended
+
+
+def harmless():
+    return nn.Sequential(nn.Linear(8, 8), nn.Softsign(), nn.Tanh()), torch.randn(4, 8)
+
+
+def test_each_precision_is_exported_once_and_none_that_holds_is_recorded(monkeypatch):
+    exported, stored, export, put = [], set(), torch.onnx.export, TensorStore.put
+
+    def exporting(model, *args, **kwargs):
+        exported.append(str(model))
+        return export(model, *args, **kwargs)
+
+    def storing(store, name, *args, **kwargs):
+        stored.add(name)
+        put(store, name, *args, **kwargs)
+
+    monkeypatch.setattr(torch.onnx, "export", exporting)
+    monkeypatch.setattr(TensorStore, "put", storing)
+    run("test_fastest:harmless", *AUTO, "--backend", "onnxruntime", "--save-fix", "fastest.onnx").passed()
+    assert sum("Softsign" in each for each in exported) == 3 and "tanh" in stored and "linear" not in stored

@@ -48,7 +48,7 @@ def record(
     Only the inputs and outputs are stored of the calls for which there is no room or, if `lazily`, of all.
     """
     recorder = _Recorder(model, weights, settings, folder)
-    done, stored, state = set(), set(), dict[str, Tensor]()
+    done, stored, state = set(), set[int](), dict[str, Tensor]()
     for each in calls:
         if each.fresh:
             state = {name: weights(model.weights[name]) for name in model.state}

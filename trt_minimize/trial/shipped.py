@@ -44,7 +44,7 @@ class ShippedFile:
     def __init__(self, context: Context, path: Path, options: Mapping[str, Any] | None = None) -> None:
         self.file = open_built(path, context.backend, options or {}, context.settings.profile)
         case, onnx = context.case, self.file.onnx
-        floor = floor_of(onnx and (onnx.half if case.is_quantized_onnx else onnx.floor), case.floor)
+        floor = floor_of(onnx.half if case.is_quantized_onnx else onnx.floor, case.floor) if onnx else case.floor
         self._first = case.reference(case.calls[0])
         self._order = self._by_name(case.onnx_outputs or case.output_keys)
         finer = onnx.finer([onnx.outputs[at] for at in self.places()], not case.is_quantized_onnx) if onnx else {}
