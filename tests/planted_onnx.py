@@ -2,9 +2,9 @@
 
 A fault is a dict. `at` or `op` names a node whose result becomes half as large again. With `after`, that happens only
 if it reads the node of that name directly and nothing else sees the value between them, as in a wrong fusion. With
-`every`, only so many calls apart are wrong. With `needs`, only a file that has those nodes too is wrong. With `told`,
-the runtime says that it fuses the two nodes, as TensorRT's inspector would. With `how="raise"`, a file with that node
-does not build.
+`past_barriers`, a Max between them does not help. With `every`, only so many calls apart are wrong. With `needs`, only
+a file that has those nodes too is wrong. With `told`, the runtime says that it fuses the two nodes, as TensorRT's
+inspector would. With `how="raise"`, a file with that node does not build.
 """
 
 import functools
@@ -40,6 +40,7 @@ def plant(faults, setattr=setattr):
             real_open(self, spoiled, **options)
         if self.every:
             self.right = session.__new__(session)
+            self.right.every = 0
             real_open(self.right, path, **options)
 
     def run(self, inputs):
@@ -61,6 +62,9 @@ def spoil(graph, fault):
     if "after" in fault:
         between = nodes[fault["after"]].output[0] if fault["after"] in nodes else None
         readers = [each for each in graph.node if between in each.input]
+        if fault.get("past_barriers") and [each.op_type for each in readers] == ["Max"]:
+            between = readers[0].output[0]
+            readers = [each for each in graph.node if between in each.input]
         if readers != [node] or between in [each.name for each in graph.output]:
             return False
     if fault.get("how") == "raise":

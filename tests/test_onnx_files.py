@@ -1,6 +1,7 @@
 """An ONNX file as the model, and the search inside a file. Faults of the runtime are planted; the others are real."""
 
 import base64
+import collections
 import io
 import json
 import shutil
@@ -22,6 +23,7 @@ import planted_onnx
 import random_onnx
 from support import ENVIRONMENT, cli, process, run, run_script, save
 from trt_minimize.backends.onnx.backend import OnnxRuntime
+from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.trial.shipped import closest_order
 
 ORT = "--backend", "onnxruntime"
@@ -173,9 +175,29 @@ def test_wrong_fusion_that_comes_and_goes_gets_a_barrier(plant):
     run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
 
 
-def test_one_more_output_is_the_fix_where_no_barrier_works(plant, monkeypatch):
-    monkeypatch.setattr("trt_minimize.fix.onnx_file.BARRIERS", {})
-    plant({"at": "tanh", "after": "sin"})
+def test_two_races_get_a_barrier_each(plant):
+    plant({"at": "n5", "after": "n4", "every": 2}, {"at": "n31", "after": "n30", "every": 2})
+    result = run(long_chain(40), inputs(v0=torch.randn(4, 8).numpy()), *ORT, "--fix").found(
+        ["n4", "n5"], ["n30", "n31"]
+    )
+    assert result.report["fix"]["changes"]["onnx_barriers"] == ["v31", "v5"]
+
+
+def test_race_that_spoils_the_first_calls_by_different_amounts_is_seen_to_be_flaky(plant, monkeypatch):
+    plant({"at": "gelu", "after": "add", "every": 1})
+    steady, calls = RuntimeSession.run, collections.Counter()
+
+    def racing(self, feed):
+        calls[self] += 1
+        wrong, right = steady(self, feed), steady(getattr(self, "right", self), feed)
+        return [a + (b - a) * (1 + 1 / calls[self]) * (calls[self] % 8 > 0) for a, b in zip(right, wrong, strict=True)]
+
+    monkeypatch.setattr(RuntimeSession, "run", racing)
+    assert run(write(CHAIN), inputs(), *ORT).found(["add", "gelu"]).field("flaky") == [True]
+
+
+def test_one_more_output_is_the_fix_where_no_barrier_works(plant):
+    plant({"at": "tanh", "after": "sin", "past_barriers": True})
     assert "the engine's caller must bind" in run(write(CHAIN), inputs(), *ORT, "--save-fix", "fixed.onnx").out
     assert [each.name for each in onnx.load("fixed.onnx").graph.output] == ["y", "a"]
     run("model.onnx", "x.npz", *ORT, "--built", "fixed.onnx").passed()
@@ -660,6 +682,19 @@ def test_file_on_tensorrt():
     half = in_fp16(export(cases.overflowing()[0], x, "float.onnx"))
     result = cli(half, inputs(x=x.numpy()), "--json", "report.json", "--save-fix", "fixed.onnx", "--repro", "out")
     assert result.code == 1 and result.report["fix"]["saved"] and result.field("repro")[0]["verified"], result.out
+
+
+@pytest.mark.onnx_tensorrt
+def test_race_in_the_first_block_of_resnet50_gets_a_barrier():
+    """A real fault of TensorRT-RTX 1.4 on Hopper. On an idle GPU, it may not show in a hundred calls."""
+    resnet = pytest.importorskip("torchvision").models.resnet50().eval()
+    block, x = nn.Sequential(resnet.maxpool, resnet.layer1[0]), torch.randn(1, 64, 112, 112).relu()
+    torch.onnx.export(block.eval(), (x,), "model.onnx", input_names=["x"])
+    result = cli("model.onnx", inputs(x=x.numpy()), "--jobs", 3, "--json", "report.json", "--save-fix", "fixed.onnx")
+    if result.code == 0:
+        pytest.skip("this TensorRT and GPU do not have this fault")
+    assert result.report["complete"] and result.report["fix"]["changes"]["onnx_barriers"], result.out
+    cli("fixed.onnx", "x.npz", "--jobs", 1, "--json", "report.json").passed()
 
 
 @pytest.mark.onnx_tensorrt

@@ -185,6 +185,14 @@ def test_fault_of_one_layer_is_tried_in_the_others(faulty):
     assert builds <= search(size, any_of(dict([faults.popitem()])), producers, families)[1] + 70
 
 
+def test_fault_is_tried_in_layers_that_follow_another_op():
+    size, producers, families, _ = layers(8, [])
+    faults = {frozenset(range(20 * at + 7, 20 * at + 12)): WRONG for at in range(4)}
+    alike = search(size, any_of(faults), producers, families)[1]
+    found, builds = search(size, any_of(faults), producers, [*families[:7], "stem", *families[8:]])
+    assert {each.nodes for each in found.culprits} == faults.keys() and builds <= alike + 2
+
+
 def test_copy_that_fails_with_fewer_nodes_is_searched_by_itself():
     size, producers, families, _ = layers(4, [])
     faults = {frozenset([3, 4, 5]): WRONG, frozenset([23, 24, 25]): WRONG, frozenset([43, 44]): WRONG}

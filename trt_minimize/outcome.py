@@ -137,6 +137,7 @@ class Outcome:
     calls: tuple[int, ...] = ()  # the indices of the calls that show the failure
     effect: Effect = Effect()
     rate: tuple[int, int] | None = None  # (failures, tries) of a result that does not repeat
+    varies: bool = False  # calls with the same inputs are wrong by different amounts
     static: bool = False  # built for fixed shapes, although its inputs are dynamic
     left: frozenset[str] = frozenset()  # nodes that the backend left to PyTorch
     agreement: Agreement = Agreement()

@@ -479,3 +479,8 @@ def reusing_onnx_registry() -> Iterator[None]:
 def load_package(path: Path) -> Any:
     """A model that AOTInductor has compiled."""
     return _find("torch._inductor", "aoti_load_package")(str(path))
+
+
+def occupy_stream(cycles: int) -> None:
+    """Keep the current CUDA stream busy for so many of the GPU's cycles. It returns at once."""
+    torch.cuda._sleep(cycles)

@@ -57,10 +57,10 @@ EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
     (Build, onnx.search_shipped),
     (Build, fresh_build.compare),  # a stale file, or a step in the life of a script's build
     (OnnxBuild, onnx.search_model),
+    (ExportBuild, onnx.search_racing_export),
     (ExportBuild, arguments.find_refused),  # errors that end a build before it comes to any node
     (ExportBuild, nodes.scan),
     (ExportBuild, options.behind_build_errors),
-    (ExportBuild, onnx.search_racing_export),
     (ExportBuild, races.measure),
     (ExportBuild, nodes.search),
     (ExportBuild, original_graph.search),

@@ -57,6 +57,11 @@ def comes_and_goes(outcome: Outcome, calls: Sequence[Call]) -> bool:
     return outcome.status is Status.MISMATCH and bool(wrong) and (is_mixed or outcome.rate is not None)
 
 
+def may_race(outcome: Outcome, calls: Sequence[Call]) -> bool:
+    """For an engine, which has no state. A race can be wrong in each of a few calls, but hardly alike."""
+    return outcome.varies or comes_and_goes(outcome, calls)
+
+
 def enough_calls(wrong: int, count: int) -> int:
     """With how many calls in a trial a fault that showed in `wrong` of `count` is all but sure to show."""
     share = min(wrong / count, 0.5) / _CALMER

@@ -1,5 +1,6 @@
 """Fixes of an ONNX file: one edit for each culprit, first tried on that culprit alone, and then on the whole file."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from trt_minimize.backends.onnx.options import EXPORTER
 from trt_minimize.explain.onnx.search import FileSearch
 from trt_minimize.explain.onnx.stages import has_halves
 from trt_minimize.fix.candidate import Candidate, Candidates
-from trt_minimize.graph.onnx.assemble import BARRIERS, UNEDITED, Edits
+from trt_minimize.graph.onnx.assemble import UNEDITED, Edits
 from trt_minimize.graph.onnx.rewrites import can_rewrite
 from trt_minimize.outcome import TRIES, Status, merge_tries
 from trt_minimize.report.model import Changes
@@ -26,8 +27,9 @@ from trt_minimize.trial.onnx import whole
 from trt_minimize.trial.shipped import ShippedFile
 from trt_minimize.trial.timing import Timed
 
-_WIDER_PLANS, _MOST_EDGES, _MOST_NAMED = 5, 6, 4
+_WIDER_PLANS, _MOST_EDGES, _MOST_NAMED = 5, 8, 4
 _CALLS_FOR_A_RACE = 200
+_NONE_MATCHED = "the file did not match with any change tried."
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,24 @@ class _Change:
 def candidates(search: FileSearch) -> Candidates:
     """The first change for each culprit, then the second for each, and so on."""
     oracle, culprits = search.oracle, search.culprits
-    losses = [each for each in culprits if each.drift]
-    ladders = [_that_fix_it(search, each, _changes_for(search, each)) for each in culprits if not each.drift]
-    for culprit, ladder in zip((each for each in culprits if not each.drift), ladders, strict=True):
-        if not ladder:
+    faults, losses = [each for each in culprits if not each.drift], [each for each in culprits if each.drift]
+    ladders, rung = [_ladder(search, each) for each in faults], list[_Change]()
+    for culprit, ladder in zip(faults, ladders, strict=True):
+        if (first := next(ladder, None)) is None:
             return _why_none(search, culprit)
+        rung.append(first)
     if losses:
-        ladders.append(list(_against_loss(search, nodes_of(losses))))
+        ladders.append(_against_loss(search, nodes_of(losses)))
+        if (first := next(ladders[-1], None)) is None:
+            return _NONE_MATCHED
+        rung.append(first)
 
     runner = oracle.runner
     if search.rate:
         calls = runner.context.case.calls
         runner = runner.with_case(calls=(*calls, *calls[-1:] * (_CALLS_FOR_A_RACE - len(calls))))
-    for rung in range(max(map(len, ladders)) if all(ladders) else 0):
-        change = reduce(_Change.__or__, (ladder[min(rung, len(ladder) - 1)] for ladder in ladders))
+    for count in itertools.count(1):
+        change = reduce(_Change.__or__, rung)
         build = partial(runner.submit, whole.edited, oracle.folder, change.edits, change.variant)
         tries = range(TRIES if any(each.outcome.rate for each in culprits) else 1)
         yield Candidate(
@@ -65,40 +71,56 @@ def candidates(search: FileSearch) -> Candidates:
             outcome=merge_tries([each.result() for each in [build(attempt=at) for at in tries]]),
             is_applied=False,
             is_tuned=bool(losses) and any(call.held_out for call in runner.context.case.calls),
-            tries=rung + 1,
+            tries=count,
             timed=Timed(oracle.runner, partial(_edited_model, folder=oracle.folder, change=change)),
             write=build,
         )
-    return "the file did not match with any change tried."
+        following = [next(ladder, None) for ladder in ladders]
+        if not any(following):
+            break
+        rung = [new or old for new, old in zip(following, rung, strict=True)]
+    return _NONE_MATCHED
 
 
-def _that_fix_it(search: FileSearch, culprit: Suspect, changes: Iterable[_Change]) -> list[_Change]:
+def _ladder(search: FileSearch, culprit: Suspect) -> Iterator[_Change]:
+    """The changes that fix it alone. The barriers are begun now, and the others only if those do not do."""
+    edges = _edges_to_break(search, culprit)
+
+    def others() -> Iterator[_Change]:
+        yield from _that_fix_it(search, culprit, _other_changes(search, culprit, edges))
+
+    return itertools.chain(_that_fix_it(search, culprit, _barriers(edges)), others())
+
+
+def _that_fix_it(search: FileSearch, culprit: Suspect, changes: Iterable[_Change]) -> Iterator[_Change]:
     tries = range(TRIES if culprit.outcome.rate else 1)
     answers = {
         each: [search.oracle.probe(culprit.witness, at, each.edits, each.variant) for at in tries] for each in changes
     }
-    outcomes = {change: merge_tries([each.result() for each in its]) for change, its in answers.items()}
-    return [change for change, outcome in outcomes.items() if outcome.status is Status.MATCH]
+    outcomes = ((change, merge_tries([each.result() for each in its])) for change, its in answers.items())
+    return (change for change, outcome in outcomes if outcome.status is Status.MATCH)
 
 
 def _edges_to_break(search: FileSearch, culprit: Suspect) -> list[str]:
-    """A few values inside the culprit's cut. Of many, it follows the group that fixes it as outputs, or the last."""
+    """A few values inside the culprit's cut, the last first. Of many, it follows a group that fixes it as outputs."""
     pair, witness = search.oracle.pair, culprit.witness
     read = dict.fromkeys(name for at in sorted(witness) for name in pair.units[at].reads)
     edges = [name for name in read if pair.unit_of.get(name) in witness and name not in pair.file.outputs]
     while len(edges) > _MOST_EDGES:
         size = math.ceil(len(edges) / _MOST_EDGES)
         groups = [_Change(Edits(outputs=frozenset(edges[at : at + size]))) for at in range(0, len(edges), size)]
-        fixing = _that_fix_it(search, culprit, groups)
+        fixing = list(_that_fix_it(search, culprit, groups))
         edges = [name for name in edges if name in fixing[-1].edits.outputs] if fixing else edges[-_MOST_EDGES:]
-    return edges
+    return edges[::-1]
 
 
-def _changes_for(search: FileSearch, culprit: Suspect) -> Iterator[_Change]:
+def _barriers(edges: Iterable[str]) -> list[_Change]:
+    return [_Change(Edits(barriers=frozenset([name]))) for name in edges]
+
+
+def _other_changes(search: FileSearch, culprit: Suspect, edges: Iterable[str]) -> Iterator[_Change]:
     """The least disturbing first. One more output changes how the engine is called, and an option how it is built."""
     pair, nodes = search.oracle.pair, culprit.nodes
-    edges = _edges_to_break(search, culprit)
-    yield from (_Change(Edits(barriers=frozenset([(name, op)]))) for op in BARRIERS for name in edges)
     if pair.is_converted or has_halves(pair, nodes):
         yield _Change(Edits(restored=nodes))
     rewritable = [at for at in sorted(nodes) if can_rewrite(pair, at)]
@@ -126,7 +148,10 @@ def _options(search: FileSearch, names: Collection[str]) -> Iterator[_Change]:
 
 
 def _why_none(search: FileSearch, culprit: Suspect) -> str:
-    tried = dict.fromkeys(_describe(search, each) for each in _changes_for(search, culprit))
+    edges = _edges_to_break(search, culprit)
+    tried = dict.fromkeys(
+        _describe(search, each) for each in (*_barriers(edges), *_other_changes(search, culprit, edges))
+    )
     said = f"It still fails if you {', or '.join(tried)}." if tried else "It has no other form in ONNX."
     return f"no change fixes {_named(search, culprit.nodes)}. {said}"
 
@@ -137,7 +162,7 @@ def _changes(search: FileSearch, change: _Change) -> Changes:
         options=dict(change.variant.options),
         onnx_restored=[node.name for node in search.names.nodes(edits.restored)],
         onnx_rewritten=[node.name for node in search.names.nodes(edits.rewritten)],
-        onnx_barriers=sorted(name for name, _ in edits.barriers),
+        onnx_barriers=sorted(edits.barriers),
         onnx_outputs=sorted(edits.outputs),
     )
 
@@ -156,7 +181,8 @@ def _describe(search: FileSearch, change: _Change) -> str:
     ):
         if units:
             words.append(text.format(_named(search, units)))
-    words += (f"pass {name} through {op}, which breaks a fusion" for name, op in sorted(edits.barriers))
+    if edits.barriers:
+        words.append(f"pass {', '.join(sorted(edits.barriers))} through Max(x, x), which breaks a fusion")
     words += (f"make {name} one more output, which the engine's caller must bind" for name in sorted(edits.outputs))
     return ", and ".join([*words, *options_in_words(dict(change.variant.options))])
 

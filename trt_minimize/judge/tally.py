@@ -12,6 +12,7 @@ _HIDDEN = Effect(on_readers=False, on_outputs=False, size=0.0)
 _GROSS = 4.0  # times its limit: such an error is a fault, on whichever sample it shows
 _MOST_OF_LIMIT, _STANDARD_ERRORS = 0.8, 2.0  # the room that a plan leaves for samples which it has not seen
 _MOST_RANKED = 64
+_SAME_ERROR = 1e-3  # sums in another order differ by less
 
 
 class Tally:
@@ -66,6 +67,7 @@ class Tally:
             calls=wrong,
             effect=(self.effect or Effect()) if wrong else _HIDDEN,
             rate=self._rate(right),
+            varies=self._varies(wrong),
             metrics=tuple(means.values()),
             worst_calls=self._worst_first(given),
             searched=gap if searched == given else self._overall(searched),
@@ -116,6 +118,12 @@ class Tally:
             if False in tries and True in tries[tries.index(False) :]:
                 return tries.count(False), len(tries)
         return None
+
+    def _varies(self, wrong: Sequence[int]) -> bool:
+        errors = defaultdict(list)
+        for index in wrong:
+            errors[self._calls[index].values].append(worst(self._gaps[index]).relative_l2 or 0.0)
+        return any(not math.isclose(min(each), max(each), rel_tol=_SAME_ERROR) for each in errors.values())
 
 
 def _error(gap: Gap) -> float:

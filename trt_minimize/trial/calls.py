@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from trt_minimize.backends.tensorrt.engine_file import on_a_busy_gpu
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.case import LATER_CALLS, on_cpu
@@ -81,14 +82,18 @@ def simulate(context: Context, model: Model, indices: Sequence[int], until_miss:
 
 
 def make_calls(calls: Sequence[Call], make_call: Callable[[int, Call], None]) -> Outcome | None:
-    """Make each call. Returns the failure if one raised; its sample is not called again."""
+    """Make each call, and every second one on a busy GPU.
+
+    Returns the failure if one raised. Its sample is not called again.
+    """
     broken: dict[int, Outcome] = {}
     samples = set()
     for index, call in enumerate(calls):
         if call.sample in samples or counters.corrupted:
             continue
         try:
-            make_call(index, call)
+            with on_a_busy_gpu(index % 2 == 1):
+                make_call(index, call)
         except Failed as failed:
             if call.resized or not call.varied:  # the user never gave those inputs
                 broken[index] = failed.outcome
@@ -178,7 +183,8 @@ class _Calls:
             return before
         for count in range(1, 1 + _REPEATS):
             try:
-                self.make(index, calls[index])
+                with on_a_busy_gpu(count % 2 == 1):
+                    self.make(index, calls[index])
             except Failed as failed:
                 return replace(failed.outcome, calls=(index,), rate=(1, len(calls) + count), left=before.left)
             if self.tally.has_missed():

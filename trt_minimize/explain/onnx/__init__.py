@@ -2,16 +2,17 @@
 
 import importlib.util
 import tempfile
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trt_minimize.explain.investigation import Investigation, Next
-from trt_minimize.explain.races import comes_and_goes
+from trt_minimize.explain.races import may_race
 from trt_minimize.frontend.formats import is_onnx
-from trt_minimize.outcome import Status
-from trt_minimize.search.findings import standing, without_search
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.findings import without_search
 from trt_minimize.target.builds import OnnxBuild
-from trt_minimize.trial.shipped import write_export
+from trt_minimize.trial.shipped import shipped, write_export
 
 if TYPE_CHECKING:
     from trt_minimize.explain.onnx.search import FileSearch
@@ -22,58 +23,54 @@ def search_shipped(investigation: Investigation) -> Next:
     path, settings = investigation.target.shipped, investigation.build.settings
     if not (path and is_onnx(path) and settings.strategy == "auto" and settings.level == "aten"):
         return Next.GO_ON
-    return _as_evidence(investigation, path, str(path))
+    return _as_evidence(investigation, path, str(path), investigation.build.runner.submit(shipped, path))
 
 
 def search_model(investigation: Investigation) -> Next:
     build = investigation.build
     assert isinstance(build, OnnxBuild)
     investigation.wait_for_verdict()
-    _as_evidence(investigation, build.path, build.name)
+    _as_evidence(investigation, build.path, build.name, build.whole)
     return Next.STOP
 
 
 def search_racing_export(investigation: Investigation) -> Next:
     """A race lies in the engine's fusions, which an export of each cut would change."""
-    build, searches = investigation.exported, investigation.searches
-    if not (build.settings.compiler.exports and investigation.may_blame_more_than_nodes and searches):
-        return Next.GO_ON
-    if any(each.outcome.visible for each in standing(searches[-1].search.evidence)):
-        return Next.GO_ON
-    if not (comes_and_goes(build.whole.result(), build.case.calls) and (path := _exported(investigation))):
+    build = investigation.exported
+    if not (build.settings.compiler.exports and investigation.may_blame_more_than_nodes):
         return Next.GO_ON
     investigation.wait_for_verdict()
-    if _as_evidence(investigation, path, "the exported file") is Next.GO_ON:
+    if not (may_race(build.whole.result(), build.case.calls) and (path := _exported(investigation))):
         return Next.GO_ON
-    investigation.searches.clear()
-    return Next.STOP
+    return _as_evidence(investigation, path, "the exported file", build.whole)
 
 
 def search_export(investigation: Investigation) -> "FileSearch | None":
     """For a fix: the search of the model's own export, whose findings are not reported."""
-    path = _exported(investigation)
-    return _begin(investigation, path, "the exported file") if path else None
+    if not (path := _exported(investigation)):
+        return None
+    return _begin(investigation, path, "the exported file", investigation.build.runner.submit(shipped, path))
 
 
-def _as_evidence(investigation: Investigation, path: Path, name: str) -> Next:
+def _as_evidence(investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> Next:
     observed = investigation.evidence.observed
     assert observed
     is_in_doubt = observed.outcome.status is Status.MATCH and without_search(observed.outcome) is not observed.outcome
     if not (observed.outcome.status.failed or is_in_doubt):
         return Next.GO_ON
-    investigation.onnx = search = _begin(investigation, path, name)
+    investigation.onnx = search = _begin(investigation, path, name, built)
     if search and search.run():
         return Next.STOP
     investigation.onnx = None
     return Next.GO_ON
 
 
-def _begin(investigation: Investigation, path: Path, name: str) -> "FileSearch | None":
+def _begin(investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> "FileSearch | None":
     if not importlib.util.find_spec("onnxruntime"):
         return None
     from trt_minimize.explain.onnx.search import FileSearch
 
-    return FileSearch.begin(investigation, path, name)
+    return FileSearch.begin(investigation, path, name, built)
 
 
 def _exported(investigation: Investigation) -> Path | None:

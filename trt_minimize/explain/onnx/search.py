@@ -3,6 +3,7 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import PLAIN
 from trt_minimize.target.builds import OnnxBuild
 from trt_minimize.target.checks import between
-from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle
+from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle, RacingOnnxOracle
 from trt_minimize.trial.onnx.pairing import pair_in, pair_up
 from trt_minimize.trial.onnx.probes import without_nodes
 from trt_minimize.trial.onnx.whole import edited
@@ -51,17 +52,17 @@ class FileSearch:
         self._start(self.oracle)
 
     @classmethod
-    def begin(cls, investigation: Investigation, path: Path, name: str) -> "FileSearch | None":
-        """None if the file has no reference graph, if a new build of it is right, or if no node makes it fail."""
+    def begin(cls, investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> "FileSearch | None":
+        """None if the file has no reference graph, if it is right when `built`, or if no node makes it fail."""
         build, runner = investigation.build, investigation.build.runner
         is_model = isinstance(build, OnnxBuild) and build.path == path
-        failure = (observed := build.whole if is_model else runner.submit(shipped, path)).result()
+        failure = built.result()
         if not (failure.status.failed or (failure.gap and failure.gap.unexcused)):
             return None
         investigation.step("recording the reference graph")
         folder = Path(tempfile.mkdtemp(dir=build.case.folder))
         paired = runner.submit(pair_up, path, _recorded(runner, failure), build.settings.profile, folder)
-        rate = _rate(runner, path, failure) if races.comes_and_goes(failure, build.case.calls) else None
+        rate = _rate(runner, path, failure) if races.may_race(failure, build.case.calls) else None
         if paired.result().status is not Status.MATCH:
             if is_model:  # no other explainer follows
                 investigation.evidence.notes.append(f"No node could be tested, since {paired.result().message}.")
@@ -72,10 +73,10 @@ class FileSearch:
         if rate:
             more = (replace(build.case.calls[failure.calls[0]], fresh=False),) * races.enough_calls(*rate)
             patient = runner.with_case(calls=(*build.case.calls, *more))
-            return cls(investigation, OnnxOracle(patient, folder, None), name, rate)
+            return cls(investigation, RacingOnnxOracle(patient, folder, None), name, rate)
         has_loss = pair_in(folder).is_converted and pair_in(folder).quantized and failure.status is Status.MISMATCH
         kind = QuantizedOnnxOracle if has_loss else OnnxOracle
-        return cls(investigation, kind(runner, folder, observed), name, None)
+        return cls(investigation, kind(runner, folder, built), name, None)
 
     @property
     def culprits(self) -> list[Suspect]:
@@ -180,10 +181,11 @@ def _recorded(runner: Runner, failure: Outcome) -> Sequence[Call]:
 
 
 def _rate(runner: Runner, path: Path, failure: Outcome) -> tuple[int, int] | None:
+    """None if a new build is always right, or always wrong."""
     call = replace(runner.context.case.calls[failure.calls[0]], fresh=False)
     for count in races.RATE_CALLS:
         outcome = runner.with_case(calls=(call,) * count).submit(shipped, path, PLAIN, None).result()
         wrong = len(outcome.calls) if outcome.status is Status.MISMATCH else 0
         if wrong >= races.ENOUGH_FAILURES:
             break
-    return (wrong, count) if wrong else None
+    return (wrong, count) if 0 < wrong < count else None

@@ -21,7 +21,7 @@ class Edits:
 
     restored: frozenset[int] = frozenset()  # units that take the reference's form, which is in fp32 and unquantized
     rewritten: frozenset[int] = frozenset()  # units whose ops are written with other ops
-    barriers: frozenset[tuple[str, str]] = frozenset()  # a value, and an op of `BARRIERS` that passes it on
+    barriers: frozenset[str] = frozenset()  # values that pass through Max(x, x). TensorRT removes an Identity.
     outputs: frozenset[str] = frozenset()  # values that become outputs too
 
     def __or__(self, other: "Edits") -> "Edits":
@@ -34,7 +34,6 @@ class Edits:
 
 
 UNEDITED = Edits()
-BARRIERS = {"Identity": 1, "Max": 2}  # each gives its operand back, when it has that so many times
 
 
 def whole_file(pair: Pair, edits: Edits) -> Draft:
@@ -139,10 +138,10 @@ def _add_outputs(draft: Draft, pair: Pair, names: Collection[str]) -> None:
 
 
 def _add_units(draft: Draft, pair: Pair, units: Collection[int], edits: Edits, rename: Rename = str) -> None:
-    restored, barriers = edits.restored.intersection(units), dict(edits.barriers)
+    restored = edits.restored.intersection(units)
     for at in units:
         unit = pair.units[at]
-        behind = [name for name in unit.gives if name in barriers]
+        behind = [name for name in unit.gives if name in edits.barriers]
         before = _suffixed(behind, "before")
 
         def named(name: str, before: Rename = before) -> str:
@@ -155,7 +154,7 @@ def _add_units(draft: Draft, pair: Pair, units: Collection[int], edits: Edits, r
             kept = [node for node in unit.nodes if not (node in rewritten and add_rewritten(draft, pair, node, named))]
             draft.copy(pair.file, kept, named)
         for name in behind:
-            draft.op(barriers[name], [named(name)] * BARRIERS[barriers[name]], rename(name))
+            draft.op("Max", [named(name), named(name)], rename(name))
 
 
 def _add_restored(draft: Draft, pair: Pair, at: int, restored: Collection[int], rename: Rename) -> None:

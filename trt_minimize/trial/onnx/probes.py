@@ -79,7 +79,7 @@ def only_rounds(context: Context, folder: Path, producers: Units, consumer: int)
     try:
         with context.lowered_side():
             together, before = (BuiltCuts(context, pair, [each]) for each in (producers | {consumer}, producers))
-            for call in (call for call in context.case.calls if call.values in pair.recorded):  # a race needs them all
+            for call in (call for call in context.case.calls if call.values in pair.recorded):
                 recorded = Recorded(pair, call)
                 (got,), (fed,) = together.run(recorded), before.run(recorded)
                 values = {name: fed[name] if name in fed else recorded[name] for name in last.reads}
@@ -201,7 +201,8 @@ def _outcomes(
     last: dict[tuple[int, int], tuple[Values, dict[str, Gap]]] = {}  # by part and `Call.values`
 
     def make_call(index: int, call: Call) -> None:
-        if call.values not in pair.recorded:
+        is_settled = (0, call.values) in last and all(totals.is_visible for totals in tallies)
+        if is_settled or call.values not in pair.recorded:
             return
         with context.lowered_side():
             results = built.run(recorded := Recorded(pair, call))
