@@ -101,7 +101,7 @@ def ours(case, path, backend):
     settings = TensorRTMinimizerSetting(
         backend=backend, precision="auto", metrics=metrics, task=case.task, save_fix=path
     )
-    report = TensorRTMinimizer(model, samples, settings=settings, jobs=None).report()
+    report = TensorRTMinimizer(model, samples, settings=settings).report()
     for each in report.candidates:
         print(f"    {each.precisions}: {each.latency_ms} ms, {each.plan or each.reason[:200]}", flush=True)
     print(f"    {report.fix and report.fix.description}; {report.stats.builds} builds", flush=True)

@@ -162,3 +162,13 @@ def test_each_precision_is_exported_once_and_none_that_holds_is_recorded(monkeyp
     monkeypatch.setattr(TensorStore, "put", storing)
     run("test_fastest:harmless", *AUTO, "--backend", "onnxruntime", "--save-fix", "fastest.onnx").passed()
     assert sum("Softsign" in each for each in exported) == 3 and "tanh" in stored and "linear" not in stored
+
+
+def test_parts_of_a_task_are_timed_as_they_were_exported(monkeypatch):
+    exported, export = [], torch.onnx.export
+    monkeypatch.setattr(
+        torch.onnx, "export", lambda model, *a, **k: exported.append(str(model)) or export(model, *a, **k)
+    )
+    result = run("test_fastest:harmless", *AUTO, *TASK, "--backend", "onnxruntime").passed()
+    timed = [each for each in result.report["candidates"] if each["latency_ms"]]
+    assert len(timed) >= 2 and sum("Softsign" in each for each in exported) <= 3

@@ -170,6 +170,10 @@ class Exporter(Backend):
         """Build a file, with `options` added to the hunt's own. `profile` has the min, opt and max shapes by input."""
 
     @abstractmethod
+    def just_in_time(self, function: Callable[..., Any], folder: Path | None = None) -> Lowered:
+        """The exports are kept in `folder`, and those that are already there are taken for this function's."""
+
+    @abstractmethod
     def export(self, case: Case, path: Path) -> None:
         """Write the file that `build` builds."""
 

@@ -4,9 +4,11 @@ A part is a module, or a method such as `encode`, by its path in the model.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from trt_minimize import torch_private
 from trt_minimize.backends import open_backend
-from trt_minimize.backends.base import Backend, Lowered
+from trt_minimize.backends.base import Backend, Exporter, Lowered
 from trt_minimize.errors import InvalidTrial, no_room, summarize
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend import modelopt, saved_graph
@@ -72,21 +74,29 @@ def for_graphs(settings: Settings, changes: Changes) -> Settings:
 
 
 def lowered(
-    model: nn.Module, settings: Settings, changes: Changes, backend: Backend | None = None
+    model: nn.Module, settings: Settings, changes: Changes, backend: Backend | None = None, exports: Path | None = None
 ) -> tuple[nn.Module, list[Compiled]]:
-    """Gives the model, and a list that grows as first calls build its parts. `backend` replaces the settings' own."""
+    """Gives the model, and a list that grows as first calls build its parts.
+
+    `backend` replaces the settings' own. The folder `exports` keeps the ONNX files for the next build of the same.
+    """
     model, own = in_low_precision(model, settings, changes), for_graphs(settings, changes)
     by_graph = bool(changes.pytorch_sites or changes.functional or own.precision or own.cuda_graphs or backend)
     if not (settings.compiler.compiles or by_graph):
         return model, [Lowered(model)]
-    compiler, builds = backend or open_backend(own), list[Compiled]()
+    compiler, builds, numbers = backend or open_backend(own), list[Compiled](), itertools.count()
 
     def lower_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Function:
         return _LoweredGraph(graph, inputs, own, Changes(pytorch_sites=changes.pytorch_sites), compiler, builds)
 
+    def just_in_time(function: Function) -> Lowered | None:
+        if exports and isinstance(compiler, Exporter):
+            return compiler.just_in_time(function, exports / str(next(numbers)))
+        return compiler.just_in_time(function)
+
     def lower(function: Function) -> Function:
         in_graphs = torch_private.compile_always(function, backend=lower_graph)
-        if by_graph or not (build := compiler.just_in_time(function)):
+        if by_graph or not (build := just_in_time(function)):
             return in_graphs
         counters.builds += 1
         builds.append(build)

@@ -1,8 +1,10 @@
 """Trials of a whole model: the user's own build, or the model with only some nodes lowered."""
 
+import shutil
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from trt_minimize.executor.reply import counters
@@ -59,15 +61,24 @@ def compiled_parts(context: Context, changes: Changes) -> Outcome:
         reset_dynamo()
         return with_parts_lowered(context, changes)
 
-    return replace(run_model(context, build)[0], basis="build")
+    outcome = run_model(context, build)[0]
+    if not outcome.status.right:  # it will not be timed
+        shutil.rmtree(_exports_of(context, changes), ignore_errors=True)
+    return replace(outcome, basis="build")
 
 
 def with_parts_lowered(context: Context, changes: Changes) -> Model:
     own = context.backend if context.hooks.lower else None
-    model, builds = lowered(context.case.saved.load_module(), context.settings, changes, own)
+    model, builds = lowered(
+        context.case.saved.load_module(), context.settings, changes, own, _exports_of(context, changes)
+    )
     return Model(
         model, lambda: (any(each.compiled for each in builds), frozenset()), casts=changes.low_precision_results
     )
+
+
+def _exports_of(context: Context, changes: Changes) -> Path:
+    return context.case.folder / f"exports-{digest([context.digest, changes])}"
 
 
 def uncompiled(context: Context) -> Outcome:

@@ -5,6 +5,7 @@ import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from trt_minimize.torch_private import pytree
 
 _NEWEST_OPSET = 23
 _LARGEST = 2**20  # a bound for a size that is only known to vary
+_Kept = Callable[[Any, Arguments, Dynamic], Exported]  # gives an export that outlasts its build
 
 
 class Onnx(Exporter):
@@ -53,26 +55,28 @@ class Onnx(Exporter):
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         if self._route == "compile":  # its integers vary, and its sizes may
             return Lowered(_AsCalled(self, case.load_module(), options))
-        model, example, dynamic = _users(case)
-        if onnx_options.EXPORTER.keys() & options or self._traces_each_size(model, dynamic, {}):
-            return Lowered(self._built(model, example, dynamic, options))
-        exported = export_once(case, model, example, dynamic, self._options)
-        return Lowered(self._opened(exported, options, _profile(exported, example, dynamic)))
+        is_users_export = options.keys().isdisjoint(onnx_options.EXPORTER)
+        return Lowered(
+            self._built(*_users(case), options, partial(self._users_export, case) if is_users_export else None)
+        )
 
     def export(self, case: Case, path: Path) -> None:
         from trt_minimize.graph.onnx.assemble import copy_file
 
-        copy_file(export_once(case, *_users(case), self._options).path, path)
+        copy_file(self._users_export(case, *_users(case)).path, path)
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         return Lowered(self._built(*_parts(source), options))
 
-    def just_in_time(self, function: Callable[..., Any]) -> Lowered:
+    def just_in_time(self, function: Callable[..., Any], folder: Path | None = None) -> Lowered:
         by_layout: dict[str, _AsCalled] = {}
 
         def run(*args: Any, **kwargs: Any) -> Any:
             leaves, layout = pytree.tree_flatten((args, kwargs))
-            return by_layout.setdefault(str(layout), _AsCalled(self, _Function(function, layout), {}))(*leaves)
+            if (key := str(layout)) not in by_layout:
+                kept = partial(self._parts_export, folder, key) if folder else None
+                by_layout[key] = _AsCalled(self, _Function(function, layout), {}, kept=kept)
+            return by_layout[key](*leaves)
 
         return Lowered(run)
 
@@ -123,23 +127,30 @@ class Onnx(Exporter):
     def _stage_in_runtime(self, exported: Exported, is_right: IsRight) -> tuple[Stage, str]:
         """The exported file is not at fault."""
 
+    def _users_export(self, case: Case, model: Any, example: Arguments, dynamic: Dynamic) -> Exported:
+        key = case.saved, case.calls[0].values, dynamic, onnx_options.for_exporter(self._options)
+        exported = export_once(
+            case.folder, key, partial(export, model, example, dynamic, self._options, names=case.names)
+        )
+        case.keep_onnx_nodes(exported.made)
+        return exported
+
+    def _parts_export(self, folder: Path, layout: str, model: Any, example: Arguments, dynamic: Dynamic) -> Exported:
+        key = layout, pytree.tree_map_only(Tensor, lambda x: (x.dtype, x.shape), example), dynamic
+        return export_once(folder, key, partial(export, model, example, dynamic, self._options))
+
     def _built(
-        self, model: Any, example: Arguments, dynamic: Dynamic, options: Mapping[str, Any]
+        self, model: Any, example: Arguments, dynamic: Dynamic, options: Mapping[str, Any], kept: _Kept | None = None
     ) -> Callable[..., Any]:
-        if self._traces_each_size(model, dynamic, options):
+        merged = {**self._options, **options}
+        if any(dynamic) and not merged.get("dynamo", True) and _reads_sizes(model):
             return _AsCalled(self, as_module(model), options, generalizes=False)
         folder = Scratch()
-        exported = export(model, example, dynamic, {**self._options, **options}, folder.path / "model.onnx")
-        return self._opened(exported, options, _profile(exported, example, dynamic), folder)
-
-    def _traces_each_size(self, model: Any, dynamic: Dynamic, options: Mapping[str, Any]) -> bool:
-        return any(dynamic) and not {**self._options, **options}.get("dynamo", True) and _reads_sizes(model)
-
-    def _opened(
-        self, exported: Exported, options: Mapping[str, Any], profile: Mapping[str, Any], folder: Scratch | None = None
-    ) -> Callable[..., Any]:
-        """The result keeps the `folder` that holds the file."""
-        runtime = self.open(exported.path, options, profile)
+        if kept:
+            exported = kept(model, example, dynamic)
+        else:
+            exported = export(model, example, dynamic, merged, folder.path / "model.onnx")
+        runtime = self.open(exported.path, options, _profile(exported, example, dynamic))
 
         def run(*args: Any, _folder: Any = folder, **kwargs: Any) -> Any:
             return exported.result([x.to(self.device) for x in runtime.run(exported.feed((args, kwargs)))])
@@ -192,7 +203,15 @@ class TensorRT(Onnx):
 class _AsCalled:
     """It exports a module in its first call. A size that then changes becomes dynamic. A new number is a new export."""
 
-    def __init__(self, backend: Onnx, module: nn.Module, options: Mapping[str, Any], generalizes: bool = True) -> None:
+    def __init__(
+        self,
+        backend: Onnx,
+        module: nn.Module,
+        options: Mapping[str, Any],
+        generalizes: bool = True,
+        kept: _Kept | None = None,
+    ) -> None:
+        self._kept = kept
         self._backend, self._module, self._options, self._generalizes = backend, module, options, generalizes
         self._built: dict[Hashable, tuple[list[list[int | None]], Callable[..., Any]]] = {}
 
@@ -207,10 +226,8 @@ class _AsCalled:
         if run is None or fixed != known:
             pairs = zip(fixed, shapes, strict=True)
             dynamic = [{d: (0, n, _LARGEST) for d, n in enumerate(shape) if its[d] is None} for its, shape in pairs]
-            self._built[key] = (
-                fixed,
-                (run := self._backend._built(self._module, (args, kwargs), dynamic, self._options)),
-            )
+            run = self._backend._built(self._module, (args, kwargs), dynamic, self._options, self._kept)
+            self._built[key] = fixed, run
         return run(*args, **kwargs)
 
     def _kind(self, x: Tensor) -> Hashable:
