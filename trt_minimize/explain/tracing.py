@@ -61,7 +61,7 @@ def name_the_line(investigation: Investigation) -> Next:
     if investigation.is_fresh:
         investigation.wait_for_verdict()
     observed = investigation.evidence.observed
-    if observed is None or not observed.outcome.status.failed or observed.outcome.rate:
+    if observed is None or not observed.outcome.status.failed or observed.outcome.rate or observed.outcome.varies:
         return Next.GO_ON
 
     calls = build.case.calls

@@ -28,7 +28,6 @@ from trt_minimize.trial.shipped import ShippedFile
 from trt_minimize.trial.timing import Timed
 
 _WIDER_PLANS, _MOST_EDGES, _MOST_NAMED = 5, 8, 4
-_CALLS_FOR_A_RACE = 200
 _NONE_MATCHED = "the file did not match with any change tried."
 
 
@@ -57,23 +56,21 @@ def candidates(search: FileSearch) -> Candidates:
             return _NONE_MATCHED
         rung.append(first)
 
-    runner = oracle.runner
-    if search.rate:
-        calls = runner.context.case.calls
-        runner = runner.with_case(calls=(*calls, *calls[-1:] * (_CALLS_FOR_A_RACE - len(calls))))
     for count in itertools.count(1):
         change = reduce(_Change.__or__, rung)
-        build = partial(runner.submit, whole.edited, oracle.folder, change.edits, change.variant)
+        trial = whole.edited, oracle.folder, change.edits, change.variant
         tries = range(TRIES if any(each.outcome.rate for each in culprits) else 1)
         yield Candidate(
             changes=_changes(search, change),
             description=_describe(search, change),
-            outcome=merge_tries([each.result() for each in [build(attempt=at) for at in tries]]),
+            outcome=merge_tries(
+                [each.result() for each in [oracle.for_fixes.submit(*trial, attempt=at) for at in tries]]
+            ),
             is_applied=False,
-            is_tuned=bool(losses) and any(call.held_out for call in runner.context.case.calls),
+            is_tuned=bool(losses) and any(call.held_out for call in oracle.runner.context.case.calls),
             tries=count,
             timed=Timed(oracle.runner, partial(_edited_model, folder=oracle.folder, change=change)),
-            write=build,
+            write=partial(oracle.runner.submit, *trial),
         )
         following = [next(ladder, None) for ladder in ladders]
         if not any(following):
@@ -83,13 +80,12 @@ def candidates(search: FileSearch) -> Candidates:
 
 
 def _ladder(search: FileSearch, culprit: Suspect) -> Iterator[_Change]:
-    """The changes that fix it alone. The barriers are begun now, and the others only if those do not do."""
+    """The changes that fix it alone, each kind built only when it is needed. The likeliest barrier comes first."""
+    last = search.oracle.pair.inner_edges(culprit.witness)[-1:]
+    yield from _that_fix_it(search, culprit, _barriers(last))
     edges = _edges_to_break(search, culprit)
-
-    def others() -> Iterator[_Change]:
-        yield from _that_fix_it(search, culprit, _other_changes(search, culprit, edges))
-
-    return itertools.chain(_that_fix_it(search, culprit, _barriers(edges)), others())
+    yield from _that_fix_it(search, culprit, _barriers(name for name in edges if name not in last))
+    yield from _that_fix_it(search, culprit, _other_changes(search, culprit, edges))
 
 
 def _that_fix_it(search: FileSearch, culprit: Suspect, changes: Iterable[_Change]) -> Iterator[_Change]:
@@ -97,15 +93,14 @@ def _that_fix_it(search: FileSearch, culprit: Suspect, changes: Iterable[_Change
     answers = {
         each: [search.oracle.probe(culprit.witness, at, each.edits, each.variant) for at in tries] for each in changes
     }
-    outcomes = ((change, merge_tries([each.result() for each in its])) for change, its in answers.items())
-    return (change for change, outcome in outcomes if outcome.status is Status.MATCH)
+    for change, its in answers.items():
+        if merge_tries([each.result() for each in its]).status is Status.MATCH:
+            yield change
 
 
 def _edges_to_break(search: FileSearch, culprit: Suspect) -> list[str]:
     """A few values inside the culprit's cut, the last first. Of many, it follows a group that fixes it as outputs."""
-    pair, witness = search.oracle.pair, culprit.witness
-    read = dict.fromkeys(name for at in sorted(witness) for name in pair.units[at].reads)
-    edges = [name for name in read if pair.unit_of.get(name) in witness and name not in pair.file.outputs]
+    edges = search.oracle.pair.inner_edges(culprit.witness)
     while len(edges) > _MOST_EDGES:
         size = math.ceil(len(edges) / _MOST_EDGES)
         groups = [_Change(Edits(outputs=frozenset(edges[at : at + size]))) for at in range(0, len(edges), size)]

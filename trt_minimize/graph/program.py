@@ -43,6 +43,7 @@ class Call:
     varied: bool = False  # the sample's values are changed, to show a build that ignores its inputs
     held_out: bool = False  # no plan of precisions may be tuned to it
     resized: bool = False  # it is varied in a size that is declared dynamic, so the build must not raise
+    is_extra: bool = False  # it only gives a race one more chance to show, so it is not made after a miss
 
 
 @dataclass(frozen=True)

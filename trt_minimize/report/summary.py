@@ -105,8 +105,10 @@ def _sureness(report: Report) -> str:
         how = "left unquantized" if all(unquantized) else "left unquantized or kept in fp32, each as it needs"
     elif report.onnx_file:
         these = "this culprit" if count == 1 else f"these {count} culprits"
+        is_flaky = any(each.flaky for each in report.culprits)
         what = "the model" if report.settings.get("built_parts") else report.onnx_file
-        return f"The list is verified complete: {what} matches when the reference computes {these}."
+        who = "a barrier splits, or the reference computes," if is_flaky else "the reference computes"
+        return f"The list is verified complete: {what} matches when {who} {these}."
     elif any(modules):
         how = "kept in fp32" if all(modules) else "kept in fp32 or in PyTorch"
     else:

@@ -131,6 +131,8 @@ class _Calls:
         self._failed_build: Exception | None = None
 
     def make(self, index: int, call: Call) -> None:
+        if call.is_extra and self.tally.has_missed():
+            return
         context, case, expected = self._context, self._case, self._case.reference(call)
         with context.lowered_side():
             model = self._model_for(call)

@@ -23,9 +23,10 @@ from trt_minimize.search.problem import NodeSet
 from trt_minimize.settings import PLAIN
 from trt_minimize.target.builds import OnnxBuild
 from trt_minimize.target.checks import between
-from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle, RacingOnnxOracle
+from trt_minimize.trial.onnx.oracle import OnnxOracle, QuantizedOnnxOracle
 from trt_minimize.trial.onnx.pairing import pair_in, pair_up
 from trt_minimize.trial.onnx.probes import without_nodes
+from trt_minimize.trial.onnx.racing import RacingOnnxOracle
 from trt_minimize.trial.onnx.whole import edited
 from trt_minimize.trial.runner import Runner
 from trt_minimize.trial.shipped import shipped
@@ -71,9 +72,7 @@ class FileSearch:
             investigation.evidence.notes.append(f"No node of {name} is to blame, since {why}")
             return None
         if rate:
-            more = (replace(build.case.calls[failure.calls[0]], fresh=False),) * races.enough_calls(*rate)
-            patient = runner.with_case(calls=(*build.case.calls, *more))
-            return cls(investigation, RacingOnnxOracle(patient, folder, None), name, rate)
+            return cls(investigation, RacingOnnxOracle(runner, folder, failure, races.enough_calls(*rate)), name, rate)
         has_loss = pair_in(folder).is_converted and pair_in(folder).quantized and failure.status is Status.MISMATCH
         kind = QuantizedOnnxOracle if has_loss else OnnxOracle
         return cls(investigation, kind(runner, folder, built), name, None)
@@ -89,7 +88,7 @@ class FileSearch:
             if not self.culprits:  # the file misses without its quantizers too
                 self._start(OnnxOracle(oracle.runner, oracle.folder, oracle.whole()))
         if not isinstance(self.oracle, QuantizedOnnxOracle):
-            self.search.auto()
+            self.search.auto(first=() if self.rate else None)  # a race seldom lies in one node, so none is scanned
         if self.oracle.pair.is_converted and not (self.culprits and all(map(self._is_located, self.culprits))):
             return False
         stages = {each.nodes: start_stage(self.oracle, each) for each in self.culprits}

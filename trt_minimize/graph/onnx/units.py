@@ -115,6 +115,11 @@ class Pair:
             [name for name in results if name in self.file.outputs or self._readers[name].difference(units)],
         )
 
+    def inner_edges(self, units: Collection[int]) -> list[str]:
+        """The values that these units pass to one another, in the order in which they are read."""
+        read = dict.fromkeys(name for at in sorted(units) for name in self.units[at].reads)
+        return [name for name in read if self.unit_of.get(name) in units and name not in self.file.outputs]
+
     def touched(self, units: Collection[int]) -> set[str]:
         """All the values at the edges of these units."""
         return {name for at in units for name in (*self._read_by[at], *self.units[at].gives)}

@@ -29,6 +29,7 @@ class OnnxOracle:
 
     def __init__(self, runner: Runner, folder: Path, observed: Future[Outcome] | None) -> None:
         self.runner, self.submit, self.folder, self._observed = runner, runner.submit, folder, observed
+        self.for_fixes = runner  # it judges the whole file with some edits
         self.pair = pair_in(folder)
         self.everything = frozenset(range(len(self.pair.units)))
 
@@ -101,28 +102,6 @@ class OnnxOracle:
 
     def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
         return self.submit(probes.only_rounds, self.folder, producers, consumer).result() is True
-
-
-class RacingOnnxOracle(OnnxOracle):
-    """Of a file that is wrong in only some calls. Its trials make enough calls to show that, so none is built twice.
-
-    Rounding is the same in each call, so it explains nothing. Nor does a fusion that is cut off from the kernels
-    with which it races.
-    """
-
-    def probe(
-        self, nodes: NodeSet, attempt: int = 0, edits: Edits = UNEDITED, variant: Variant = PLAIN
-    ) -> Future[Outcome]:
-        return super().probe(nodes, 0, edits, variant)
-
-    def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
-        return None
-
-    def wrong_fusions(self) -> Sequence[NodeSet]:
-        return ()
-
-    def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
-        return False
 
 
 class QuantizedOnnxOracle(OnnxOracle):

@@ -201,7 +201,7 @@ def _outcomes(
     last: dict[tuple[int, int], tuple[Values, dict[str, Gap]]] = {}  # by part and `Call.values`
 
     def make_call(index: int, call: Call) -> None:
-        is_settled = (0, call.values) in last and all(totals.is_visible for totals in tallies)
+        is_settled = call.is_extra and all(totals.is_visible for totals in tallies)
         if is_settled or call.values not in pair.recorded:
             return
         with context.lowered_side():

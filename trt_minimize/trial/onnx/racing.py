@@ -1,0 +1,79 @@
+"""The oracle of an ONNX file that is wrong in only some calls."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+
+from trt_minimize.executor.pool import Lazy
+from trt_minimize.graph.onnx.assemble import UNEDITED, Edits
+from trt_minimize.outcome import Outcome, Status
+from trt_minimize.search.problem import NodeSet, Ranking
+from trt_minimize.settings import PLAIN, Variant
+from trt_minimize.trial.onnx import whole
+from trt_minimize.trial.onnx.oracle import OnnxOracle
+from trt_minimize.trial.onnx.probes import without_rate
+from trt_minimize.trial.runner import Runner
+
+_CALLS_FOR_A_FIX = 200
+
+
+class RacingOnnxOracle(OnnxOracle):
+    """Its trials make enough calls to show the race, so none is built twice.
+
+    Rounding is the same in each call, so it explains nothing. Nor does a fusion that is cut off from the kernels
+    with which it races.
+    """
+
+    def __init__(self, runner: Runner, folder: Path, failure: Outcome, more: int) -> None:
+        """Each trial repeats the first call that went wrong up to so many `more` times."""
+        calls = runner.context.case.calls
+        extra = replace(calls[failure.calls[0]], fresh=False, is_extra=True)
+        super().__init__(runner.with_case(calls=(*calls, *[extra] * more)), folder, None)
+        self.for_fixes = runner.with_case(calls=(*calls, *[extra] * max(more, _CALLS_FOR_A_FIX - len(calls))))
+        self._failure = without_rate(failure)
+
+    def whole(self, attempt: int = 0) -> Future[Outcome]:
+        return Lazy(lambda: self._failure)
+
+    def probe(
+        self, nodes: NodeSet, attempt: int = 0, edits: Edits = UNEDITED, variant: Variant = PLAIN
+    ) -> Future[Outcome]:
+        return super().probe(nodes, 0, edits, variant)
+
+    def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
+        """Taking nodes out changes how the rest shares memory, which can start races that the file does not have.
+
+        So it is enough if the file matches with a barrier in each part of `fallback`.
+        """
+        without = super().verify(fallback)
+        barriers = [self._barrier_in(part) for part in self._parts(fallback)]
+        if not (barriers and all(barriers)):
+            return without
+        split = self.for_fixes.submit(whole.edited, self.folder, Edits(barriers=frozenset(barriers)))
+        return Lazy(lambda: split.result() if split.result().status is Status.MATCH else without.result())
+
+    def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
+        return None
+
+    def wrong_fusions(self) -> Sequence[NodeSet]:
+        return ()
+
+    def only_rounds(self, producers: NodeSet, consumer: int) -> bool:
+        return False
+
+    def _barrier_in(self, part: NodeSet) -> str:
+        """Its last inner value, if a barrier there makes it right by itself."""
+        last = self.pair.inner_edges(part)[-1:]
+        is_right = last and self.probe(part, edits=Edits(barriers=frozenset(last))).result().status is Status.MATCH
+        return last[0] if is_right else ""
+
+    def _parts(self, nodes: NodeSet) -> Iterator[NodeSet]:
+        """Those that no edge joins."""
+        topology = self.topology()
+        while nodes:
+            part = frozenset([min(nodes)])
+            while more := topology.neighbours(part) & nodes:
+                part |= more
+            yield part
+            nodes -= part
