@@ -12,7 +12,7 @@ _HIDDEN = Effect(on_readers=False, on_outputs=False, size=0.0)
 _GROSS = 4.0  # times its limit: such an error is a fault, on whichever sample it shows
 _MOST_OF_LIMIT, _STANDARD_ERRORS = 0.8, 2.0  # the room that a plan leaves for samples which it has not seen
 _MOST_RANKED = 64
-_SAME_ERROR = 1e-3  # sums in another order differ by less
+_SAME_ERROR = 0.05  # of an error; sums in another order change it by less
 
 
 class Tally:

@@ -33,6 +33,7 @@ from trt_minimize.trial.shipped import shipped
 from trt_minimize.verdict.evidence import Finding, Observation
 
 _WORST_SAMPLES, _OTHER_SAMPLES = 4, 3  # of many, those on which cuts are tried
+_FEW_CALLS = 32  # mostly enough to measure a race, since half of them find the GPU busy
 _MOST_UNALIGNED = 12  # computing nodes in one unit; a larger one says that the graphs differ, and not where
 _ROUNDED = (
     "Each fp16 result was rounded, as on a GPU. By itself, ONNX Runtime on a CPU computes fp16 in fp32 and hides this."
@@ -180,11 +181,11 @@ def _recorded(runner: Runner, failure: Outcome) -> Sequence[Call]:
 
 
 def _rate(runner: Runner, path: Path, failure: Outcome) -> tuple[int, int] | None:
-    """None if a new build is always right, or always wrong."""
+    """None if a new build is always right, or always wrong alike."""
     call = replace(runner.context.case.calls[failure.calls[0]], fresh=False)
-    for count in races.RATE_CALLS:
+    for count in (_FEW_CALLS, *races.RATE_CALLS):
         outcome = runner.with_case(calls=(call,) * count).submit(shipped, path, PLAIN, None).result()
         wrong = len(outcome.calls) if outcome.status is Status.MISMATCH else 0
         if wrong >= races.ENOUGH_FAILURES:
             break
-    return (wrong, count) if 0 < wrong < count else None
+    return (wrong, count) if 0 < wrong < count or outcome.varies else None

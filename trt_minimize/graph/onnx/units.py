@@ -116,9 +116,9 @@ class Pair:
         )
 
     def inner_edges(self, units: Collection[int]) -> list[str]:
-        """The values that these units pass to one another, in the order in which they are read."""
-        read = dict.fromkeys(name for at in sorted(units) for name in self.units[at].reads)
-        return [name for name in read if self.unit_of.get(name) in units and name not in self.file.outputs]
+        """The values that these units pass to one another, in the order in which they are computed."""
+        read = {name for at in units for name in self.units[at].reads}.difference(self.file.outputs)
+        return [name for at in sorted(units) for name in self.units[at].gives if name in read]
 
     def touched(self, units: Collection[int]) -> set[str]:
         """All the values at the edges of these units."""
