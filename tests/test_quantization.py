@@ -161,6 +161,15 @@ def test_layer_that_does_not_build_hides_no_lossy_one(mtq):
     assert found.complete and found.fix.verified
 
 
+@pytest.mark.slow
+def test_nan_of_the_build_is_not_put_down_to_harmless_layers(mtq):
+    model, x = with_outliers(), torch.randn(256, 64)
+    fault = {"at": "quantize_op", "op": "tensorrt.quantize_op", "how": "nan"}
+    faulty = {"backend": "planted:backend", "options": {"faults": [fault]}}
+    found = report(quantized(mtq, model, x), x, reference="float", metrics={"cosine": 0.998}, **faulty)
+    assert (found.verdict, found.culprits) == ("fail", []) and "without --reference float" in found.notes[-1]
+
+
 def test_torchao_weights_are_unwrapped():
     torchao = pytest.importorskip("torchao.quantization")
     torchao.quantize_(model := mlp(3), torchao.Int8DynamicActivationInt8WeightConfig())

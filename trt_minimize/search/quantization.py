@@ -55,7 +55,10 @@ def find_lossy_layers(
     plans = planner.plans()
     progress.step("verifying")
     for plan in plans:  # an engine rounds in its own way, which may tip a close result
-        if asker.ask("verify", unquantized.union(*plan)).status.right:
+        built = asker.ask("verify", unquantized.union(*plan))
+        if built.status.broke or (built.gap and built.gap.value is None and built.hides_outputs):
+            break  # PyTorch is right with that plan, so a wider one would blame layers that lose nothing
+        if built.status.right:
             outcomes = (
                 replace(alone[each], status=Status.MISMATCH, message=simulator.describe_loss(each)) for each in plan
             )
