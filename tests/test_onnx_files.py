@@ -23,7 +23,9 @@ import planted_onnx
 import random_onnx
 from support import ENVIRONMENT, cli, process, run, run_script, save
 from trt_minimize.backends.onnx.backend import OnnxRuntime
+from trt_minimize.backends.onnx.builder import Builder
 from trt_minimize.backends.onnx.session import RuntimeSession
+from trt_minimize.backends.tensorrt.launches import on_a_busy_gpu, timing_engines
 from trt_minimize.trial.shipped import closest_order
 
 ORT = "--backend", "onnxruntime"
@@ -695,6 +697,16 @@ def test_race_in_the_first_block_of_resnet50_gets_a_barrier():
         pytest.skip("this TensorRT and GPU do not have this fault")
     assert result.report["complete"] and result.report["fix"]["changes"]["onnx_barriers"], result.out
     cli("fixed.onnx", "x.npz", "--jobs", 1, "--json", "report.json").passed()
+
+
+@pytest.mark.onnx_tensorrt
+def test_engine_gives_its_outputs_however_it_is_launched():
+    runtime, x = Builder(write(CHAIN)), torch.randn(4, 8)
+    (plain,) = runtime.run({"x": x})
+    for way in (on_a_busy_gpu(True), timing_engines(5)):
+        with way as launches:
+            assert torch.equal(runtime.run({"x": x})[0], plain)
+    assert len(launches.ms) == 1
 
 
 @pytest.mark.onnx_tensorrt

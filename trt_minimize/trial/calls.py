@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trt_minimize.backends.tensorrt.engine_file import on_a_busy_gpu
+from trt_minimize.backends.tensorrt.launches import on_a_busy_gpu
 from trt_minimize.compare import Rule, compare, lowest
 from trt_minimize.executor.reply import counters
 from trt_minimize.frontend.case import LATER_CALLS, on_cpu

@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 
+from trt_minimize.backends.tensorrt.launches import timing_engines
 from trt_minimize.executor.memory import UNLIMITED
 from trt_minimize.torch_private import compiling_side_by_side
 from trt_minimize.trial.calls import Model
@@ -63,10 +64,14 @@ def _time(builds: Sequence[tuple[Context, Callable[[Context], Model]]]) -> list[
 
 
 class _Timer:
+    """Where our own code calls the engines, it counts only their time. Any other build is timed from the outside."""
+
     def __init__(self, context: Context, model: Model) -> None:
         self._context, self._model, self._rounds = context, model, list[float]()
         self._arguments = context.case.arguments(context.case.calls[0], cast=model.casts)
-        self._ms(1)  # it may build
+        with timing_engines(1) as launches:
+            self._run(1)  # it may build
+        self._has_engines = bool(launches.ms)
         once = self._ms(1)
         self._calls = min(math.ceil(_ROUND_MS / max(once, 1e-3)), _MOST_CALLS)
         self._ms(min(self._calls, _WARM_UP))
@@ -81,6 +86,14 @@ class _Timer:
 
     def _ms(self, calls: int) -> float:
         """For each call."""
+        if not self._has_engines:
+            return self._run(calls) / calls
+        with timing_engines(calls) as launches:
+            self._run(1)
+        return sum(launches.ms)
+
+    def _run(self, calls: int) -> float:
+        """Returns the milliseconds that they took together."""
         case, hybrid = self._context.case, self._model.hybrid
         for name, tensor in hybrid.state.items() if hybrid else ():
             tensor.copy_(self._context.program.weight(name))
@@ -89,7 +102,7 @@ class _Timer:
             for _ in range(calls):
                 case.run(self._model.call, self._arguments, case.calls[0].sample)
 
-        return (_on_gpu(run) if case.device.type == "cuda" else _on_cpu(run)) / calls
+        return _on_gpu(run) if case.device.type == "cuda" else _on_cpu(run)
 
 
 def _on_gpu(run: Callable[[], None]) -> float:

@@ -5,17 +5,16 @@ A reproducer may hold a copy of this code.
 
 import importlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trt_minimize.backends.tensorrt.launches import launch
 from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
 from trt_minimize.errors import Inconclusive
-from trt_minimize.torch_private import occupy_stream
 
 DTYPES = {
     "FLOAT": torch.float32,
@@ -29,21 +28,6 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 _MOST_LANES = 64  # of a vectorized format, whose last vector is padded
-_BUSY_CYCLES = 4_000_000  # about 2 ms, in which some hundred kernels are queued
-_is_busy = ContextVar("is_busy", default=False)
-
-
-@contextmanager
-def on_a_busy_gpu(is_busy: bool = True) -> Iterator[None]:
-    """An engine that is called in this block waits behind other work, as it does in a pipeline.
-
-    Its kernels then start with no gap between them. A race among them that is rare on an idle GPU shows in most calls.
-    """
-    before = _is_busy.set(is_busy)
-    try:
-        yield
-    finally:
-        _is_busy.reset(before)
 
 
 def library() -> Any:
@@ -120,12 +104,7 @@ class Engine:
                 context.set_output_allocator(name, self._allocator)
                 context.set_tensor_address(name, 0)
             torch.cuda.current_stream().synchronize()
-            if _is_busy.get():
-                with torch.cuda.stream(self._stream):
-                    occupy_stream(_BUSY_CYCLES)
-            if not context.execute_async_v3(self._stream.cuda_stream):  # TensorRT advises against the default one
-                raise RuntimeError("Failed to run the engine")
-            self._stream.synchronize()
+            launch(context.execute_async_v3, self._stream)  # TensorRT advises against the default stream
 
         outputs = []
         for name in self.outputs:
