@@ -112,7 +112,7 @@ def _decomposed(
             if fine.nodes[name].op != op:
                 parents[name] = op
     fine = replace(fine, origins=origins, cut_calls=coarse.cut_calls)
-    fine = fine.with_stored(fine.calls[at] for at in coarse.cut_calls or ())
+    fine = fine.with_stored(call for call in fine.calls if call.values in coarse.stored)
     finer = replace(context, settings=settings, functional=fine, searched=fine, is_whole_model=False)
     runner = Runner(finer, oracle.runner.pool, oracle.runner.log)
     return DecomposedOracle(runner, runner), parents

@@ -140,7 +140,9 @@ def _with_calls_chosen(build: ExportBuild) -> ExportBuild:
 
 
 def _worst_failures(outcome: Outcome) -> list[int]:
-    """The first call that went wrong, and the worst ones."""
+    """The first call that went wrong, and the worst ones. In a match, those that needed quantization as an excuse."""
+    if outcome.status is Status.MATCH and outcome.gap and outcome.gap.unexcused:
+        return list(outcome.worst_calls[:_WORST_SAMPLES])
     return [*outcome.calls[:1], *[at for at in outcome.worst_calls if at in outcome.calls][:_WORST_SAMPLES]]
 
 
@@ -161,7 +163,8 @@ def _unscanned_failures(investigation: Investigation) -> list[int]:
     if tried is None or not suspects or not investigation.exported.whole.result().status.failed:
         return []
     rest = current.oracle.verify(suspects).result()
-    return _worst_failures(rest)[: current.oracle.program.room] if tried.isdisjoint(rest.calls) else []
+    is_unscanned = rest.calls and tried.isdisjoint(rest.calls)
+    return _worst_failures(rest)[: current.oracle.program.room] if is_unscanned else []
 
 
 def _decomposed(investigation: Investigation, oracle: FunctionalOracle) -> FunctionalOracle:

@@ -76,7 +76,7 @@ def _is_large(program: Program, name: str) -> bool:
     value = program.values.get(name)
     if program.precision is not torch.float16 or not (value and value.dtype.is_floating_point):
         return False
-    sizes = (program.reader(call)(name).abs() for call in program.calls)
+    sizes = (program.reader(call)(name).abs() for call in program.calls if call.values in program.stored)
     return not all(has_headroom(float(x[x < _MASK].max()), program.precision) for x in sizes if (x < _MASK).any())
 
 

@@ -245,14 +245,25 @@ class Program:
         return self.store("weights")[self.weights[name]]
 
     def reader(self, call: Call) -> Reader:
-        """Reads the values of a call, a fresh copy each time. One that was not stored is computed again."""
+        """Reads the values of a call, a fresh copy each time.
+
+        Those that were not stored are computed again, in one pass for as long as they are read in order.
+        """
+        computed: Iterator[tuple[str, Tensor]] = iter(())
+        reached = len(self.nodes)
 
         def read(name: str) -> Tensor:
+            nonlocal computed, reached
             store, key = self._locate(name, call)
             if key in store or name not in self.nodes:
                 return store[key]
+            if self.position[name] <= reached:
+                computed = self._computed(call)
+            reached = len(self.nodes)  # if a node raises, the pass is over
             with exactly():
-                return next(value for each, value in self._computed(call) if each == name)
+                found = next(value for each, value in computed if each == name)
+            reached = self.position[name]
+            return found.clone()
 
         return read
 

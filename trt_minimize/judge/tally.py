@@ -102,6 +102,7 @@ class Tally:
     def _worst_first(self, indices: Sequence[int]) -> tuple[int, ...]:
         def badness(index: int) -> tuple[tuple[bool, float], float]:
             gap = worst(self._gaps[index])
+            gap = gap.unexcused if gap.ok and gap.unexcused else gap
             return gap.severity, math.inf if gap.relative_l2 is None else gap.relative_l2
 
         by_sample: dict[str, int] = {}
