@@ -15,6 +15,7 @@ import onnx
 import torch
 from torch import Tensor
 
+from trt_minimize.backends.tensorrt.launches import on_a_busy_gpu
 from trt_minimize.diagnose.bug_report import bug_report
 from trt_minimize.diagnose.faults import Facts
 from trt_minimize.diagnose.symptom import fault_in, is_like, symptom_of
@@ -62,8 +63,10 @@ def main():
     given, expected = numpy.load(FILES / "inputs.npz"), numpy.load(FILES / "expected.npz")
     inputs = {name: torch.from_numpy(given[name]).to(dtype) for name, dtype in DTYPES_OF_INPUTS.items()}
     try:
-        runtime = $runtime
-        errors = [error_of(*each) for _ in range(CALLS) for each in zip(runtime.run(inputs), expected.values())]
+        runtime, errors = $runtime, []
+        for call in range(CALLS):
+            with on_a_busy_gpu(call % 2 == 1):
+                errors += map(error_of, runtime.run(inputs), expected.values())
     except (ImportError, Inconclusive) as error:
         print(f"This script cannot run here: {error}")
         return 2
@@ -166,7 +169,7 @@ def _draft(context: Context, folder: Path, units: Units, index: int, is_random: 
         numpy.savez(draft / "expected.npz", *(expected[name].numpy() for name in graph.outputs))
     arrays = {name: (x.to(wide(x.dtype)) if x.dtype is torch.bfloat16 else x).numpy() for name, x in inputs.items()}
     numpy.savez(draft / "inputs.npz", **arrays)  # type: ignore[arg-type]
-    ours = excerpt(Inconclusive, *snippet.helpers)
+    ours = excerpt(Inconclusive, on_a_busy_gpu, *snippet.helpers)
     script = _SCRIPT.substitute(
         imports="\n".join(dict.fromkeys([*_IMPORTS, *ours.imports])),
         private=repr(PRIVATE),

@@ -65,7 +65,7 @@ def may_race(outcome: Outcome, calls: Sequence[Call]) -> bool:
 def enough_calls(wrong: int, count: int) -> int:
     """With how many calls in a trial a fault that showed in `wrong` of `count` is all but sure to show."""
     share = min(wrong / count, 0.5) / _CALMER
-    return min(math.ceil(math.log(_MISSED) / math.log(1 - share)), count)
+    return min(math.ceil(math.log(_MISSED) / math.log(1 - share)), max(count, RATE_CALLS[0]))
 
 
 class _Race:

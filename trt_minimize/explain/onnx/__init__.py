@@ -42,7 +42,11 @@ def search_racing_export(investigation: Investigation) -> Next:
     investigation.wait_for_verdict()
     if not (may_race(build.whole.result(), build.case.calls) and (path := _exported(investigation))):
         return Next.GO_ON
-    return _as_evidence(investigation, path, "the exported file", build.whole)
+    _as_evidence(investigation, path, "the exported file", build.whole)
+    if investigation.onnx and investigation.onnx.culprits:
+        return Next.STOP
+    investigation.onnx = None
+    return Next.GO_ON
 
 
 def search_export(investigation: Investigation) -> "FileSearch | None":

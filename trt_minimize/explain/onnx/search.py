@@ -73,7 +73,8 @@ class FileSearch:
             investigation.evidence.notes.append(f"No node of {name} is to blame, since {why}")
             return None
         if rate:
-            return cls(investigation, RacingOnnxOracle(runner, folder, failure, races.enough_calls(*rate)), name, rate)
+            racing = RacingOnnxOracle(runner, folder, failure, rate, races.enough_calls(*rate))
+            return cls(investigation, racing, name, rate)
         has_loss = pair_in(folder).is_converted and pair_in(folder).quantized and failure.status is Status.MISMATCH
         kind = QuantizedOnnxOracle if has_loss else OnnxOracle
         return cls(investigation, kind(runner, folder, built), name, None)

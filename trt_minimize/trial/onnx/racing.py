@@ -25,13 +25,13 @@ class RacingOnnxOracle(OnnxOracle):
     with which it races.
     """
 
-    def __init__(self, runner: Runner, folder: Path, failure: Outcome, more: int) -> None:
+    def __init__(self, runner: Runner, folder: Path, failure: Outcome, rate: tuple[int, int], more: int) -> None:
         """Each trial repeats the first call that went wrong up to so many `more` times."""
         calls = runner.context.case.calls
         extra = replace(calls[failure.calls[0]], fresh=False, is_extra=True)
         super().__init__(runner.with_case(calls=(*calls, *[extra] * more)), folder, None)
         self.for_fixes = runner.with_case(calls=(*calls, *[extra] * max(more, _CALLS_FOR_A_FIX - len(calls))))
-        self._failure = without_rate(failure)
+        self._failure, self._rate = without_rate(failure), rate
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
         return Lazy(lambda: self._failure)
@@ -44,14 +44,20 @@ class RacingOnnxOracle(OnnxOracle):
     def verify(self, fallback: NodeSet, attempt: int = 0) -> Future[Outcome]:
         """Taking nodes out changes how the rest shares memory, which can start races that the file does not have.
 
-        So it is enough if the file matches with a barrier in each part of `fallback`.
+        So it is enough if the file matches with a barrier in each part of `fallback`. A failure has the race's rate,
+        so that no search takes it for rounding that adds up.
         """
-        without = super().verify(fallback)
+        builds = [super().verify(fallback)]
         barriers = [self._barrier_in(part) for part in self._parts(fallback)]
-        if not (barriers and all(barriers)):
-            return without
-        split = self.for_fixes.submit(whole.edited, self.folder, Edits(barriers=frozenset(barriers)))
-        return Lazy(lambda: split.result() if split.result().status is Status.MATCH else without.result())
+        if barriers and all(barriers):
+            builds.insert(0, self.for_fixes.submit(whole.edited, self.folder, Edits(barriers=frozenset(barriers))))
+
+        def first_match() -> Outcome:
+            outcomes = (each.result() for each in builds)
+            outcome = next((each for each in outcomes if each.status is Status.MATCH), None) or builds[-1].result()
+            return replace(outcome, rate=self._rate) if outcome.status is Status.MISMATCH else outcome
+
+        return Lazy(first_match)
 
     def rank(self, errors: Mapping[int, float], failure: Outcome) -> Ranking | None:
         return None
@@ -63,10 +69,11 @@ class RacingOnnxOracle(OnnxOracle):
         return False
 
     def _barrier_in(self, part: NodeSet) -> str:
-        """Its last inner value, if a barrier there makes it right by itself."""
+        """Its last inner value, if the part is wrong by itself, and right with a barrier there."""
         last = self.pair.inner_edges(part)[-1:]
-        is_right = last and self.probe(part, edits=Edits(barriers=frozenset(last))).result().status is Status.MATCH
-        return last[0] if is_right else ""
+        if not (last and self.probe(part).result().status.failed):
+            return ""
+        return last[0] if self.probe(part, edits=Edits(barriers=frozenset(last))).result().status.right else ""
 
     def _parts(self, nodes: NodeSet) -> Iterator[NodeSet]:
         """Those that no edge joins."""
