@@ -126,11 +126,11 @@ class Search:
         self.evidence.finished = True
 
     def _refused(self, layers: Sequence[NodeSet]) -> NodeSet:
-        nodes = sorted(NONE.union(*layers))
-        for done, (node, outcome) in enumerate(scan(nodes, self._asker), 1):
-            self._progress.step("building each quantized layer", done, len(nodes))
+        layer_of = {node: layer for layer in layers for node in layer}
+        for done, (node, outcome) in enumerate(scan(sorted(layer_of), self._asker), 1):
+            self._progress.step("building each quantized layer", done, len(layer_of))
             if outcome.status.broke:
-                self._propose(Suspect(frozenset([node]), outcome))
+                self._propose(Suspect(layer_of[node], outcome))
         return nodes_of(self.evidence.suspects)
 
     def _family(self, nodes: Collection[int]) -> str:
