@@ -62,7 +62,7 @@ def compiled_parts(context: Context, changes: Changes) -> Outcome:
         return with_parts_lowered(context, changes)
 
     outcome = run_model(context, build)[0]
-    if not outcome.status.right:  # it will not be timed
+    if not outcome.status.right:  # many plans may fail, and each has a copy of the weights
         shutil.rmtree(_exports_of(context, changes), ignore_errors=True)
     return replace(outcome, basis="build")
 

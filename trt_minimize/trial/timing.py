@@ -54,41 +54,40 @@ def _time(builds: Sequence[tuple[Context, Callable[[Context], Model]]]) -> list[
     for at, (context, build) in enumerate(builds):
         with suppress(Failed), context.lowered_side():
             timers[at] = _Timer(context, build(context))
+    counts_engines = all(timer.has_engines for timer in timers.values())  # like is compared with like
     for _round in range(_ROUNDS):
         for at, timer in list(timers.items()):
             try:
-                timer.add_round()
+                timer.add_round(counts_engines)
             except Failed:
                 del timers[at]
     return [timers[at].latency() if at in timers else None for at in range(len(builds))]
 
 
 class _Timer:
-    """Where our own code calls the engines, it counts only their time. Any other build is timed from the outside."""
-
     def __init__(self, context: Context, model: Model) -> None:
         self._context, self._model, self._rounds = context, model, list[float]()
         self._arguments = context.case.arguments(context.case.calls[0], cast=model.casts)
         with timing_engines(1) as launches:
             self._run(1)  # it may build
-        self._has_engines = bool(launches.ms)
-        once = self._ms(1)
-        self._calls = min(math.ceil(_ROUND_MS / max(once, 1e-3)), _MOST_CALLS)
-        self._ms(min(self._calls, _WARM_UP))
+        self.has_engines = bool(launches.ms)  # which our own code calls
+        self._calls = 0  # in each round
 
-    def add_round(self) -> None:
+    def add_round(self, counts_engines: bool) -> None:
+        """It counts the time of the engines alone, or else of the whole call. The first round warms up before."""
+        ms = self._in_engines if counts_engines else lambda calls: self._run(calls) / calls
         with self._context.lowered_side():
-            self._rounds.append(self._ms(self._calls))
+            if not self._calls:
+                self._calls = min(math.ceil(_ROUND_MS / max(ms(1), 1e-3)), _MOST_CALLS)
+                ms(min(self._calls, _WARM_UP))
+            self._rounds.append(ms(self._calls))
 
     def latency(self) -> Latency:
         rounds = sorted(self._rounds)
         return Latency(round(statistics.median(rounds), 4), round(rounds[-2] - rounds[1], 4))
 
-    def _ms(self, calls: int) -> float:
-        """For each call."""
-        if not self._has_engines:
-            return self._run(calls) / calls
-        with timing_engines(calls) as launches:
+    def _in_engines(self, repeats: int) -> float:
+        with timing_engines(repeats) as launches:
             self._run(1)
         return sum(launches.ms)
 

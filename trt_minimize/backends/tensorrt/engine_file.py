@@ -164,7 +164,8 @@ def _allocator(trt: Any) -> Any:
             self._shapes: dict[str, torch.Size] = {}
 
         def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
-            self._memory[name] = torch.empty(size // 8 * 8 + 8, dtype=torch.uint8, device="cuda")
+            if name not in self._memory or len(self._memory[name]) < size:  # a launch that is repeated keeps its own
+                self._memory[name] = torch.empty(size // 8 * 8 + 8, dtype=torch.uint8, device="cuda")
             return self._memory[name].data_ptr()
 
         def notify_shape(self, name: str, shape: Any) -> None:

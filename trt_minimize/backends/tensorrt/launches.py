@@ -33,7 +33,7 @@ def on_a_busy_gpu(is_busy: bool) -> AbstractContextManager[Launches]:
 
 
 def timing_engines(repeats: int) -> AbstractContextManager[Launches]:
-    """Engines that are called in this block are timed on buffers that are already bound, so our own code is not."""
+    """Engines that are called in this block are timed by more launches on the same buffers, with no copies."""
     return _launching(Launches(repeats=repeats))
 
 
