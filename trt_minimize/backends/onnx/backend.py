@@ -145,10 +145,10 @@ class Onnx(Exporter):
         merged = {**self._options, **options}
         if any(dynamic) and not merged.get("dynamo", True) and _reads_sizes(model):
             return _AsCalled(self, as_module(model), options, generalizes=False)
-        folder = Scratch()
         if kept:
-            exported = kept(model, example, dynamic)
+            folder, exported = None, kept(model, example, dynamic)
         else:
+            folder = Scratch()
             exported = export(model, example, dynamic, merged, folder.path / "model.onnx")
         runtime = self.open(exported.path, options, _profile(exported, example, dynamic))
 
