@@ -22,12 +22,12 @@ from trt_minimize.trial.runner import Runner
 
 
 class OnnxOracle:
-    """Implements `search.problem.Oracle`. `observed` is a build of the file on the runner's calls, if there is one."""
+    """Implements `search.problem.Oracle`. `observed` is a build of the file on the runner's calls."""
 
     is_users_graph = True
     allows_reproduction = False
 
-    def __init__(self, runner: Runner, folder: Path, observed: Future[Outcome] | None) -> None:
+    def __init__(self, runner: Runner, folder: Path, observed: Future[Outcome]) -> None:
         self.runner, self.submit, self.folder, self._observed = runner, runner.submit, folder, observed
         self.for_fixes = runner  # it judges the whole file with some edits
         self.pair = pair_in(folder)
@@ -46,7 +46,7 @@ class OnnxOracle:
         return Topology(tuple(producers), tuple(costs), tuple(families), quantized=pair.quantized, labels=labels)
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
-        if self._observed and not attempt:
+        if not attempt:
             return self._observed
         return self.submit(whole.verify, self.folder, NONE, attempt=attempt)
 

@@ -29,12 +29,14 @@ class RacingOnnxOracle(OnnxOracle):
         """Each trial repeats the first call that went wrong up to so many `more` times."""
         calls = runner.context.case.calls
         extra = replace(calls[failure.calls[0]], fresh=False, is_extra=True)
-        super().__init__(runner.with_case(calls=(*calls, *[extra] * more)), folder, None)
+        observed = Future[Outcome]()
+        observed.set_result(without_rate(failure))
+        super().__init__(runner.with_case(calls=(*calls, *[extra] * more)), folder, observed)
         self.for_fixes = runner.with_case(calls=(*calls, *[extra] * max(more, _CALLS_FOR_A_FIX - len(calls))))
-        self._failure, self._rate = without_rate(failure), rate
+        self._rate, self._topology = rate, self.topology()
 
     def whole(self, attempt: int = 0) -> Future[Outcome]:
-        return Lazy(lambda: self._failure)
+        return super().whole(0)
 
     def probe(
         self, nodes: NodeSet, attempt: int = 0, edits: Edits = UNEDITED, variant: Variant = PLAIN
@@ -77,10 +79,9 @@ class RacingOnnxOracle(OnnxOracle):
 
     def _parts(self, nodes: NodeSet) -> Iterator[NodeSet]:
         """Those that no edge joins."""
-        topology = self.topology()
         while nodes:
             part = frozenset([min(nodes)])
-            while more := topology.neighbours(part) & nodes:
+            while more := self._topology.neighbours(part) & nodes:
                 part |= more
             yield part
             nodes -= part
