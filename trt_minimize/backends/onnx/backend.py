@@ -55,15 +55,15 @@ class Onnx(Exporter):
     def build(self, case: Case, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         if self._route == "compile":  # its integers vary, and its sizes may
             return Lowered(_AsCalled(self, case.load_module(), options))
-        is_users_export = options.keys().isdisjoint(onnx_options.EXPORTER)
-        return Lowered(
-            self._built(*_users(case), options, partial(self._users_export, case) if is_users_export else None)
-        )
+        given = _users(case)
+        if options.keys().isdisjoint(onnx_options.EXPORTER):
+            return Lowered(self._built(*given, options, lambda *_: self._users_export(case, lambda: given)))
+        return Lowered(self._built(*given, options))
 
     def export(self, case: Case, path: Path) -> None:
         from trt_minimize.graph.onnx.assemble import copy_file
 
-        copy_file(self._users_export(case, *_users(case)).path, path)
+        copy_file(self._users_export(case, partial(_users, case)).path, path)
 
     def lower(self, source: Source, options: Mapping[str, Any], cuda_graphs: str | None) -> Lowered:
         return Lowered(self._built(*_parts(source), options))
@@ -127,11 +127,10 @@ class Onnx(Exporter):
     def _stage_in_runtime(self, exported: Exported, is_right: IsRight) -> tuple[Stage, str]:
         """The exported file is not at fault."""
 
-    def _users_export(self, case: Case, model: Any, example: Arguments, dynamic: Dynamic) -> Exported:
-        key = case.saved, case.calls[0].values, dynamic, onnx_options.for_exporter(self._options)
-        exported = export_once(
-            case.folder, key, partial(export, model, example, dynamic, self._options, names=case.names)
-        )
+    def _users_export(self, case: Case, load: Callable[[], tuple[Any, Arguments, Dynamic]]) -> Exported:
+        """It calls `load` only if no process has made this export yet."""
+        key = case.saved, case.calls[0].values, case.dynamic, onnx_options.for_exporter(self._options)
+        exported = export_once(case.folder, key, lambda path: export(*load(), self._options, path, case.names))
         case.keep_onnx_nodes(exported.made)
         return exported
 
