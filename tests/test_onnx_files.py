@@ -570,6 +570,31 @@ def test_outputs_in_another_order_are_known_by_their_shapes_or_keys():
     run("test_onnx_files:named_heads", *ORT, "--built", "model.onnx").passed()
 
 
+class Three(nn.Module):
+    def forward(self, x):
+        return x.sin(), x.cos(), x.cos()
+
+
+def three():
+    return Three(), (torch.randn(4, 8),)
+
+
+def three_outputs(*ops):
+    nodes = "  ".join(f"[node_{name}] {name} = {op}(x)" for name, op in zip("abc", ops, strict=True))
+    return write(f"(float[4, 8] x) => (float[4, 8] a, float[4, 8] b, float[4, 8] c) {{ {nodes} }}")
+
+
+@pytest.mark.parametrize(("last", "is_complete"), [("Cos", True), ("Tanh", False)])
+def test_swapped_outputs_of_one_shape_blame_no_node(last, is_complete):
+    result = run("test_onnx_files:three", *ORT, "--built", three_outputs("Cos", "Sin", last))
+    assert result.code == 1 and result.field("nodes") == [[]] and result.report["complete"] == is_complete, result.out
+    assert "output 0 in the place of output 1" in result.field("explanation")[0]
+
+
+def test_wrong_output_is_not_taken_for_a_swap_with_its_twin():
+    run("test_onnx_files:three", *ORT, "--built", three_outputs("Sin", "Tanh", "Cos")).found("node_b")
+
+
 def test_quantized_output_does_not_loosen_the_limit_of_another_result_of_a_task():
     sine = "s = Sin(x)  q = QuantizeLinear<output_dtype = 3>(s, step)  y = DequantizeLinear(q, step)"
     flags = "test_onnx_files:heads", *ORT, "--task", "test_onnx_files:doubled_heads", "--built"

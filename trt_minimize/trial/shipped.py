@@ -41,12 +41,15 @@ def write_export(context: Context, path: Path) -> Outcome | None:
 
 
 class ShippedFile:
-    def __init__(self, context: Context, path: Path, options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, context: Context, path: Path, options: Mapping[str, Any] | None = None, order: list[int] | None = None
+    ) -> None:
+        """`order` says where the file has each of the model's outputs, if that is not to be read from the file."""
         self.file = open_built(path, context.backend, options or {}, context.settings.profile)
         case, onnx = context.case, self.file.onnx
         floor = floor_of(onnx.half if case.is_quantized_onnx else onnx.floor, case.floor) if onnx else case.floor
         self._first = case.reference(case.calls[0])
-        self._order = self._by_name(case.onnx_outputs or case.output_keys)
+        self._order = order or self._by_name(case.onnx_outputs or case.output_keys)
         finer = onnx.finer([onnx.outputs[at] for at in self.places()], not case.is_quantized_onnx) if onnx else {}
         self.context = replace(context, case=replace(case, floor=floor, finer=finer))
 
