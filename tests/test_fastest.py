@@ -9,6 +9,10 @@ from torch import nn
 import planted_onnx
 import trt_minimize
 from support import modelopt, run
+from trt_minimize.backends import open_backend
+from trt_minimize.backends.onnx.profiler import profiling
+from trt_minimize.backends.onnx.session import RuntimeSession
+from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 from trt_minimize.trial.timing import Latency
 
@@ -172,3 +176,46 @@ def test_parts_of_a_task_are_timed_as_they_were_exported(monkeypatch):
     result = run("test_fastest:harmless", *AUTO, *TASK, "--backend", "onnxruntime").passed()
     timed = [each for each in result.report["candidates"] if each["latency_ms"]]
     assert len(timed) >= 2 and sum("Softsign" in each for each in exported) <= 3
+
+
+class Cancelling(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(weights))
+
+    def forward(self, x):
+        return x + 500 - 500
+
+
+class Branches(nn.Module):
+    """Each loses as much in fp16, and it is enough to keep either in fp32."""
+
+    def __init__(self):
+        super().__init__()
+        self.light, self.heavy = Cancelling(1), Cancelling(100)
+
+    def forward(self, x):
+        return torch.cat([self.light(x), self.heavy(-x)])
+
+
+def branches():
+    return Branches().eval(), [(x,) for x in torch.randn(4, 64, 64)]
+
+
+@pytest.mark.parametrize(
+    ("planted_times", "kept"), [([], "light"), ([(["node_add"], 5.0), (["node_add_1", "node_sub_1"], 1.0)], "heavy")]
+)
+def test_module_is_weighed_by_its_time_where_a_profiler_tells_it(monkeypatch, planted_times, kept):
+    monkeypatch.setattr(RuntimeSession, "layer_times", lambda *_: planted_times)
+    flags = "--backend", "onnxruntime", "--precision", "fp16", "--metric", "cosine=0.998", "--fix"
+    result = run("test_fastest:branches", *TASK, *flags)
+    assert result.report["fix"]["changes"]["fp32_modules"] == [kept], result.out
+
+
+@pytest.mark.onnx_tensorrt
+def test_profiler_of_tensorrt_gives_the_time_of_modules():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3)).eval().cuda()
+    build = open_backend(Settings(backend="onnx-tensorrt", device="cuda")).just_in_time(model.forward)
+    with torch.no_grad(), profiling() as times:
+        build.run(torch.randn(4, 8, 64, 64, device="cuda"))
+    assert times.get(model[0]) and times.get(model[2]), times

@@ -149,6 +149,7 @@ class Outcome:
     held_out: Gap | None = None  # and over the others
     has_room: bool = True  # the first meet their limits so well that more samples of their kind likely will
     raised_at: Line | None = None  # the line of the model at which the ONNX exporter gave up
+    module_ms: tuple[tuple[str, float], ...] = ()  # the time of each module's own nodes, where a profiler tells it
 
     @property
     def holds(self) -> bool:

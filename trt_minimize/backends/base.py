@@ -159,6 +159,9 @@ class Runtime(Protocol):
     def fused_layers(self) -> list[list[str]]:
         """The names of the ONNX nodes in each layer that was built, where the runtime tells."""
 
+    def layer_times(self, inputs: Mapping[str, Tensor]) -> list[tuple[list[str], float]]:
+        """After a call with these inputs: the ONNX nodes and the milliseconds of each layer, if it has a profiler."""
+
 
 class Exporter(Backend):
     """It writes the whole model as one ONNX file and builds that, so it can leave no node to PyTorch."""

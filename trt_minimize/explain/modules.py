@@ -106,8 +106,8 @@ class ModulePlans:
             investigation.resources.progress.step("ranking modules", len(self.errors), max(budget, len(self.errors)))
 
         investigation.step("trying plans in PyTorch")
-        # Weights count, and so do modules, since those without weights also take time.
-        costs = {path: self.share([path]) + tree.sizes[path] / len(tree.sizes) for path in self.errors}
+        # The number of modules counts too, since a profiler misses some, and those without weights also take time.
+        costs = {path: self._cost(path) + tree.sizes[path] / len(tree.sizes) for path in self.errors}
         self.planner = Planner(tree.ladder(self.errors, costs), self._simulate, _WIDER_PLANS, _MOST_PRUNED)
         for plan in self.planner.plans():
             outcome = self.confirm(self.changes(plan))
@@ -184,6 +184,13 @@ class ModulePlans:
     @cached_property
     def _outermost(self) -> Plan:
         return outermost(self.census.modules)
+
+    def _cost(self, path: str) -> float:
+        """A module's share of the build's time or, where no profiler tells that, of the weights."""
+        times: dict[str, float] = dict(self._build.whole.result().module_ms)
+        if not (total := sum(times.values())):
+            return self.share([path])
+        return sum(ms for inner, ms in times.items() if inner == path or is_inside(inner, path)) / total
 
     def _distinct_calls(self, with_held_out: bool) -> list[int]:
         """The first call of each sample. A model with a state needs them all, in order."""

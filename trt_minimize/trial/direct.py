@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from trt_minimize.backends.onnx.profiler import profiling
 from trt_minimize.executor.reply import counters
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
@@ -17,7 +20,7 @@ from trt_minimize.settings import PLAIN, Variant
 from trt_minimize.store.log import digest
 from trt_minimize.torch_private import reset_dynamo, specializing_integers
 from trt_minimize.trial.calls import USERS, Model, Recorded, run_model
-from trt_minimize.trial.context import Context
+from trt_minimize.trial.context import Context, Failed
 
 MOST_KEPT = 2**30  # bytes of weights that a trial of the search keeps on the device between its calls
 
@@ -61,7 +64,9 @@ def compiled_parts(context: Context, changes: Changes) -> Outcome:
         reset_dynamo()
         return with_parts_lowered(context, changes)
 
-    outcome = run_model(context, build)[0]
+    outcome, model = run_model(context, build)
+    if model and outcome.status is Status.MISMATCH and context.settings.compiler.exports:
+        outcome = replace(outcome, module_ms=_module_times(context, model))
     if not outcome.status.right:  # many plans may fail, and each has a copy of the weights
         shutil.rmtree(_exports_of(context, changes), ignore_errors=True)
     return replace(outcome, basis="build")
@@ -75,6 +80,18 @@ def with_parts_lowered(context: Context, changes: Changes) -> Model:
     return Model(
         model, lambda: (any(each.compiled for each in builds), frozenset()), casts=changes.low_precision_results
     )
+
+
+def _module_times(context: Context, model: Model) -> tuple[tuple[str, float], ...]:
+    """In one more call with the first sample. A profiler changes how an engine runs, so that call is not judged."""
+    case, module = context.case, model.call
+    assert isinstance(module, nn.Module)
+    try:
+        with context.lowered_side(), profiling() as times:
+            case.run(module, case.arguments(case.calls[0], cast=model.casts), case.calls[0].sample)
+    except Failed:
+        return ()
+    return tuple((path, times[each]) for path, each in module.named_modules() if each in times)
 
 
 def _exports_of(context: Context, changes: Changes) -> Path:

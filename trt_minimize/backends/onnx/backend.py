@@ -4,7 +4,7 @@ import importlib
 import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from trt_minimize.backends.onnx import snippets, stages
 from trt_minimize.backends.onnx.builder import Builder, ParserError
 from trt_minimize.backends.onnx.export import Dynamic, Exported, as_module, export
 from trt_minimize.backends.onnx.kept_export import export_once
+from trt_minimize.backends.onnx.profiler import profile_call
 from trt_minimize.backends.onnx.session import RuntimeSession
 from trt_minimize.backends.tensorrt.engine_file import library
 from trt_minimize.errors import InputError, unknown
@@ -150,11 +151,7 @@ class Onnx(Exporter):
             folder = Scratch()
             exported = export(model, example, dynamic, merged, folder.path / "model.onnx")
         runtime = self.open(exported.path, options, _profile(exported, example, dynamic))
-
-        def run(*args: Any, _folder: Any = folder, **kwargs: Any) -> Any:
-            return exported.result([x.to(self.device) for x in runtime.run(exported.feed((args, kwargs)))])
-
-        return run
+        return _Build(exported, runtime, self.device, folder)
 
 
 class OnnxRuntime(Onnx):
@@ -199,6 +196,20 @@ class TensorRT(Onnx):
         return "engine", "The fault is not in the ONNX file, but in the engine that TensorRT builds from it."
 
 
+@dataclass(frozen=True)
+class _Build:
+    """The build of an export, which is called as its model is."""
+
+    exported: Exported
+    runtime: Runtime
+    device: torch.device
+    folder: Scratch | None  # it holds the file for as long as this lives
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.runtime.run(self.exported.feed((args, kwargs)))
+        return self.exported.result([x.to(self.device) for x in outputs])
+
+
 class _AsCalled:
     """It exports a module in its first call. A size that then changes becomes dynamic. A new number is a new export."""
 
@@ -227,7 +238,10 @@ class _AsCalled:
             dynamic = [{d: (0, n, _LARGEST) for d, n in enumerate(shape) if its[d] is None} for its, shape in pairs]
             run = self._backend._built(self._module, (args, kwargs), dynamic, self._options, self._kept)
             self._built[key] = fixed, run
-        return run(*args, **kwargs)
+        result = run(*args, **kwargs)
+        if isinstance(run, _Build):
+            profile_call(self._module, run.exported, run.runtime, (args, kwargs))
+        return result
 
     def _kind(self, x: Tensor) -> Hashable:
         """The exporter fixes any size of 0 or 1."""

@@ -12,6 +12,7 @@ from trt_minimize.backends.tensorrt.engine_file import Engine, library, load_plu
 from trt_minimize.backends.tensorrt.messages import logger, tensorrt_errors
 
 Range = Sequence[Sequence[int]]  # the min, opt and max shapes of an input, or the values of one that holds sizes
+_PROFILED_CALLS = 3
 
 
 class ParserError(RuntimeError):
@@ -24,6 +25,11 @@ def parser_error(parser: Any) -> str:
         return "TensorRT cannot read the file"
     error = parser.get_error(0)
     return f"{error.node_operator()} ({error.code().name}): {error.desc()}".strip()
+
+
+def nodes_of(layer: Mapping[str, Any]) -> list[str]:
+    """The ONNX nodes that the inspector names in one layer of an engine."""
+    return re.findall(r"\[ONNX Layer: ([^]]+)]", layer.get("Metadata", ""))
 
 
 class Builder:
@@ -54,8 +60,14 @@ class Builder:
         return [outputs[self._network.get_output(at).name] for at in range(self._network.num_outputs)]
 
     def fused_layers(self) -> list[list[str]]:
-        layers = self._engine.layers() if self._engine else []
-        return [re.findall(r"\[ONNX Layer: ([^]]+)]", each.get("Metadata", "")) for each in layers]
+        return [nodes_of(each) for each in self._engine.layers()] if self._engine else []
+
+    def layer_times(self, inputs: Mapping[str, Tensor]) -> list[tuple[list[str], float]]:
+        assert self._engine
+        times = self._engine.attach_profiler()
+        for _ in range(_PROFILED_CALLS):
+            self.run(inputs)
+        return [(nodes_of(each), min(times[each["Name"]])) for each in self._engine.layers() if each["Name"] in times]
 
     def serialized(self) -> bytes:
         config, profile = self._config(), self._builder.create_optimization_profile()

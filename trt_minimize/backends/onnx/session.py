@@ -40,6 +40,9 @@ class RuntimeSession:
     def fused_layers(self) -> list[list[str]]:
         return []
 
+    def layer_times(self, inputs: Mapping[str, Tensor]) -> list[tuple[list[str], float]]:
+        return []
+
     def _with_real_fp16(self, path: str) -> bytes | None:
         """The file with each fp16 result rounded, as on a GPU. None if it has no such result.
 

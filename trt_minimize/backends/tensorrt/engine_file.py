@@ -119,6 +119,17 @@ class Engine:
         report = self._engine.create_engine_inspector().get_engine_information(library().LayerInformationFormat.JSON)
         return [each for each in json.loads(report)["Layers"] if isinstance(each, dict)]
 
+    def attach_profiler(self) -> Mapping[str, list[float]]:
+        """The result fills with the milliseconds of each layer in later calls, whose layers no longer overlap."""
+        times: dict[str, list[float]] = {}
+
+        class Profiler(library().IProfiler):  # type: ignore[misc]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                times.setdefault(layer_name, []).append(ms)
+
+        self._context.profiler = Profiler()
+        return times
+
     def ranges(self, name: str) -> list[tuple[int, int]]:
         """The least and greatest size of each dimension of an input, over all the profiles."""
         each = zip(*(self._ranges(name, profile) for profile in self.profiles), strict=True)
