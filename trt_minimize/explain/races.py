@@ -1,7 +1,7 @@
 """A build that gives wrong and right results for the same inputs. It is called until its rate is known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from trt_minimize.target.builds import ExportBuild
 from trt_minimize.trial import direct
 
 RATE_CALLS = (96, 512)  # with which a rate is measured; the second if the first shows too few failures
-ENOUGH_FAILURES = 7  # failures, beside which a run without any is luck in under one case of a hundred
+_ENOUGH_FAILURES = 7  # failures, beside which a run without any is luck in under one case of a hundred
 _RAN = Status.MATCH, Status.MISMATCH
 _CALMER = 4  # times, by which a race may be rarer in a trial than it was when it was measured
 _MISSED = 0.01  # the chance that a trial of the search may have of missing the fault
@@ -62,6 +62,16 @@ def may_race(outcome: Outcome, calls: Sequence[Call]) -> bool:
     return outcome.varies or comes_and_goes(outcome, calls)
 
 
+def count_wrong(repeat: Callable[[int], Outcome], counts: Sequence[int] = RATE_CALLS) -> tuple[int, int]:
+    """How many calls go wrong, and among how many. `repeat` makes one call so often, until enough have gone wrong."""
+    for count in counts:
+        outcome = repeat(count)
+        wrong = len(outcome.calls) if outcome.status is Status.MISMATCH else 0
+        if wrong >= _ENOUGH_FAILURES or outcome.status not in _RAN:
+            break
+    return wrong, count
+
+
 def enough_calls(wrong: int, count: int) -> int:
     """With how many calls in a trial a fault that showed in `wrong` of `count` is all but sure to show."""
     share = min(wrong / count, 0.5) / _CALMER
@@ -71,18 +81,14 @@ def enough_calls(wrong: int, count: int) -> int:
 class _Race:
     def __init__(self, build: ExportBuild, failure: Outcome) -> None:
         self._build, self._call = build, replace(build.case.calls[failure.calls[0]], fresh=False)
-        for self.count in RATE_CALLS:
-            plain = self._repeated(PLAIN)
-            self._answers = {each: self._repeated(Variant((each,))) for each in build.traits.for_races}
-            self.plain = plain.result()
-            self.wrong = len(self.plain.calls) if self.plain.status is Status.MISMATCH else 0
-            if self.wrong >= ENOUGH_FAILURES or self.plain.status not in _RAN:
-                break
+        self.wrong, self.count = count_wrong(self._start_all)
+        self.plain = self._repeated(PLAIN, self.count).result()
 
     def compare_runtimes(self) -> tuple[str, Workaround | None]:
         """What was measured, and the first option with which no call of any sample is wrong."""
         said, found = [f"A new build was wrong in {self.wrong} of {self.count} calls with the same inputs."], None
-        for (name, value), answer in self._answers.items() if self.wrong >= ENOUGH_FAILURES else ():
+        for name, value in self._build.traits.for_races if self.wrong >= _ENOUGH_FAILURES else ():
+            answer = self._repeated(Variant(((name, value),)), self.count)
             words = "the streams synchronized" if name == SYNCHRONIZED else f"{name}={value!r}"
             if (outcome := answer.result()).status in _RAN:
                 said.append(f"With {words}, it was wrong in {len(outcome.calls) or 'none'}.")
@@ -95,5 +101,12 @@ class _Race:
         more = enough_calls(self.wrong, self.count)
         return self._build.with_case(calls=(*self._build.case.calls, *(self._call,) * more))
 
-    def _repeated(self, variant: Variant) -> Future[Outcome]:
-        return self._build.with_case(calls=(self._call,) * self.count).runner.submit(direct.whole, variant)
+    def _start_all(self, count: int) -> Outcome:
+        """Gives the outcome of the plain build. Those with each option run beside it."""
+        plain = self._repeated(PLAIN, count)
+        for option in self._build.traits.for_races:
+            self._repeated(Variant((option,)), count)
+        return plain.result()
+
+    def _repeated(self, variant: Variant, count: int) -> Future[Outcome]:
+        return self._build.with_case(calls=(self._call,) * count).runner.submit(direct.whole, variant)

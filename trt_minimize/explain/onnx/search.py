@@ -184,9 +184,10 @@ def _recorded(runner: Runner, failure: Outcome) -> Sequence[Call]:
 def _rate(runner: Runner, path: Path, failure: Outcome) -> tuple[int, int] | None:
     """None if a new build is always right, or always wrong alike."""
     call = replace(runner.context.case.calls[failure.calls[0]], fresh=False)
-    for count in (_FEW_CALLS, *races.RATE_CALLS):
-        outcome = runner.with_case(calls=(call,) * count).submit(shipped, path, PLAIN, None).result()
-        wrong = len(outcome.calls) if outcome.status is Status.MISMATCH else 0
-        if wrong >= races.ENOUGH_FAILURES:
-            break
-    return (wrong, count) if 0 < wrong < count or outcome.varies else None
+
+    def repeat(count: int) -> Outcome:
+        outcome: Outcome = runner.with_case(calls=(call,) * count).submit(shipped, path, PLAIN, None).result()
+        return outcome
+
+    wrong, count = races.count_wrong(repeat, (_FEW_CALLS, *races.RATE_CALLS))
+    return (wrong, count) if 0 < wrong < count or repeat(count).varies else None
