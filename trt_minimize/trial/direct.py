@@ -65,7 +65,8 @@ def compiled_parts(context: Context, changes: Changes) -> Outcome:
         return with_parts_lowered(context, changes)
 
     outcome, model = run_model(context, build)
-    if model and outcome.status is Status.MISMATCH and context.settings.compiler.exports:
+    is_plan = bool(changes.fp32_modules or changes.unquantized_modules)
+    if model and outcome.status is Status.MISMATCH and context.settings.compiler.exports and not is_plan:
         outcome = replace(outcome, module_ms=_module_times(context, model))
     if not outcome.status.right:  # many plans may fail, and each has a copy of the weights
         shutil.rmtree(_exports_of(context, changes), ignore_errors=True)
