@@ -570,29 +570,32 @@ def test_outputs_in_another_order_are_known_by_their_shapes_or_keys():
     run("test_onnx_files:named_heads", *ORT, "--built", "model.onnx").passed()
 
 
-class Three(nn.Module):
-    def forward(self, x):
-        return x.sin(), x.cos(), x.cos()
+THREE = """(float[4, 8] x) => (float[4, 8] a, float[4, 8] b, float[4, 8] c) {
+    [first] h = %s(x)  [sin] %s = Sin(h)  [cos] %s = Cos(h)  [abs] %s = Abs(h)
+}"""
+SPAN = """(float[4, 8] x) => (float[4, 8] start, float[4, 8] end) <float k = {%d}, float one = {1}> {
+    [shift] start = Add(x, k)  [next] end = Add(start, one)
+}"""
 
 
-def three():
-    return Three(), (torch.randn(4, 8),)
-
-
-def three_outputs(*ops):
-    nodes = "  ".join(f"[node_{name}] {name} = {op}(x)" for name, op in zip("abc", ops, strict=True))
-    return write(f"(float[4, 8] x) => (float[4, 8] a, float[4, 8] b, float[4, 8] c) {{ {nodes} }}")
-
-
-@pytest.mark.parametrize(("last", "is_complete"), [("Cos", True), ("Tanh", False)])
-def test_swapped_outputs_of_one_shape_blame_no_node(last, is_complete):
-    result = run("test_onnx_files:three", *ORT, "--built", three_outputs("Cos", "Sin", last))
+@pytest.mark.parametrize(("first", "is_complete"), [("Tanh", True), ("Relu", False)])
+def test_swapped_outputs_of_one_shape_blame_no_node(first, is_complete):
+    model, swapped = write(THREE % ("Tanh", *"abc")), write(THREE % (first, *"bac"), "swapped.onnx")
+    result = run(model, inputs(), *ORT, "--built", swapped)
     assert result.code == 1 and result.field("nodes") == [[]] and result.report["complete"] == is_complete, result.out
-    assert "output 0 in the place of output 1" in result.field("explanation")[0]
+    assert result.field("stage") == ["output_order"] and "a is its b, b is its a, c is its c" in result.out
 
 
-def test_wrong_output_is_not_taken_for_a_swap_with_its_twin():
-    run("test_onnx_files:three", *ORT, "--built", three_outputs("Sin", "Tanh", "Cos")).found("node_b")
+def test_another_swap_is_new_to_the_gate():
+    flags = write(THREE % ("Tanh", *"abc")), inputs(), *ORT, "--built", write(THREE % ("Tanh", *"bac"), "built.onnx")
+    Path("known.json").write_text(json.dumps(run(*flags).report))
+    assert run(*flags, "--baseline", "known.json").code == 0
+    write(THREE % ("Tanh", *"bca"), "built.onnx")
+    assert run(*flags, "--baseline", "known.json").code == 1
+
+
+def test_wrong_output_that_equals_its_neighbour_is_no_swap():
+    run(write(SPAN % 2), inputs(), *ORT, "--built", write(SPAN % 3, "wrong.onnx")).found("shift")
 
 
 def test_quantized_output_does_not_loosen_the_limit_of_another_result_of_a_task():

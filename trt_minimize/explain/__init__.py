@@ -15,7 +15,6 @@ from trt_minimize.explain import (
     onnx,
     options,
     original_graph,
-    output_order,
     races,
     shipped_parts,
     tracing,
@@ -55,7 +54,6 @@ EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (
     (Build, _unless_no_plan_helps),
     (Build, lambda investigation: shipped_parts.search(investigation, explain)),
     (Build, tracing.name_the_line),  # something that an ONNX exporter froze
-    (Build, output_order.find_swapped),
     (Build, onnx.search_shipped),
     (Build, fresh_build.compare),  # a stale file, or a step in the life of a script's build
     (OnnxBuild, onnx.search_model),

@@ -53,6 +53,8 @@ class Matcher:
                 return 0
             if old.stage == "built_file" and not is_same_error(old.error, new.error):
                 return 0
+            if old.stage == "output_order" and old.code != new.code:
+                return 0
             return 2 if old.code == new.code else 1
         if old.kind == new.kind == "drift":  # the ends of the range move with the weights
             return max((self._closeness(a, b) for a in old.nodes for b in new.nodes), default=0)

@@ -30,6 +30,7 @@ Stage = Literal[
     "optimizer",
     "parser",
     "built_file",
+    "output_order",
     "conversion",
     "tracing",
     "export",

@@ -42,6 +42,7 @@ _STEPS = {
     "cuda_graph": "The build goes wrong under CUDA graphs",
     "runtime": "The build goes wrong under a setting of the runtime",
     "built_file": "The built file is not what the model builds to",
+    "output_order": "The file has the model's outputs in each other's places",
     "option": "A compile option makes the build go wrong",
     "integer": "The backend cannot take an integer argument that varies",
     "device": "The backend cannot take a tensor that the model keeps on the CPU",
@@ -122,7 +123,7 @@ def _step_row(group: list[Culprit], report: Report) -> Row:
     cells = "none", "", places, _stacked(first.stage, status), describe_error(first.error, "\n")
     what = _STEPS.get(first.stage or "", "The build goes wrong")
     blame = ", which is no node's fault" if any(each.nodes for each in report.culprits) else ", and no node is at fault"
-    headline = f"{what}{'' if first.stage == 'conversion' else blame}.{_STATUSES.get(status, '')}"
+    headline = f"{what}{'' if first.stage in ('conversion', 'output_order') else blame}.{_STATUSES.get(status, '')}"
     code = list(dict.fromkeys(f"{each.source}: {each.code}" for each in group if each.source and each.code))
     return Row(group, cells, headline, code[:_MOST_LINES], list(_details(group, report)))
 

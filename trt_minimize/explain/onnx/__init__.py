@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trt_minimize.explain.investigation import Investigation, Next
+from trt_minimize.explain.investigation import Cause, Investigation, Next
 from trt_minimize.explain.races import may_race
 from trt_minimize.frontend.formats import is_onnx
 from trt_minimize.outcome import Outcome, Status
@@ -53,7 +53,8 @@ def search_export(investigation: Investigation) -> "FileSearch | None":
     """For a fix: the search of the model's own export, whose findings are not reported."""
     if not (path := _exported(investigation)):
         return None
-    return _begin(investigation, path, "the exported file", investigation.build.runner.submit(shipped, path))
+    search = _begin(investigation, path, "the exported file", investigation.build.runner.submit(shipped, path))
+    return None if isinstance(search, Cause) else search
 
 
 def _as_evidence(investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> Next:
@@ -62,14 +63,18 @@ def _as_evidence(investigation: Investigation, path: Path, name: str, built: Fut
     is_in_doubt = observed.outcome.status is Status.MATCH and without_search(observed.outcome) is not observed.outcome
     if not (observed.outcome.status.failed or is_in_doubt):
         return Next.GO_ON
-    investigation.onnx = search = _begin(investigation, path, name, built)
+    search = _begin(investigation, path, name, built)
+    if isinstance(search, Cause):
+        investigation.causes.append(search)
+        return Next.STOP
+    investigation.onnx = search
     if search and search.run():
         return Next.STOP
     investigation.onnx = None
     return Next.GO_ON
 
 
-def _begin(investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> "FileSearch | None":
+def _begin(investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> "FileSearch | Cause | None":
     if not importlib.util.find_spec("onnxruntime"):
         return None
     from trt_minimize.explain.onnx.search import FileSearch

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trt_minimize.explain import describe, races
-from trt_minimize.explain.investigation import Investigation
+from trt_minimize.explain.investigation import Cause, Investigation
 from trt_minimize.explain.onnx.naming import Names
+from trt_minimize.explain.onnx.output_order import swapped_outputs
 from trt_minimize.explain.onnx.stages import start_stage
 from trt_minimize.graph.onnx.assemble import UNEDITED
 from trt_minimize.graph.onnx.graph import CARRIERS, VIEWS
@@ -54,8 +55,13 @@ class FileSearch:
         self._start(self.oracle)
 
     @classmethod
-    def begin(cls, investigation: Investigation, path: Path, name: str, built: Future[Outcome]) -> "FileSearch | None":
-        """None if the file has no reference graph, if it is right when `built`, or if no node makes it fail."""
+    def begin(
+        cls, investigation: Investigation, path: Path, name: str, built: Future[Outcome]
+    ) -> "FileSearch | Cause | None":
+        """A `Cause` if the fault lies outside the nodes.
+
+        None if the file has no reference graph, if it is right when `built`, or if no node makes it fail.
+        """
         build, runner = investigation.build, investigation.build.runner
         is_model = isinstance(build, OnnxBuild) and build.path == path
         failure = built.result()
@@ -69,6 +75,8 @@ class FileSearch:
             if is_model:  # no other explainer follows
                 investigation.evidence.notes.append(f"No node could be tested, since {paired.result().message}.")
             return None
+        if pair_in(folder).swapped and failure.status is Status.MISMATCH:
+            return swapped_outputs(runner, pair_in(folder), failure)
         if failure.status is Status.ERROR and (why := _why_no_node(runner, path, folder, failure)):
             investigation.evidence.notes.append(f"No node of {name} is to blame, since {why}")
             return None

@@ -27,13 +27,23 @@ _MOST_CANDIDATES = 64
 
 
 def align(file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: Values) -> dict[str, str]:
-    """Each value of `file` with its partner among the source's `values`. `known` has the inputs and outputs."""
-    aligner = _Aligner(file, source, known, values)
-    for at in range(len(file.nodes)):
-        aligner.add(at)
-    for at in reversed(range(len(file.nodes))):
-        aligner.go_back(at)
+    """Each value of `file` with its partner among the source's `values`. `known` has the inputs and outputs.
+
+    If outputs turn out to be in each other's places, they get their true partners, and the others are not reliable.
+    """
+    aligner = _Aligner(file, source, known, values).run()
+    if len(aligner.wrong.intersection(file.outputs)) > 1:
+        inputs = {name: known[name] for name in file.inputs}
+        found = _Aligner(file, source, inputs, values).run().partners
+        moved = {name: found[name] for name in file.outputs if name in known and found.get(name, "") in source.outputs}
+        known = {**known, **_exchanges(known, moved)}
     return aligner.partners | dict(known)
+
+
+def _exchanges(given: Mapping[str, str], found: Mapping[str, str]) -> dict[str, str]:
+    """Those that were `found` to have another partner than the `given`, if they have just exchanged theirs."""
+    moved = {name: partner for name, partner in found.items() if partner != given[name]}
+    return moved if sorted(moved.values()) == sorted(given[name] for name in moved) else {}
 
 
 def is_data(graph: OnnxGraph, name: str) -> bool:
@@ -57,9 +67,16 @@ class _Aligner:
         self._taken = set(self.partners.values())
         self._frontiers = {name: self._frontier_at(name) for name in file.inputs}  # the partners that it is made from
         self._is_quantized = any(quantizes(node.op_type) for node in file.nodes)
-        self._wrong: set[str] = set()  # the values that were lined up although they differ
+        self.wrong: set[str] = set()  # the values that were lined up although they differ
 
-    def add(self, at: int) -> None:
+    def run(self) -> "_Aligner":
+        for at in range(len(self._file.nodes)):
+            self._add(at)
+        for at in reversed(range(len(self._file.nodes))):
+            self._go_back(at)
+        return self
+
+    def _add(self, at: int) -> None:
         file = self._file
         frontier = frozenset[str]().union(*(self._frontiers.get(name, ()) for name in file.operands[at]))
         if file.constants.issuperset(file.results[at]):
@@ -76,10 +93,10 @@ class _Aligner:
                 self._line_up(name, partner)
                 self._frontiers[name] = self._frontier_at(name)
 
-    def go_back(self, at: int) -> None:
+    def _go_back(self, at: int) -> None:
         """If the node's result came out wrong, line up its operands with those of the source's node for that result."""
         file, source = self._file, self._source
-        for name in self._wrong.intersection(file.results[at]):
+        for name in self.wrong.intersection(file.results[at]):
             partner, operands = self.partners[name], _data_read_by(file, at)
             if (made_by := source.producer.get(partner)) is None:
                 continue
@@ -103,7 +120,7 @@ class _Aligner:
 
     def _line_up(self, name: str, partner: str) -> None:
         if name in self._values and _distance(self._expected[partner], self._values[name]) > _SAME:
-            self._wrong.add(name)
+            self.wrong.add(name)
         self.partners[name], self._values[name] = partner, self._expected[partner]
         self._taken.add(partner)
 

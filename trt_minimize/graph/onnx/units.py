@@ -71,6 +71,7 @@ class Pair:
     folded: frozenset[str]  # those that are the same in any call
     recorded: tuple[int, ...]  # as `Call.values`
     is_our_export: bool = False  # the reference graph was exported for this hunt
+    swapped: tuple[int, ...] = ()  # where the file has each of the model's outputs, if not where they are read
 
     @property
     def file(self) -> OnnxGraph:

@@ -139,6 +139,7 @@ def _record(
         folded=graph.fixed.intersection(partners),
         recorded=tuple(call.values for call in calls),
         is_our_export=reference.path.parent == folder and not file.context.case.onnx_outputs,
+        swapped=_swapped(file, edges, partners),
     )
     (folder / _PAIR).write_bytes(pickle.dumps(pair))
     return Outcome(Status.MATCH) if pair.units else Outcome(Status.UNKNOWN, message="the graph has none")
@@ -152,6 +153,12 @@ def _edges(file: ShippedFile, source: ShippedFile) -> dict[str, str]:
     inputs = {name: names[id(x)] for name, x in file.file.bound(given).items()}
     own, other = (open_graph(each.file.path).outputs for each in (file, source))
     return inputs | {own[a]: other[b] for a, b in zip(file.places(), source.places(), strict=True)}
+
+
+def _swapped(file: ShippedFile, edges: Mapping[str, str], partners: Mapping[str, str]) -> tuple[int, ...]:
+    outputs = open_graph(file.file.path).outputs
+    moved = {partners[outputs[at]]: at for at in file.places() if partners[outputs[at]] != edges[outputs[at]]}
+    return tuple(moved.get(edges[outputs[at]], at) for at in file.places()) if moved else ()
 
 
 def _dtypes(graph: OnnxGraph, values: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
