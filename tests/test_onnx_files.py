@@ -594,6 +594,13 @@ def test_another_swap_is_new_to_the_gate():
     assert run(*flags, "--baseline", "known.json").code == 1
 
 
+def test_two_stale_heads_are_no_swap():
+    heads = """(float[4, 8] x) => (float[4, 8] a, float[4, 8] b) <float j = {%d}, float k = {%d}> {
+        [left] a = Mul(x, j)  [right] b = Mul(x, k)
+    }"""
+    run(write(heads % (2, 9)), inputs(), *ORT, "--built", write(heads % (8, 3), "stale.onnx")).found("left", "right")
+
+
 def test_wrong_output_that_equals_its_neighbour_is_no_swap():
     run(write(SPAN % 2), inputs(), *ORT, "--built", write(SPAN % 3, "wrong.onnx")).found("shift")
 

@@ -32,18 +32,14 @@ def align(file: OnnxGraph, source: OnnxGraph, known: Mapping[str, str], values: 
     If outputs turn out to be in each other's places, they get their true partners, and the others are not reliable.
     """
     aligner = _Aligner(file, source, known, values).run()
-    if len(aligner.wrong.intersection(file.outputs)) > 1:
-        inputs = {name: known[name] for name in file.inputs}
-        found = _Aligner(file, source, inputs, values).run().partners
-        moved = {name: found[name] for name in file.outputs if name in known and found.get(name, "") in source.outputs}
-        known = {**known, **_exchanges(known, moved)}
-    return aligner.partners | dict(known)
-
-
-def _exchanges(given: Mapping[str, str], found: Mapping[str, str]) -> dict[str, str]:
-    """Those that were `found` to have another partner than the `given`, if they have just exchanged theirs."""
-    moved = {name: partner for name, partner in found.items() if partner != given[name]}
-    return moved if sorted(moved.values()) == sorted(given[name] for name in moved) else {}
+    outputs = {name: known[name] for name in file.outputs if name in known}
+    if len(aligner.wrong.intersection(outputs)) < 2:
+        return aligner.partners | dict(known)
+    unforced = _Aligner(file, source, {name: known[name] for name in file.inputs}, values).run()
+    right = {name: unforced.partners[name] for name in outputs.keys() & unforced.partners.keys() - unforced.wrong}
+    moved = {name: partner for name, partner in right.items() if partner != outputs[name]}
+    is_swap = sorted(moved.values()) == sorted(outputs[name] for name in moved)
+    return aligner.partners | dict(known) | (moved if is_swap else {})
 
 
 def is_data(graph: OnnxGraph, name: str) -> bool:
