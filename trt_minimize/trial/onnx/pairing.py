@@ -156,9 +156,12 @@ def _edges(file: ShippedFile, source: ShippedFile) -> dict[str, str]:
 
 
 def _swapped(file: ShippedFile, edges: Mapping[str, str], partners: Mapping[str, str]) -> tuple[int, ...]:
+    """As `Pair.swapped`. An output that is no tensor has no partner."""
     outputs = open_graph(file.file.path).outputs
-    moved = {partners[outputs[at]]: at for at in file.places() if partners[outputs[at]] != edges[outputs[at]]}
-    return tuple(moved.get(edges[outputs[at]], at) for at in file.places()) if moved else ()
+    expected = {at: edges[outputs[at]] for at in file.places()}
+    found = {at: partners.get(outputs[at], partner) for at, partner in expected.items()}
+    moved = {partner: at for at, partner in found.items() if partner != expected[at]}
+    return tuple(moved.get(partner, at) for at, partner in expected.items()) if moved else ()
 
 
 def _dtypes(graph: OnnxGraph, values: Mapping[str, Tensor]) -> dict[str, torch.dtype]:
