@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import TESTS
+from support import ENVIRONMENT, TESTS
 from trt_minimize.backends.onnx.builder import Builder
 from trt_minimize.backends.onnx.quantizers import translations
 from trt_minimize.backends.onnx.session import RuntimeSession
@@ -61,6 +61,18 @@ def test_imports_run_down_the_layers():
         imported = re.findall(r"from trt_minimize(?:\.| import )([a-z]\w*)", file.read_text())
         upward += [(file.name, name) for name in imported if LAYERS.index(name) < LAYERS.index(layer)]
     assert upward == []
+
+
+def test_hunt_needs_no_package_of_the_onnx_extra():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["onnx", "onnx_ir", "onnxruntime", "onnxscript"]))
+import torch, trt_minimize, trt_minimize.cli
+settings = trt_minimize.TensorRTMinimizerSetting(backend="eager")
+print(trt_minimize.TensorRTMinimizer(torch.nn.Linear(4, 4), (torch.randn(2, 4),), settings=settings).report().verdict)
+"""
+    done = subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.stdout.split() == ["pass"], done.stderr
 
 
 def test_private_torch_apis_sit_in_one_module():

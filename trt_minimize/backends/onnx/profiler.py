@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from trt_minimize.backends.base import Runtime
-from trt_minimize.backends.onnx.export import Exported
 from trt_minimize.frontend.binding import Arguments
+
+if TYPE_CHECKING:  # every hunt imports this module, also without the extra `onnx`
+    from trt_minimize.backends.onnx.export import Exported
 
 _times: ContextVar[dict[nn.Module, float] | None] = ContextVar("times", default=None)
 
@@ -24,7 +27,7 @@ def profiling() -> Iterator[Mapping[nn.Module, float]]:
         _times.reset(before)
 
 
-def profile_call(model: nn.Module, exported: Exported, runtime: Runtime, arguments: Arguments) -> None:
+def profile_call(model: nn.Module, exported: "Exported", runtime: Runtime, arguments: Arguments) -> None:
     """It does nothing outside `profiling`. The nodes of a fused layer share its time evenly."""
     if (times := _times.get()) is None:
         return
