@@ -15,7 +15,7 @@ from trt_minimize.executor.memory import UNLIMITED, Memory
 from trt_minimize.frontend.formats import Built, is_onnx, recognise_built
 from trt_minimize.output import check_writable
 from trt_minimize.registry import DEFAULT, DEFAULT_FOR_ONNX
-from trt_minimize.search.module_tree import is_inside
+from trt_minimize.search.module_tree import is_at_or_inside, is_inside
 from trt_minimize.settings import (
     CUDA_GRAPH_MODES,
     HOLDOUT,
@@ -225,9 +225,7 @@ def _built_files(given: Iterable[str], folder: Path) -> dict[str, Path]:
     for text in given:
         is_of_module = re.match(r"[\w.]+=", text) and not os.path.exists(folder / text)  # noqa: PTH110
         module, _, path = text.partition("=") if is_of_module else ("", "", text)
-        for other in (
-            other for other in files if is_inside(module, other) or is_inside(other, module) or other == module
-        ):
+        for other in (other for other in files if is_at_or_inside(module, other) or is_inside(other, module)):
             raise InputError(
                 f"--built names two files for {max(module, other) or 'the whole model'}, and one would not be judged.\n"
                 "Give each as MODULE=FILE for a module of its own, or list several hunts in a suite."

@@ -23,7 +23,7 @@ from trt_minimize.judge.hooks import Hooks
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes, Culprit, Error
 from trt_minimize.runtime.parts import in_low_precision
-from trt_minimize.search.module_tree import GROSS, Plan, is_inside, outermost
+from trt_minimize.search.module_tree import GROSS, Plan, is_at_or_inside, is_inside, outermost
 from trt_minimize.search.planner import Planner
 from trt_minimize.trial.calls import Model, simulate
 from trt_minimize.trial.context import Context
@@ -190,7 +190,7 @@ class ModulePlans:
         times: dict[str, float] = dict(self._build.whole.result().module_ms)
         if not (total := sum(times.values())):
             return self.share([path])
-        return sum(ms for inner, ms in times.items() if inner == path or is_inside(inner, path)) / total
+        return sum(ms for inner, ms in times.items() if is_at_or_inside(inner, path)) / total
 
     def _distinct_calls(self, with_held_out: bool) -> list[int]:
         """The first call of each sample. A model with a state needs them all, in order."""

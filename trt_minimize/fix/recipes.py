@@ -17,7 +17,7 @@ from trt_minimize.graph.program import Program
 from trt_minimize.outcome import Outcome, Status
 from trt_minimize.report.model import Changes
 from trt_minimize.runtime.hybrid import variant_of
-from trt_minimize.search.module_tree import Plan, is_inside, outermost
+from trt_minimize.search.module_tree import Plan, is_at_or_inside, outermost
 from trt_minimize.settings import Settings, Variant
 from trt_minimize.trial.context import Context
 from trt_minimize.trial.direct import whole
@@ -84,12 +84,12 @@ def _as_modules(program: Program, names: frozenset[str]) -> tuple[Plan, Plan]:
     """The modules that hold just these nodes and, of them, those whose results must stay in fp32 for their readers."""
     computing = [name for name in program.listed(program.nodes) if not program.nodes[name].only_moves]
     others = modules_of(program, (name for name in computing if name not in names))
-    whole = (m for m in modules_of(program, sorted(names)) if m and not any(o == m or is_inside(o, m) for o in others))
+    whole = (m for m in modules_of(program, sorted(names)) if m and not any(is_at_or_inside(o, m) for o in others))
     modules = outermost(whole)
 
     def holder(name: str) -> str | None:
         path = program.origins[name].module
-        return next((each for each in modules if path == each or is_inside(path, each)), None)
+        return next((each for each in modules if is_at_or_inside(path, each)), None)
 
     leaving = (n for n in names if holder(n) and any(holder(user) != holder(n) for user in program.users[n]))
     large = outermost(str(holder(name)) for name in leaving if _is_large(program, name))

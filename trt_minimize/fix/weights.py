@@ -6,7 +6,7 @@ from pathlib import Path
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.recipes import modules_of
-from trt_minimize.search.module_tree import is_inside
+from trt_minimize.search.module_tree import is_at_or_inside
 from trt_minimize.target.builds import OnnxBuild
 from trt_minimize.trial.context import Context
 
@@ -43,7 +43,7 @@ def _size(context: Context, in_fp32: tuple[str, ...], unquantized: tuple[str, ..
     calibrated = {name.rpartition(".")[0] for name, _ in model.named_buffers()} if context.case.unquantized else set()
 
     def is_among(path: str, modules: tuple[str, ...]) -> bool:
-        return any(path == each or is_inside(path, each) for each in modules)
+        return any(is_at_or_inside(path, each) for each in modules)
 
     for name, weight in model.named_parameters():
         module, _, kind = name.rpartition(".")

@@ -14,6 +14,10 @@ def is_inside(path: str, outer: str) -> bool:
     return path != outer and (not outer or path.startswith(f"{outer}."))
 
 
+def is_at_or_inside(path: str, outer: str) -> bool:
+    return path == outer or is_inside(path, outer)
+
+
 def enclosing(path: str) -> list[str]:
     """The paths of the modules around one, the model's first."""
     return ["", *itertools.accumulate(path.split(".")[:-1], "{}.{}".format)] if path else []
