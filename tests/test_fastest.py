@@ -168,6 +168,35 @@ def test_each_precision_is_exported_once_and_none_that_holds_is_recorded(monkeyp
     assert sum("Softsign" in each for each in exported) == 3 and "tanh" in stored and "linear" not in stored
 
 
+CALLED_IN = []
+
+
+def noting_task(model, x):
+    CALLED_IN.append(next(model.parameters()).dtype)
+    return model(x)
+
+
+@pytest.mark.parametrize(
+    ("flags", "overlaps"), [((), True), (("--max-memory", "8G"), False), (("--backend", "aot_eager"), False)]
+)
+def test_builds_overlap_unless_memory_is_capped_or_the_builder_may_time_kernels(clock, flags, overlaps):
+    clock(3.0, 1.0, 2.0)
+    CALLED_IN.clear()
+    result = run("test_fastest:harmless", *AUTO, "--task", "test_fastest:noting_task", *flags).passed()
+    # The reference of bf16 runs in fp32, either before the build in fp16 is called or after it.
+    between = CALLED_IN[CALLED_IN.index(torch.float16) : CALLED_IN.index(torch.bfloat16)]
+    assert (torch.float32 not in between) == overlaps and chosen(result) == [["fp16"]]
+
+
+@pytest.mark.slow
+def test_precisions_that_are_built_side_by_side_get_the_same_plans():
+    def plans(jobs):
+        report = run("test_fastest:overflowing", *AUTO, "--jobs", jobs).passed().report
+        return [(each["precisions"], each["plan"], each["error_held_out"]["value"]) for each in report["candidates"]]
+
+    assert plans("2") == plans("0")
+
+
 def test_parts_of_a_task_are_timed_as_they_were_exported(monkeypatch):
     exported, export = [], torch.onnx.export
     monkeypatch.setattr(

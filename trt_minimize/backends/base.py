@@ -93,6 +93,7 @@ class Traits:
     environment: dict[str, Any] = field(default_factory=dict)
     rounding: torch.dtype | None = None  # a precision to which the backend lowers floats on its own, outputs included
     rules: tuple[str, ...] = RULES  # the exceptions to the tolerance that apply to it
+    times_kernels: bool = True  # its builder may choose kernels by timing them, which other work would disturb
     on_build_error: str = ""  # a note for a hunt whose build fails
     call: Callable[[Mapping[str, Any]], str] | None = None  # the code by which users build a model with some options
     notes: tuple[str, ...] = ()  # on the options that it was given

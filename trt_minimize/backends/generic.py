@@ -66,7 +66,7 @@ class Function(Backend):
 class Eager(Function):
     def __init__(self) -> None:
         super().__init__("eager", lambda module, _: module, {})
-        self.traits = Traits({"backend": "eager"}, rules=FP32_SUMS)
+        self.traits = Traits({"backend": "eager"}, rules=FP32_SUMS, times_kernels=False)
 
     def for_dynamo(self) -> Callable[..., Any]:
         return self._function

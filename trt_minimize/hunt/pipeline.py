@@ -8,14 +8,10 @@ from typing import Any
 
 from trt_minimize.backends import versions
 from trt_minimize.backends.built import external_weights
-from trt_minimize.diagnose import diagnosing
 from trt_minimize.errors import Inconclusive, Stopped
-from trt_minimize.explain import explain
-from trt_minimize.explain.graphs import observe_graphs
 from trt_minimize.explain.investigation import Investigation, observe
 from trt_minimize.explain.nodes import functional_oracle
 from trt_minimize.explain.scope import find_scope
-from trt_minimize.fix import fix, offer_best_so_far
 from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.latency import time_fix
 from trt_minimize.fix.save import save_as_asked
@@ -24,11 +20,12 @@ from trt_minimize.frontend.onnx_case import check_settings
 from trt_minimize.frontend.onnx_model import OnnxModel
 from trt_minimize.frontend.sources import files_named
 from trt_minimize.frontend.workload import Workload, input_paths, load_workload
-from trt_minimize.hunt.precisions import Hunt, Hunted, compare_with_half, fastest, has_half_to_beat
+from trt_minimize.hunt.investigate import investigate
+from trt_minimize.hunt.precisions import Start, compare_with_half, fastest, has_half_to_beat
 from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import Report
 from trt_minimize.settings import FASTEST, PLAIN, Settings
-from trt_minimize.target.builds import ExportBuild, Target
+from trt_minimize.target.builds import ExportBuild
 from trt_minimize.target.choose import Workspace, choose_target
 from trt_minimize.target.resources import Resources
 from trt_minimize.trial import probes
@@ -47,17 +44,19 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
     with suppress(Stopped), evidence.keeping_errors(), ExitStack() as stack:
         workspace = _open(model, inputs, settings, resources, stack)
         evidence.setup.environment = versions(workspace.device) | evidence.setup.environment
-        hunt_with = partial(_hunt_with, resources, stack)
+        start = partial(_start_with, resources, stack)
         if settings.precision == FASTEST:
             workload = _load(model, inputs, workspace)
             _ = workspace.smoke_build.traits  # a backend that cannot run ends the hunt once, and not for each precision
-            hunted = fastest(workload, workspace.settings, evidence, hunt_with)
+            hunted = fastest(workload, workspace.settings, evidence, start)
         else:
-            hunted = _hunt(choose_target(_load(model, inputs, workspace), workspace), evidence, resources, stack)
+            target = choose_target(_load(model, inputs, workspace), workspace)
+            investigation = observe(target, evidence, resources, stack)
+            hunted = investigation, investigate(investigation)
         if hunted and settings.save_fix:
             save_as_asked(*hunted, evidence, settings.save_fix)
         if hunted and not evidence.candidates:  # last, so that a time limit costs no file
-            _time(*hunted, hunt_with)
+            _time(*hunted, start)
 
     stats = evidence.setup.stats
     stats.builds, stats.jobs = pool.builds - builds, pool.size
@@ -66,29 +65,17 @@ def gather(model: Any, inputs: Any, settings: Settings, evidence: Evidence, reso
     return evidence
 
 
-def _hunt(target: Target, evidence: Evidence, resources: Resources, stack: ExitStack) -> Hunted:
-    investigation = observe(target, evidence, resources, stack)
-    observe_graphs(investigation)
-    try:
-        explain(investigation)
-    except Stopped:
-        offer_best_so_far(investigation)
-        raise
-    with diagnosing(investigation):
-        return investigation, fix(investigation)
-
-
-def _hunt_with(
+def _start_with(
     resources: Resources, stack: ExitStack, workload: Workload, settings: Settings, evidence: Evidence
-) -> Hunted:
-    """The same model in another precision."""
+) -> Investigation:
+    """Begin to build the same model in another precision."""
     workspace = Workspace.open(settings, resources, stack, isinstance(workload.model, OnnxModel))
-    return _hunt(choose_target(workload, workspace), evidence, resources, stack)
+    return observe(choose_target(workload, workspace), evidence, resources, stack)
 
 
-def _time(investigation: Investigation, fixed: Candidate | None, hunt_with: Hunt) -> None:
+def _time(investigation: Investigation, fixed: Candidate | None, start: Start) -> None:
     if fixed and has_half_to_beat(investigation):
-        compare_with_half(investigation, fixed, hunt_with)
+        compare_with_half(investigation, fixed, start)
     elif fixed:
         time_fix(investigation, fixed)
 

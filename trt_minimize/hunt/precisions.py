@@ -1,6 +1,6 @@
 """Precisions side by side: each is hunted and fixed as any build is, and those that hold are timed together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,17 +14,18 @@ from trt_minimize.fix.unchanged import as_it_is
 from trt_minimize.fix.weights import weight_size
 from trt_minimize.frontend import modelopt, widening
 from trt_minimize.frontend.workload import Workload
+from trt_minimize.hunt.investigate import investigate
 from trt_minimize.outcome import Outcome
 from trt_minimize.report.model import PrecisionCandidate, error_of
 from trt_minimize.report.wording import describe_error
 from trt_minimize.settings import Settings
-from trt_minimize.target.builds import OnnxBuild
+from trt_minimize.target.builds import Build, OnnxBuild
+from trt_minimize.trial import budget
 from trt_minimize.trial.timing import Latency, time_builds
 from trt_minimize.verdict.decide import decide
 from trt_minimize.verdict.evidence import Evidence, Observation, Reason
 
-Hunted = tuple[Investigation, Candidate | None]  # with its fix, if it needs one and has one
-Hunt = Callable[[Workload, Settings, Evidence], Hunted]
+Start = Callable[[Workload, Settings, Evidence], Investigation]  # it returns once the build has begun
 _ONLY_BUILDS: dict[str, Any] = {"save_fix": None, "repro": None, "explain": False, "thorough": False}
 _SWITCH_OFF = 'import modelopt.torch.quantization as mtq\n\nmtq.disable_quantizer(model, "*")'
 
@@ -43,13 +44,21 @@ class _Contender:
         return bool(self.build and self.build.description)
 
 
-def fastest(workload: Workload, settings: Settings, evidence: Evidence, hunt: Hunt) -> Hunted | None:
+def fastest(
+    workload: Workload, settings: Settings, evidence: Evidence, start: Start
+) -> tuple[Investigation, Candidate | None] | None:
     """For --precision auto. `evidence` gets the fastest build that holds or, if none does, the failure of the first."""
-    simplest, *others = _settings_to_try(workload, settings)
-    first = _hunted(workload, replace(simplest, explain=settings.explain, thorough=settings.thorough), evidence, hunt)
+    simplest, *rest = _settings_to_try(workload, settings)
+    simplest = replace(simplest, explain=settings.explain, thorough=settings.thorough)
+    first = _started(workload, simplest, evidence, start)
+    others: Iterable[_Contender] = (_started(workload, each, evidence, start) for each in rest)
+    if first.investigation and _can_overlap(first.investigation.build, 1 + len(rest)):
+        others = list(others)  # or else each starts when the one before it has finished
+
+    _finished(first)
     if first.evidence.end and first.evidence.end.reason is Reason.REFUSED:
         raise InputError(first.evidence.end.message)
-    contenders = [first, *(_hunted(workload, each, evidence, hunt) for each in others)]
+    contenders = [first, *map(_finished, others)]
     holding = [each for each in contenders if each.build]
     _time(holding)
     chosen = _choose(holding)
@@ -66,11 +75,11 @@ def has_half_to_beat(investigation: Investigation) -> bool:
     return (is_loss or build.prepared.quantization == "loss") and can_be_cast
 
 
-def compare_with_half(investigation: Investigation, fixed: Candidate, hunt: Hunt) -> None:
+def compare_with_half(investigation: Investigation, fixed: Candidate, start: Start) -> None:
     """Time a quantized fix beside the build without it, and beside the model in plain fp16."""
     build, evidence = investigation.build, investigation.evidence
     plain = replace(build.settings, precision="fp16", built=None, fix=False, verdict_only=True, **_ONLY_BUILDS)
-    half = _hunted(Workload.of(build.case, investigation.target.files), plain, evidence, hunt)
+    half = _finished(_started(Workload.of(build.case, investigation.target.files), plain, evidence, start))
     formats = ["quantized"] if investigation.target.shipped else modelopt.formats_of(build.case.load_module())
     own = _Contender(build.settings, formats, evidence, investigation, fixed)
     holding = [each for each in (own, half) if each.build]
@@ -98,19 +107,31 @@ def _settings_to_try(workload: Workload, asked: Settings) -> Iterator[Settings]:
         yield replace(base, precision=precision)
 
 
-def _hunted(workload: Workload, settings: Settings, outer: Evidence, hunt: Hunt) -> _Contender:
+def _can_overlap(build: Build, count: int) -> bool:
+    """Whether so many such builds can be made at once. A builder that times its kernels needs the device to itself."""
+    return not build.traits.times_kernels and budget.fits_at_once(build.runner.pool, build.runner.context, count)
+
+
+def _started(workload: Workload, settings: Settings, outer: Evidence, start: Start) -> _Contender:
     if settings.unquantized:
         workload = workload.without_quantizers(torch.device(settings.device or "cpu"))
     contender = _Contender(settings, modelopt.formats_of(workload.model), Evidence.of(workload.model, settings))
     contender.evidence.setup.environment = dict(outer.setup.environment)
     with contender.evidence.keeping_errors():
-        investigation, fixed = hunt(workload, settings, contender.evidence)
-        decision = decide(contender.evidence)
-        unchanged = (
-            as_it_is(investigation, decision.outcome) if decision.outcome and decision.verdict == "pass" else None
-        )
-        contender.investigation = investigation
-        contender.build = next((each for each in (fixed, unchanged) if each and each.outcome.holds), None)
+        contender.investigation = start(workload, settings, contender.evidence)
+    return contender
+
+
+def _finished(contender: _Contender) -> _Contender:
+    """With the build that holds, if there is one: as it is, or under a plan."""
+    if (investigation := contender.investigation) is None:
+        return contender
+    with contender.evidence.keeping_errors():
+        build, decision = investigate(investigation), decide(contender.evidence)
+        if build is None and decision.verdict == "pass" and decision.outcome:
+            build = as_it_is(investigation, decision.outcome)
+        if build and build.outcome.holds:
+            contender.build = build
     return contender
 
 

@@ -45,6 +45,13 @@ def fits_beside_recording(pool: Pool, need: Memory, device: torch.device) -> boo
     return pool.cap == UNLIMITED and (need * 2).fits(_free(device))
 
 
+def fits_at_once(pool: Pool, context: Context, count: int) -> bool:
+    """Whether so many builds of the whole model fit beside this process. Each may use what the reference did."""
+    device = context.case.device
+    activations = Memory(0, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0)
+    return fits_beside_recording(pool, (need(context, None) + activations) * count, device)
+
+
 def _free(device: torch.device) -> Memory:
     return Memory(free_memory(), torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0)
 

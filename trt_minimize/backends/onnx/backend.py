@@ -158,6 +158,7 @@ class OnnxRuntime(Onnx):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, onnx_options.ONNX_RUNTIME, {"graph_optimization_level": "disable"})
         self.traits.environment.update(_versions("onnxruntime"))
+        self.traits = replace(self.traits, times_kernels=self.device.type != "cpu")
         providers = importlib.import_module("onnxruntime").get_available_providers()
         if (provider := self._options.get("provider")) and provider not in providers:
             raise unknown("provider", provider, providers)
@@ -179,10 +180,15 @@ class TensorRT(Onnx):
         trt = library()
         super().__init__(settings, onnx_options.TENSORRT, {"disable_tf32": True, "optimization_level": 0})
         self.traits.environment[trt.__name__] = trt.__version__
-        self.traits = replace(self.traits, rounding_workarounds=("disable_tf32",), for_fp32=("disable_tf32",))
+        self.traits = replace(
+            self.traits,
+            rounding_workarounds=("disable_tf32",),
+            for_fp32=("disable_tf32",),
+            times_kernels=trt.__name__ != "tensorrt_rtx",
+        )
 
     def open(self, path: Path, options: Mapping[str, Any], profile: Mapping[str, Any] | None = None) -> Runtime:
-        cache = None if library().__name__ == "tensorrt_rtx" else shared_folder() / "onnx.timings"  # RTX times nothing
+        cache = shared_folder() / "onnx.timings" if self.traits.times_kernels else None
         return Builder(str(path), profile, timing_cache=cache, **onnx_options.for_runtime({**self._options, **options}))
 
     def snippet(self, cuda_graphs: str | None, dynamic: bool) -> Snippet:

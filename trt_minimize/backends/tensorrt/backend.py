@@ -81,6 +81,7 @@ class TensorRT(Backend):
                 "runtime": "python" if in_python else "c++",
                 "compile_options": {k: _plain(v) for k, v in self._options.items() if v != self._defaults.get(k)},
             },
+            times_kernels=not version.rtx,
             rounding=trt_options.rounding(
                 effective | {"enable_autocast": False} if settings.route == "compile" else effective, version
             ),
