@@ -36,6 +36,20 @@ def uniform(dtype, module, calls, path, limit):
     exported(module if dtype is torch.float32 else mixed_precision(copy.deepcopy(module), dtype), calls[0], path)
 
 
+def with_int8(module, calls):
+    return mtq.quantize(module, mtq.INT8_DEFAULT_CFG, lambda quantized: [quantized(*each) for each in calls])
+
+
+def uniform_int8(dtype, module, calls, path, limit):
+    """ModelOpt's quantizers need the old exporter."""
+    module = with_int8(copy.deepcopy(module), calls)
+    if dtype is torch.float16:
+        for quantizer in (each for each in module.modules() if hasattr(each, "trt_high_precision_dtype")):
+            quantizer.trt_high_precision_dtype = "Half"
+        module = mixed_precision(module, dtype)
+    torch.onnx.export(module.eval(), calls[0], path, dynamo=False)
+
+
 def feed_of(path, arguments):
     inputs = onnx.load(path, load_external_data=False).graph.input
     return {each.name: x.cpu().numpy() for each, x in zip(inputs, arguments, strict=True)}
@@ -96,12 +110,12 @@ def peer(convert, case, path, backend):
 def ours(case, path, backend):
     model, samples = copy.deepcopy(case.model), case.samples[:COUNT]
     if not case.task:
-        mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda each: [each(*sample) for sample in samples])
+        with_int8(model, samples)
     metrics = {"cosine" if case.metric is cosine else case.metric: case.limit}
     settings = TensorRTMinimizerSetting(
         backend=backend, precision="auto", metrics=metrics, task=case.task, save_fix=path
     )
-    report = TensorRTMinimizer(model, samples, settings=settings).report()
+    report = TensorRTMinimizer(model, samples, settings=settings, jobs=None).report()  # with workers, as the command
     for each in report.candidates:
         print(f"    {each.precisions}: {each.latency_ms} ms, {each.plan or each.reason[:200]}", flush=True)
     print(f"    {report.fix and report.fix.description}; {report.stats.builds} builds", flush=True)
@@ -115,6 +129,10 @@ WAYS = {
     "AutoCast": partial(peer, autocast),
     "NNCF": partial(peer, nncf_accuracy_control),
     "onnxconverter-common": partial(peer, onnxconverter_common),
+}
+INT8_WAYS = {  # for a model without a task, which ours gets with quantizers
+    "int8": partial(peer, partial(uniform_int8, torch.float32)),
+    "int8 with fp16": partial(peer, partial(uniform_int8, torch.float16)),
 }
 
 
@@ -134,7 +152,7 @@ def milliseconds(files):
 def measure(name, backend, folder):
     torch.manual_seed(0)
     case, opened, rows = CASES[name]("cpu" if backend == "onnxruntime" else "cuda"), {}, {}
-    for way, write in WAYS.items():
+    for way, write in (WAYS if case.task else WAYS | INT8_WAYS).items():
         started, path = time.monotonic(), folder / f"{name}-{way}.onnx"
         try:
             write(case, path, backend)
@@ -143,7 +161,8 @@ def measure(name, backend, folder):
             rows[way], opened[way] = (scored(case, files), answered - started, time.monotonic() - answered), files
             print(f"{name}, {way}: {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
         except Exception as error:
-            print(f"{name}, {way}: {type(error).__name__}: {str(error)[:200]}", flush=True)
+            seconds = time.monotonic() - started
+            print(f"{name}, {way}, after {seconds:.0f} s: {type(error).__name__}: {str(error)[:200]}", flush=True)
     rounds = [{way: milliseconds(files) for way, files in opened.items()} for _ in range(ROUNDS)]
     for way, (score, to_answer, to_score) in rows.items():
         latency = statistics.median(each[way] for each in rounds)
