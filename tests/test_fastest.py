@@ -1,5 +1,6 @@
 """--precision auto, plans of three levels, and the comparison with plain fp16. No test depends on a real clock."""
 
+import random
 from pathlib import Path
 
 import pytest
@@ -64,7 +65,8 @@ def clock(monkeypatch):
     """Plants the latencies of the builds, in the order in which they are timed."""
 
     def plant(*times, spread=0.01):
-        monkeypatch.setattr("trt_minimize.hunt.precisions.time_builds", lambda _: [Latency(ms, spread) for ms in times])
+        latencies = [Latency(ms, spread) for ms in times]
+        monkeypatch.setattr("trt_minimize.hunt.precisions.time_builds", lambda *_, **__: latencies)
 
     return plant
 
@@ -186,6 +188,19 @@ def test_builds_overlap_unless_memory_is_capped_or_the_builder_may_time_kernels(
     # The reference of bf16 runs in fp32, either before the build in fp16 is called or after it.
     between = CALLED_IN[CALLED_IN.index(torch.float16) : CALLED_IN.index(torch.bfloat16)]
     assert (torch.float32 not in between) == overlaps and chosen(result) == [["fp16"]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_of_a_busy_host_does_not_make_a_tie(monkeypatch, seed):
+    noise, planted_ms = random.Random(seed), {torch.float32: 15, torch.float16: 13, torch.bfloat16: 10}
+
+    def planted_clock(calls):
+        CALLED_IN.clear()
+        calls()
+        return sum(map(planted_ms.get, CALLED_IN)) * (1.5 if noise.random() < 0.3 else 1)
+
+    monkeypatch.setattr("trt_minimize.trial.timing._on_cpu", planted_clock)
+    assert chosen(run("test_fastest:harmless", *AUTO, "--task", "test_fastest:noting_task").passed()) == [["bf16"]]
 
 
 @pytest.mark.slow

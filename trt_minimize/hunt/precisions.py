@@ -139,7 +139,7 @@ def _time(holding: Sequence[_Contender], unfixed: Investigation | None = None) -
     """Gives each contender its latency. Returns that of the `unfixed` build."""
     timed = [(each, each.build.timed) for each in holding if each.build and each.build.timed]
     builds = [*(build for _, build in timed), *([unfixed.target.timed] if unfixed else [])]
-    latencies = time_builds(builds) if builds else []
+    latencies = time_builds(builds, settles_ties=True) if builds else []
     for (contender, _), latency in zip(timed, latencies, strict=False):
         contender.latency = latency
     return latencies[len(timed) :]
@@ -199,5 +199,5 @@ def _why_not(evidence: Evidence, outcome: Outcome | None) -> str:
         return f"It cannot be built or run: {outcome.message}"
     if decision.verdict == "pass" or (evidence.fixes and evidence.fixes[-1].verified):
         return "It misses on the samples that were held out."
-    no_plan = ", and no plan meets the metric" if evidence.setup.settings.get("fix") else ""
-    return f"It gives {describe_error(error_of(outcome.gap))}{no_plan}."
+    no_plan = ", and no plan was found that holds" if evidence.setup.settings.get("fix") else ""
+    return f"It misses ({describe_error(error_of(outcome.gap))}){no_plan}."

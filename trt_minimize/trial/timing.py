@@ -1,9 +1,10 @@
 """Timing builds side by side: alone on the device, in interleaved rounds, and on a GPU with CUDA events."""
 
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +18,10 @@ from trt_minimize.trial.calls import Model
 from trt_minimize.trial.context import Context, Failed
 from trt_minimize.trial.runner import Runner
 
-_ROUNDS, _MOST_CALLS, _ROUND_MS = 7, 30, 100.0  # a round has as many calls as fit into that time, and at least one
+_LEAST_ROUNDS, _MOST_ROUNDS, _SETTLING_SECONDS = 7, 49, 15.0
+_MOST_CALLS, _ROUND_MS = 30, 100.0  # a round has as many calls as fit into that time, and at least one
 _WARM_UP = 3
+_STEADY = 0.02  # the spread on an idle GPU, as a share of the latency
 
 
 @dataclass(frozen=True)
@@ -32,41 +35,64 @@ class Latency:
     """Of one call with the first sample."""
 
     ms: float  # the median of the rounds
-    spread_ms: float  # from the second fastest round to the second slowest
+    spread_ms: float  # the width of a confidence interval for that median, at about 87%
+
+    @classmethod
+    def of(cls, rounds: Sequence[float]) -> "Latency":
+        """With 7 rounds, the spread runs from the second fastest to the second slowest. More rounds narrow it."""
+        ordered, middle, reach = sorted(rounds), len(rounds) // 2, round(0.75 * math.sqrt(len(rounds)))
+        return cls(round(statistics.median(ordered), 4), round(ordered[middle + reach] - ordered[middle - reach], 4))
 
     def is_as_fast_as(self, other: "Latency") -> bool:
         """A difference within the spread is a tie."""
         return self.ms <= other.ms + max(self.spread_ms, other.spread_ms)
 
 
-def time_builds(builds: Sequence[Timed]) -> list[Latency | None]:
-    """None for one that cannot be built, or called again and again. The pool runs nothing else meanwhile."""
+def time_builds(builds: Sequence[Timed], settles_ties: bool = False) -> list[Latency | None]:
+    """None for one that cannot be built, or called again and again. The pool runs nothing else meanwhile.
+
+    If it `settles_ties`, rounds are added while noise hides which of two builds is faster.
+    """
     runners = [each.runner for each in builds]
     pool = min(runners, key=lambda each: each.pool.size).pool  # a model that cannot be pickled stays in this process
-    task = partial(_time, [(each.runner.context, each.build) for each in builds])
+    task = partial(_time, [(each.runner.context, each.build) for each in builds], settles_ties)
     result = pool.submit(task, sum(each.timeout for each in runners), UNLIMITED).result()
     return result if isinstance(result, list) else [None] * len(builds)
 
 
 @compiling_side_by_side()
-def _time(builds: Sequence[tuple[Context, Callable[[Context], Model]]]) -> list[Latency | None]:
+def _time(builds: Sequence[tuple[Context, Callable[[Context], Model]]], settles_ties: bool) -> list[Latency | None]:
     timers: dict[int, _Timer] = {}
     for at, (context, build) in enumerate(builds):
         with suppress(Failed), context.lowered_side():
             timers[at] = _Timer(context, build(context))
     counts_engines = all(timer.has_engines for timer in timers.values())  # like is compared with like
-    for _round in range(_ROUNDS):
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    for done in range(1, _MOST_ROUNDS + 1):
         for at, timer in list(timers.items()):
             try:
                 timer.add_round(counts_engines)
             except Failed:
                 del timers[at]
-    return [timers[at].latency() if at in timers else None for at in range(len(builds))]
+        if done < _LEAST_ROUNDS:
+            continue
+        latencies = {at: Latency.of(timer.rounds) for at, timer in timers.items()}
+        if not settles_ties or time.monotonic() > deadline or not _has_noisy_tie(latencies.values()):
+            break
+    return [latencies.get(at) for at in range(len(builds))]
+
+
+def _has_noisy_tie(latencies: Iterable[Latency]) -> bool:
+    pairs = itertools.combinations(sorted(latencies, key=lambda each: each.ms), 2)
+    return any(
+        slower.is_as_fast_as(faster) and max(slower.spread_ms, faster.spread_ms) > _STEADY * faster.ms
+        for faster, slower in pairs
+    )
 
 
 class _Timer:
     def __init__(self, context: Context, model: Model) -> None:
-        self._context, self._model, self._rounds = context, model, list[float]()
+        self._context, self._model, self.rounds = context, model, list[float]()
         self._arguments = context.case.arguments(context.case.calls[0], cast=model.casts)
         with timing_engines(1) as launches:
             self._run(1)  # it may build
@@ -80,11 +106,7 @@ class _Timer:
             if not self._calls:
                 self._calls = min(math.ceil(_ROUND_MS / max(ms(1), 1e-3)), _MOST_CALLS)
                 ms(min(self._calls, _WARM_UP))
-            self._rounds.append(ms(self._calls))
-
-    def latency(self) -> Latency:
-        rounds = sorted(self._rounds)
-        return Latency(round(statistics.median(rounds), 4), round(rounds[-2] - rounds[1], 4))
+            self.rounds.append(ms(self._calls))
 
     def _in_engines(self, repeats: int) -> float:
         with timing_engines(repeats) as launches:
