@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch import nn
 from torch.nn import functional
 
@@ -354,3 +355,21 @@ def test_model_whose_export_raises_gets_the_line_at_which_it_does():
     result = run("refused.py:build", *ORT)
     assert (result.code, result.field("stage"), result.field("source")) == (1, ["export"], ["refused.py:4"])
     assert result.field("code") == ["if x.sum() > 0:"]
+
+
+def int8_with_a_tiny_channel():
+    torch.manual_seed(0)
+    model, x, mtq = nn.Sequential(nn.Linear(32, 32)).eval(), torch.randn(8, 32), modelopt()
+    model[0].weight.data[0] *= 1e-5
+    return mtq.quantize(model, mtq.INT8_DEFAULT_CFG, lambda model: model(x)), x
+
+
+@both
+def test_scale_of_a_tiny_channel_does_not_vanish_in_fp16(backend):
+    modelopt()
+    flags = "--precision", "fp16", "--reference", "float", "--save-fix", "int8.onnx"
+    run("test_onnx:int8_with_a_tiny_channel", *backend, *flags).passed()
+    file = onnx.load("int8.onnx")
+    scales = [node.input[1] for node in file.graph.node if node.op_type == "QuantizeLinear"]
+    values = ReferenceEvaluator(file).run(scales, {file.graph.input[0].name: torch.ones(8, 32).half().numpy()})
+    assert len(values) == 2 and all((each > 0).all() for each in values)

@@ -17,6 +17,7 @@ _FORMATS = {
     (8, 0, True): (TensorProto.UINT8, 255),
     (8, 4, False): (TensorProto.FLOAT8E4M3FN, 448),
 }
+_TINIEST = 2.0**-24  # the least value above zero in fp16
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
@@ -46,7 +47,8 @@ def _for_new_exporter(  # the exporter reads the signature, which must be the op
         kind = f"value_{type(value[0]).__name__}s" if isinstance(value, list) else "value_float"
         return op("Constant", **{kind: value})
 
-    return _rounded(op, constant, x, amax, list(amax.shape), (num_bits, exponent_bits, bool(unsigned)))
+    kind = num_bits, exponent_bits, bool(unsigned)
+    return _rounded(op, constant, x, amax, list(amax.shape), kind, is_fp16=x.dtype == TensorProto.FLOAT16)
 
 
 def _for_old_exporter(graph: Any, x: Any, amax: Any, *arguments: Any) -> Any:
@@ -57,11 +59,17 @@ def _for_old_exporter(graph: Any, x: Any, amax: Any, *arguments: Any) -> Any:
         return graph.op("Constant", value_t=torch.tensor(value))
 
     kind = tuple(int(each.node().t("value")) for each in arguments[:3])
-    return _rounded(op, constant, x, amax, amax.type().sizes(), kind)
+    return _rounded(op, constant, x, amax, amax.type().sizes(), kind, is_fp16=x.type().scalarType() == "Half")
 
 
 def _rounded(
-    op: Callable[..., Any], constant: Callable[[Any], Any], x: Any, amax: Any, shape: Sequence[int], kind: Any
+    op: Callable[..., Any],
+    constant: Callable[[Any], Any],
+    x: Any,
+    amax: Any,
+    shape: Sequence[int],
+    kind: Any,
+    is_fp16: bool,
 ) -> Any:
     """`amax` has the `shape` in which it broadcasts against `x`."""
     axes = [at - len(shape) for at, size in enumerate(shape) if size > 1]
@@ -70,7 +78,8 @@ def _rounded(
     code, largest = _FORMATS[kind]
     amax = op("Cast", amax, to=TensorProto.FLOAT)
     amax = op("Reshape", amax, constant([-1])) if axes else op("Squeeze", amax) if shape else amax
-    scale = op("CastLike", op("Div", op("Max", amax, constant(2.0**-24)), constant(float(largest))), x)
+    least = _TINIEST * largest if is_fp16 else _TINIEST  # TensorRT refuses a scale that has rounded to zero
+    scale = op("CastLike", op("Div", op("Max", amax, constant(least)), constant(float(largest))), x)
     zeros = constant([0.0] * shape[axes[0]] if axes else 0.0)  # TensorRT takes only a constant, or a cast of one
     zero, axis = op("Cast", zeros, to=code), {"axis": axes[0]} if axes else {}
     return op("DequantizeLinear", op("QuantizeLinear", x, scale, zero, **axis), scale, zero, **axis)
