@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from trt_minimize.backends.tensorrt.launches import timing_engines
+from trt_minimize.backends.tensorrt.launches import elapsed_ms, timing_engines
 from trt_minimize.executor.memory import UNLIMITED
 from trt_minimize.torch_private import compiling_side_by_side
 from trt_minimize.trial.calls import Model
@@ -127,13 +127,8 @@ class _Timer:
 
 
 def _on_gpu(run: Callable[[], None]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end))
+    return elapsed_ms(run, torch.cuda.current_stream())
 
 
 def _on_cpu(run: Callable[[], None]) -> float:

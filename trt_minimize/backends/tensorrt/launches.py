@@ -40,24 +40,29 @@ def timing_engines(repeats: int) -> AbstractContextManager[Launches]:
 def launch(execute: Callable[[int], bool], stream: torch.cuda.Stream) -> None:
     """`execute` is an execution context's `execute_async_v3`. When this returns, the outputs are there."""
 
-    def enqueue() -> None:
-        if not execute(stream.cuda_stream):
-            raise RuntimeError("Failed to run the engine")
+    def enqueue(times: int) -> None:
+        for _ in range(times):
+            if not execute(stream.cuda_stream):
+                raise RuntimeError("Failed to run the engine")
 
     launches = _current.get() or Launches()
     if launches.is_busy:
         with torch.cuda.stream(stream):
             occupy_stream(_BUSY_CYCLES)
-    enqueue()
+    enqueue(1)
     if launches.repeats:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record(stream)
-        for _ in range(launches.repeats):
-            enqueue()
-        end.record(stream)
-        end.synchronize()
-        launches.ms.append(start.elapsed_time(end) / launches.repeats)
+        launches.ms.append(elapsed_ms(lambda: enqueue(launches.repeats), stream) / launches.repeats)
     stream.synchronize()
+
+
+def elapsed_ms(work: Callable[[], None], stream: torch.cuda.Stream) -> float:
+    """The time on the GPU of what `work` puts into the stream, between two CUDA events."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(stream)
+    work()
+    end.record(stream)
+    end.synchronize()
+    return float(start.elapsed_time(end))
 
 
 @contextmanager
