@@ -25,7 +25,7 @@ from benchmarks.files import RUNTIMES
 from trt_minimize import TensorRTMinimizer, TensorRTMinimizerSetting
 from trt_minimize.frontend.mixed import mixed_precision
 
-ROUNDS = 7
+ROUNDS = 21
 
 
 def exported(module, arguments, path):
