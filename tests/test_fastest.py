@@ -87,6 +87,23 @@ def test_fastest_that_holds_is_chosen_and_can_be_applied(clock):
     assert 0 < (got - expected).norm() / expected.norm() < 0.01
 
 
+class Vanishing(nn.Module):
+    def forward(self, x):
+        return ((x.tanh() * 1e-5).square() * 1e5 * 1e5).sin()
+
+
+def vanishing():
+    torch.manual_seed(0)
+    return Vanishing().eval(), [(x,) for x in torch.randn(4, 16, 16)]
+
+
+def test_plan_is_the_one_that_its_precision_gets_alone(clock):
+    alone = run("test_fastest:vanishing", "--precision", "fp16", *AUTO[2:], "--fix").report
+    clock(3.0, 1.0, 2.0)
+    among_others = run("test_fastest:vanishing", *AUTO).passed().report
+    assert among_others["fix"]["changes"]["fp32_nodes"] == alone["fix"]["changes"]["fp32_nodes"] != []
+
+
 @pytest.mark.slow
 def test_simpler_plan_wins_a_tie_and_is_saved(clock):
     clock(3.0, 1.0, 1.05, spread=0.1)

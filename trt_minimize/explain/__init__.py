@@ -46,7 +46,11 @@ def _unless_no_plan_helps(investigation: Investigation) -> Next:
         return Next.GO_ON
     status = without_search(build.whole.result()).status
     is_low = build.settings.precision or build.prepared.quantization
-    return Next.STOP if status.right or (status.broke and is_low) else Next.GO_ON
+    if status.right or (status.broke and is_low):
+        return Next.STOP
+    if isinstance(build, ExportBuild):
+        investigation.go_on_with(build.ready_for_cuts())
+    return Next.GO_ON
 
 
 EXPLAINERS: tuple[tuple[type[Build], Callable[[Investigation], Next]], ...] = (

@@ -57,6 +57,7 @@ class Prepared:
     reference: torch.dtype | None = None  # of the weights with which PyTorch ran it
     user_nodes: tuple[str, ...] = ()
     functionalization_error: str = ""
+    record_for_cuts: Callable[[], Program] | None = None  # if `functional` serves only to judge the whole model
     axes: tuple[Axis, ...] = ()
     resized: Mapping[str, Point] = field(default_factory=dict)  # the samples that were made at other sizes
     right_sizes: tuple[Point, ...] = ()  # at which a sweep has found the build right
@@ -144,15 +145,15 @@ def prepare(
         return {name: x for name, x in case.named(case.arguments(call)).items() if name in own.graph.inputs}
 
     read = TensorStore(folder / "weights", device).__getitem__
-    own, functional = store_weights(own, folder, device), None
+    own, functional, recording = store_weights(own, folder, device), None, None
     if case.random:
         problem = "some of the model's outputs are random"
     elif model:
         model = store_weights(model, folder, device)
         try:
             for form_of_model in _with_low_precision_masks(model, settings):
-                lazily = settings.plans_only  # most precisions hold, and are not searched
-                functional = record(form_of_model, inputs_of, read, symbols, case.calls, settings, folder, lazily)
+                recording = partial(record, form_of_model, inputs_of, read, symbols, case.calls, settings, folder)
+                functional = recording(for_cuts=not settings.plans_only)  # most precisions hold, and are not searched
                 if not (problem := _difference(functional, case)):
                     break
             assert functional
@@ -180,6 +181,7 @@ def prepare(
         reference=torch.float32 if subject.given else subject.dtype,
         user_nodes=tuple(calls_of(subject.graph)),
         functionalization_error=refusal,
+        record_for_cuts=recording if settings.plans_only else None,
         axes=symbols.axes(),
         resized={call.sample: points[call.sample] for call in case.calls if call.sample in points},
     )

@@ -41,20 +41,21 @@ def record(
     calls: Sequence[Call],
     settings: Settings,
     folder: Path | None,
-    lazily: bool = False,
+    for_cuts: bool = True,
 ) -> Program:
     """`weights` reads each weight by its path. With no `folder`, the values are looked at and not kept.
 
-    Only the inputs and outputs are stored of the calls for which there is no room or, if `lazily`, of all.
+    Of a call for which there is no room, only the inputs and outputs are stored. Unless it is `for_cuts`, that goes
+    for every call, and no value is checked against the range of the precision.
     """
-    recorder = _Recorder(model, weights, settings, folder)
+    recorder = _Recorder(model, weights, settings, folder, for_cuts)
     done, stored, state = set(), set[int](), dict[str, Tensor]()
     for each in calls:
         if each.fresh:
             state = {name: weights(model.weights[name]) for name in model.state}
         if each.values not in done:
             done.add(each.values)
-            if not lazily and len(stored) < recorder.room():
+            if for_cuts and len(stored) < recorder.room():
                 stored.add(each.values)
             state = recorder.run(each, {**inputs_of(each), **state}, stores_all=each.values in stored)
     lost = recorder.ranges.lost() if recorder.ranges else set()
@@ -98,8 +99,10 @@ def assemble(
 
 
 class _Recorder:
-    def __init__(self, model: Capture, weights: Reader, settings: Settings, folder: Path | None) -> None:
-        self.ranges = RangeCheck(DTYPES[settings.precision]) if settings.precision else None
+    def __init__(
+        self, model: Capture, weights: Reader, settings: Settings, folder: Path | None, for_cuts: bool
+    ) -> None:
+        self.ranges = RangeCheck(DTYPES[settings.precision]) if settings.precision and for_cuts else None
         self.values: dict[str, Value] = {}
         self.reshapes: set[str] = set()  # views that the strides on the device of export allowed, and ours do not
         self._model, self._weights, self._folder = model, weights, folder

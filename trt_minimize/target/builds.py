@@ -68,6 +68,14 @@ class ExportBuild(Build):
         prepared = replace(self.prepared, case=case, functional=functional and replace(functional, calls=case.calls))
         return replace(self, prepared=prepared, runner=runner)
 
+    def ready_for_cuts(self) -> "ExportBuild":
+        """The same build, with all that a search needs of its functional graph."""
+        program, record = self.runner.context.functional, self.prepared.record_for_cuts
+        if program is None or record is None:
+            return self
+        build = self.with_program(replace(record(), follows=program.follows))
+        return replace(build, prepared=replace(build.prepared, record_for_cuts=None))
+
     def with_program(self, program: Program) -> "ExportBuild":
         """The same build, whose functional graph is tried on other calls."""
         context = self.runner.context
