@@ -1,20 +1,29 @@
 """The size of a model's weights under a plan of precisions."""
 
+import math
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
 from trt_minimize.explain.investigation import Investigation
 from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.recipes import modules_of
-from trt_minimize.search.module_tree import is_at_or_inside
+from trt_minimize.graph.program import Program
+from trt_minimize.search.module_tree import is_at_or_inside, is_inside
 from trt_minimize.target.builds import OnnxBuild
 from trt_minimize.trial.context import Context
 
 _QUANTIZER = "weight_quantizer"
 
 
+@dataclass(frozen=True)
+class _Weights:
+    parameters: dict[str, int]  # the number of values in each, by its path
+    buffers: list[str]
+
+
 def weight_size(investigation: Investigation, candidate: Candidate) -> int | None:
-    """In bytes. It is not known for a shipped file."""
+    """In bytes. A quantized weight takes one for each value. The size of a shipped file is not known."""
     changes, build = candidate.changes, investigation.build
     if investigation.target.shipped:
         return None
@@ -24,8 +33,20 @@ def weight_size(investigation: Investigation, candidate: Candidate) -> int | Non
     if program := build.prepared.functional:
         in_fp32 += filter(None, modules_of(program, changes.fp32_nodes))
         unquantized += modules_of(program, changes.unquantized_nodes)
-    size = build.runner.submit(_size, tuple(in_fp32), tuple(unquantized), lowers=()).result()
-    return size if isinstance(size, int) else None
+    weights = _of_graph(program) if program else build.runner.submit(_of_model, lowers=()).result()
+    if not isinstance(weights, _Weights):
+        return None
+
+    total = 0
+    for name, count in weights.parameters.items():
+        module, _, kind = name.rpartition(".")
+        quantizer = f"{module}.{_QUANTIZER}".lstrip(".")
+        is_calibrated = build.case.unquantized and any(is_inside(buffer, quantizer) for buffer in weights.buffers)
+        if kind == "weight" and is_calibrated and not _is_among(quantizer, unquantized):
+            total += count
+        else:
+            total += count * (2 if build.settings.precision and not _is_among(module, in_fp32) else 4)
+    return total
 
 
 def _size_of_file(path: Path, restored: Collection[str]) -> int:
@@ -37,19 +58,18 @@ def _size_of_file(path: Path, restored: Collection[str]) -> int:
     return sum(max(x.nbytes, 4 * x.size) if name in in_fp32 else x.nbytes for name, x in weights)
 
 
-def _size(context: Context, in_fp32: tuple[str, ...], unquantized: tuple[str, ...]) -> int:
-    """A quantized weight takes one byte for each value."""
-    model, total = context.case.load_module(), 0
-    calibrated = {name.rpartition(".")[0] for name, _ in model.named_buffers()} if context.case.unquantized else set()
+def _of_graph(program: Program) -> _Weights:
+    read = {name: path for name, path in program.weights.items() if name in program.values}
+    parameters = {
+        path: math.prod(program.values[name].shape) for name, path in read.items() if name in program.parameters
+    }
+    return _Weights(parameters, [path for path in program.weights.values() if path not in parameters])
 
-    def is_among(path: str, modules: tuple[str, ...]) -> bool:
-        return any(is_at_or_inside(path, each) for each in modules)
 
-    for name, weight in model.named_parameters():
-        module, _, kind = name.rpartition(".")
-        quantizer = f"{module}.{_QUANTIZER}".lstrip(".")
-        if kind == "weight" and quantizer in calibrated and not is_among(quantizer, unquantized):
-            total += weight.numel()
-        else:
-            total += weight.numel() * (2 if context.settings.precision and not is_among(module, in_fp32) else 4)
-    return total
+def _of_model(context: Context) -> _Weights:
+    model = context.case.load_module()
+    return _Weights({name: x.numel() for name, x in model.named_parameters()}, list(dict(model.named_buffers())))
+
+
+def _is_among(path: str, modules: Collection[str]) -> bool:
+    return any(is_at_or_inside(path, each) for each in modules)
