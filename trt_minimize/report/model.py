@@ -339,8 +339,10 @@ class Report:
 
     @property
     def exit_code(self) -> int:
-        if self.verdict != "fail":
-            return 0 if self.verdict == "pass" else 3
+        if self.verdict == "inconclusive":
+            return 3
+        if self.verdict == "pass":  # saving is the last step, so an older file may still be in its place
+            return 3 if self.settings.get("save_fix") and not self.finished else 0
         has_news = any(culprit.status == "new" or culprit.worse for culprit in self.culprits)
         is_unsaved = self.settings.get("save_fix") and not (self.fix and self.fix.saved)
         if self.fixed is None or self.regression or has_news or is_unsaved:

@@ -142,5 +142,7 @@ def _on_the_end(evidence: Evidence, decision: Decision, fix: Fix | None) -> Iter
         if fix and fix.verified:
             unsaved = "this fix changes how the model is built, and not its graph"
         yield f"{path} was not written, since {unsaved}."
+    elif path and evidence.end:
+        yield f"{path} was not written, since the hunt did not finish."
     if settings.get("repro") and decision.verdict == "fail":
         yield f"No reproducer was written, since {why}."
