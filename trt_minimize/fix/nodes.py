@@ -15,7 +15,7 @@ from trt_minimize.fix.recipes import modules_of, start_recipe
 from trt_minimize.fix.workarounds import Curve, workarounds_for
 from trt_minimize.graph.program import Program
 from trt_minimize.report.model import Changes
-from trt_minimize.report.wording import folded, in_one_line, modules_in_words, options_in_words, plural, short_op
+from trt_minimize.report.wording import folded, modules_in_words, options_in_words, plural, short_op
 from trt_minimize.search.log import nodes_of
 from trt_minimize.trial.oracles import GraphOracle
 from trt_minimize.trial.timing import Timed
@@ -115,7 +115,7 @@ def _describe(changes: Changes, inquiry: Inquiry, program: Program) -> str:
         parts.append(f"decompose {', '.join(map(short_op, changes.decompose))}")
     if changes.unquantized_nodes:
         layers = (path.rpartition(".")[0] for path in modules_of(program, changes.unquantized_nodes))
-        listed = in_one_line(layers) or ", ".join(changes.unquantized_nodes)
+        listed = modules_in_words(list(layers)) or ", ".join(changes.unquantized_nodes)
         parts.append(f"leave {listed} unquantized")
     if changes.original:
         parts.append("compile a copy of the exported graph that holds each tensor once")

@@ -189,7 +189,7 @@ def _keep(guard: Guard, path: Path, draft: Path) -> list[str]:
 def _how_to_use(context: Context, changes: Changes) -> Iterator[str]:
     case, settings, nodes = context.case, context.settings, context.program.graph.nodes
     if not case.dynamic:
-        yield "The saved model takes only the shapes of the samples."
+        yield "The saved model takes only the shapes of the samples. --profile makes them dynamic."
     # An exported program takes each argument either by position or by name, where a module takes both.
     if len(case.names) > 1 and not settings.compiler.exports:
         args, kwargs = pytree.tree_unflatten(case.names, pytree.tree_structure(case.arguments(case.calls[0])))

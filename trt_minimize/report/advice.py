@@ -62,7 +62,7 @@ def describe_fix(fix: Fix, report: Report) -> Iterator[str]:
         before = milliseconds(fix.unfixed_latency_ms, fix.unfixed_latency_spread_ms)
         yield f"A call takes {after}, against {before} without the fix.{timing_caveat(report)}"
     takes_other_shapes = fix.recipe or fix.changes.parts or report.sizes
-    if fix.code and not takes_other_shapes:
+    if fix.code and not (takes_other_shapes or fix.saved):  # a note says so of a saved one
         yield "The fixed model takes only the shapes of your samples. --profile makes them dynamic."
     is_a_file = fix.changes.edits_onnx or (fix.changes.precision and not fix.code)
     if is_a_file and not report.settings.get("save_fix"):
