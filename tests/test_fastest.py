@@ -9,10 +9,11 @@ from torch import nn
 
 import planted_onnx
 import trt_minimize
-from support import modelopt, run
+from support import modelopt, run, save
 from trt_minimize.backends import open_backend
 from trt_minimize.backends.onnx.profiler import profiling
 from trt_minimize.backends.onnx.session import RuntimeSession
+from trt_minimize.errors import Stopped
 from trt_minimize.settings import Settings
 from trt_minimize.store.tensors import TensorStore
 from trt_minimize.trial.timing import Latency
@@ -106,10 +107,44 @@ def test_plan_is_the_one_that_its_precision_gets_alone(clock):
 
 @pytest.mark.slow
 def test_simpler_plan_wins_a_tie_and_is_saved(clock):
-    clock(3.0, 1.0, 1.05, spread=0.1)
+    clock(3.0, 1.0, 1.04, spread=0.1)
     result = run("test_fastest:overflowing", *AUTO, "--save-fix", "out.pt2").passed()
     assert chosen(result) == [["bf16"]] and result.report["fix"]["saved"]
     assert torch.bfloat16 in {x.dtype for x in torch.export.load("out.pt2").state_dict.values()}
+
+
+def test_wide_spread_does_not_make_a_slow_build_the_fastest(clock):
+    clock(5.0, 1.0, 2.0, spread=14.0)
+    assert chosen(run("test_fastest:harmless", *AUTO).passed()) == [["fp16"]]
+
+
+@pytest.mark.parametrize("backend", ["eager", "onnxruntime"])
+def test_exported_program_gets_its_table_and_its_file(clock, backend):
+    clock(3.0, 1.0, 2.0)
+    model, x = harmless()
+    saved = "out.pt2" if backend == "eager" else "out.onnx"
+    result = run(*save(model, x), *AUTO, "--backend", backend, "--save-fix", saved).passed()
+    fp32, fp16, _ = result.report["candidates"]
+    assert chosen(result) == [["fp16"]] and (fp32["size_bytes"], fp16["size_bytes"]) == (4 * 72, 2 * 72)
+    assert result.report["finished"] and Path(saved).exists()
+
+
+def stopped(*_, **__):
+    raise Stopped("Stopped by a planted limit.")
+
+
+def test_hunt_that_is_stopped_lists_the_precisions_that_were_judged(monkeypatch):
+    monkeypatch.setattr("trt_minimize.hunt.precisions.time_builds", stopped)
+    result = run("test_fastest:overflowing", *AUTO)
+    assert [each["plan"] for each in result.report["candidates"]] == ["", "keep model[1] in fp32", ""]
+    assert result.code == 3 and not chosen(result) and "No precision was chosen" in result.out
+
+
+@pytest.mark.parametrize("flags", [(), AUTO], ids=["plain", "auto"])
+def test_pass_that_is_stopped_before_its_file_is_saved_does_not_exit_0(monkeypatch, flags):
+    monkeypatch.setattr("trt_minimize.hunt.pipeline.save_as_asked", stopped)
+    result = run("test_fastest:harmless", *flags, "--save-fix", "out.pt2")
+    assert result.code == 3 and "out.pt2 was not written" in result.out
 
 
 def test_precision_that_misses_is_listed_with_its_reason_and_real_times_are_given():
@@ -139,6 +174,13 @@ def test_quantized_model_is_also_tried_without_its_quantizers(clock):
     clock(5.0, 1.0, 4.0, 3.0, 2.0)
     result = run("test_fastest:harmless_int8", *AUTO).passed()
     assert [each["precisions"][0] for each in result.report["candidates"]] == ["fp32", "fp16", "bf16", "int8", "int8"]
+    assert [each["size_bytes"] for each in result.report["candidates"]] == [
+        2704,
+        1352,
+        1352,
+        640 + 4 * 36,
+        640 + 2 * 36,
+    ]
     assert result.report["fix"]["changes"]["unquantized"] and "mtq.disable_quantizer" in result.report["fix"]["recipe"]
     model, samples = harmless_int8()
     got = trt_minimize.apply_fix(model, samples[0], "report.json")(*samples[0])

@@ -1,5 +1,6 @@
 """Precisions side by side: each is hunted and fixed as any build is, and those that hold are timed together."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,7 @@ from trt_minimize.verdict.evidence import Evidence, Observation, Reason
 
 Start = Callable[[Workload, Settings, Evidence], Investigation]  # it returns once the build has begun
 _ONLY_BUILDS: dict[str, Any] = {"save_fix": None, "repro": None, "explain": False, "thorough": False}
+_WIDEST_TIE = 1.05
 _SWITCH_OFF = 'import modelopt.torch.quantization as mtq\n\nmtq.disable_quantizer(model, "*")'
 
 
@@ -55,10 +57,13 @@ def fastest(
     if first.investigation and _can_overlap(first.investigation.build, 1 + len(rest)):
         others = list(others)  # or else each starts when the one before it has finished
 
-    _finished(first)
-    if first.evidence.end and first.evidence.end.reason is Reason.REFUSED:
-        raise InputError(first.evidence.end.message)
-    contenders = [first, *map(_finished, others)]
+    contenders = []
+    for contender in map(_finished, itertools.chain([first], others)):
+        if contender is first and first.evidence.end and first.evidence.end.reason is Reason.REFUSED:
+            raise InputError(first.evidence.end.message)
+        contenders.append(contender)
+        evidence.candidates.append(_row(contender, is_chosen=False))  # for a hunt that is stopped before it chooses
+
     holding = [each for each in contenders if each.build]
     _time(holding)
     chosen = _choose(holding)
@@ -148,8 +153,13 @@ def _time(holding: Sequence[_Contender], unfixed: Investigation | None = None) -
 def _choose(holding: Sequence[_Contender]) -> _Contender | None:
     """The simplest of those that are as fast as the fastest."""
     best = min((each.latency for each in holding if each.latency), key=lambda each: each.ms, default=None)
-    tied = [each for each in holding if best is None or (each.latency and each.latency.is_as_fast_as(best))]
+    tied = [each for each in holding if best is None or (each.latency and _is_tie(each.latency, best))]
     return min(tied, key=lambda each: (each.has_plan, bool(each.formats)), default=None)
+
+
+def _is_tie(latency: Latency, best: Latency) -> bool:
+    """Noise that more rounds did not settle is no reason to take a build that was much slower."""
+    return latency.is_as_fast_as(best) and latency.ms <= best.ms * _WIDEST_TIE
 
 
 def _as_passing(chosen: _Contender) -> Evidence:

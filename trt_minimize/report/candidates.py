@@ -31,9 +31,9 @@ def lines(report: Report) -> Iterator[str]:
     """Those that follow the table."""
     chosen = next((each for each in report.candidates if each.chosen), None)
     if chosen is None:
-        yield "No precision meets the metric."
+        yield "No precision meets the metric." if report.verdict == "fail" else "No precision was chosen."
     elif report.verdict == "pass":
-        tie = "A difference within the spread is a tie, which the simpler plan wins."
+        tie = "A difference within the spread and 5% is a tie, which the simpler plan wins."
         yield f"{name_of(chosen)} is the fastest that holds. {tie}{timing_caveat(report)}"
     elif chosen is not report.candidates[0]:
         yield (

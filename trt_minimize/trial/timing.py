@@ -35,7 +35,7 @@ class Latency:
     """Of one call with the first sample."""
 
     ms: float  # the median of the rounds
-    spread_ms: float  # the width of a confidence interval for that median, at about 87%
+    spread_ms: float  # the width of a confidence interval for that median
 
     @classmethod
     def of(cls, rounds: Sequence[float]) -> "Latency":
