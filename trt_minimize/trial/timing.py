@@ -56,7 +56,8 @@ def time_builds(builds: Sequence[Timed], settles_ties: bool = False) -> list[Lat
     runners = [each.runner for each in builds]
     pool = min(runners, key=lambda each: each.pool.size).pool  # a model that cannot be pickled stays in this process
     task = partial(_time, [(each.runner.context, each.build) for each in builds], settles_ties)
-    result = pool.submit(task, sum(each.timeout for each in runners), UNLIMITED).result()
+    timeout = sum(each.timeout for each in runners) + _SETTLING_SECONDS
+    result = pool.submit(task, timeout, UNLIMITED).result()
     return result if isinstance(result, list) else [None] * len(builds)
 
 
