@@ -129,6 +129,17 @@ def test_exported_program_gets_its_table_and_its_file(clock, backend):
     assert result.report["finished"] and Path(saved).exists()
 
 
+def test_only_the_build_is_timed_where_a_graph_is_cast(monkeypatch):
+    def planted_clock(calls):
+        with torch.profiler.profile() as profile:
+            calls()
+        return float(sum(event.cpu_parent is None for event in profile.events()))  # a millisecond for each op
+
+    monkeypatch.setattr("trt_minimize.trial.timing._on_cpu", planted_clock)
+    result = run(*save(*harmless()), *AUTO).passed()
+    assert len({each["latency_ms"] for each in result.report["candidates"]}) == 1
+
+
 def stopped(*_, **__):
     raise Stopped("Stopped by a planted limit.")
 

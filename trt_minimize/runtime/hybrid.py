@@ -1,7 +1,8 @@
 """A model that is lowered but for some nodes. `--fix` verifies this very object, and `apply_fix` returns it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -83,6 +84,14 @@ class Hybrid:
             else:
                 values[target].copy_(value)
         return results
+
+    def bare_call(self, inputs: Mapping[str, Any]) -> Callable[[], Any] | None:
+        """A call of the backend's build alone, with `inputs` cast beforehand. None if the model is more than that."""
+        engine = self._steps[0][0]
+        if engine is None or len(self._steps) > 1 or self._program.mutations or self.state:
+            return None
+        given = engine.inputs(lambda name: boxed(inputs[name]))
+        return partial(engine.build(given).run, *engine.arguments(given))
 
     @property
     def written(self) -> list[str]:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from trt_minimize.backends.tensorrt.launches import elapsed_ms, timing_engines
 from trt_minimize.executor.memory import UNLIMITED
+from trt_minimize.frontend.case import Case
 from trt_minimize.torch_private import compiling_side_by_side
 from trt_minimize.trial.calls import Model
 from trt_minimize.trial.context import Context, Failed
@@ -94,7 +96,7 @@ def _has_noisy_tie(latencies: Iterable[Latency]) -> bool:
 class _Timer:
     def __init__(self, context: Context, model: Model) -> None:
         self._context, self._model, self.rounds = context, model, list[float]()
-        self._arguments = context.case.arguments(context.case.calls[0], cast=model.casts)
+        self._call = _first_call(context.case, model)
         with timing_engines(1) as launches:
             self._run(1)  # it may build
         self.has_engines = bool(launches.ms)  # which our own code calls
@@ -122,9 +124,16 @@ class _Timer:
 
         def run() -> None:
             for _ in range(calls):
-                case.run(self._model.call, self._arguments, case.calls[0].sample)
+                self._call()
 
         return _on_gpu(run) if case.device.type == "cuda" else _on_cpu(run)
+
+
+def _first_call(case: Case, model: Model) -> Callable[[], Any]:
+    """Our own casts around a build are left out, since the user's build of another precision has none."""
+    arguments = case.arguments(case.calls[0], cast=model.casts)
+    bare = model.hybrid.bare_call(case.named(arguments)) if model.hybrid else None
+    return bare or partial(case.run, model.call, arguments, case.calls[0].sample)
 
 
 def _on_gpu(run: Callable[[], None]) -> float:
