@@ -144,7 +144,7 @@ def test_quantized_layer_that_does_not_build_is_named_and_left_out(mtq):
     x = torch.randn(64, 64)
     found = report(quantized(mtq, mlp(3), x), x, reference="float", fix=True, **refusing("quantize_op_2"))
     assert [(each.kind, each.nodes[-1].module) for each in found.culprits] == [("build_error", "2")]
-    assert found.complete and found.fix.verified and found.fix.description == "leave 2 unquantized"
+    assert found.complete and found.fix.verified and found.fix.description == "leave model[2] unquantized"
     assert found.fix.latency_ms and not any("bug" in note for note in found.notes)
 
 
