@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from trt_minimize.testing.assertion import assert_matches
 
-__version__ = "0.2.1"
+__version__ = "0.2.2"
 __all__ = [
     "Inconclusive",
     "InputError",
