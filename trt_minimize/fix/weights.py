@@ -9,7 +9,7 @@ from trt_minimize.explain.investigation import Investigation
 from trt_minimize.fix.candidate import Candidate
 from trt_minimize.fix.recipes import modules_of
 from trt_minimize.graph.program import Program
-from trt_minimize.search.module_tree import is_at_or_inside, is_inside
+from trt_minimize.search.module_tree import enclosing, is_at_or_inside
 from trt_minimize.target.builds import OnnxBuild
 from trt_minimize.trial.context import Context
 
@@ -37,11 +37,12 @@ def weight_size(investigation: Investigation, candidate: Candidate) -> int | Non
     if not isinstance(weights, _Weights):
         return None
 
+    with_buffers = {module for buffer in weights.buffers for module in enclosing(buffer)}
     total = 0
     for name, count in weights.parameters.items():
         module, _, kind = name.rpartition(".")
         quantizer = f"{module}.{_QUANTIZER}".lstrip(".")
-        is_calibrated = build.case.unquantized and any(is_inside(buffer, quantizer) for buffer in weights.buffers)
+        is_calibrated = build.case.unquantized and quantizer in with_buffers
         if kind == "weight" and is_calibrated and not _is_among(quantizer, unquantized):
             total += count
         else:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ class _Contender:
     @property
     def has_plan(self) -> bool:
         return bool(self.build and self.build.description)
+
+    @cached_property
+    def size_bytes(self) -> int | None:
+        """Of the weights of its build, once it has finished."""
+        return weight_size(self.investigation, self.build) if self.build and self.investigation else None
 
 
 def fastest(
@@ -132,7 +138,8 @@ def _finished(contender: _Contender) -> _Contender:
     if (investigation := contender.investigation) is None:
         return contender
     with contender.evidence.keeping_errors():
-        build, decision = investigate(investigation), decide(contender.evidence)
+        build = investigate(investigation)
+        decision = decide(contender.evidence)
         if build is None and decision.verdict == "pass" and decision.outcome:
             build = as_it_is(investigation, decision.outcome)
         if build and build.outcome.holds:
@@ -197,7 +204,7 @@ def _row(contender: _Contender, is_chosen: bool) -> PrecisionCandidate:
         error_held_out=error_of(outcome.held_out) if outcome else None,
         latency_ms=latency.ms if latency else None,
         latency_spread_ms=latency.spread_ms if latency else None,
-        size_bytes=weight_size(contender.investigation, build) if build and contender.investigation else None,
+        size_bytes=contender.size_bytes,
     )
 
 
