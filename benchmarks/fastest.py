@@ -24,6 +24,7 @@ from benchmarks.fastest_cases import CASES, COUNT, cosine
 from benchmarks.files import RUNTIMES
 from trt_minimize import TensorRTMinimizer, TensorRTMinimizerSetting
 from trt_minimize.frontend.mixed import mixed_precision
+from trt_minimize.frontend.modelopt import quantizers
 
 ROUNDS = 21
 
@@ -44,8 +45,8 @@ def uniform_int8(dtype, module, calls, path, limit):
     """ModelOpt's quantizers need the old exporter."""
     module = with_int8(copy.deepcopy(module), calls)
     if dtype is torch.float16:
-        for quantizer in (each for each in module.modules() if hasattr(each, "trt_high_precision_dtype")):
-            quantizer.trt_high_precision_dtype = "Half"
+        for name in quantizers(module):
+            module.get_submodule(name).trt_high_precision_dtype = "Half"
         module = mixed_precision(module, dtype)
     torch.onnx.export(module.eval(), calls[0], path, dynamo=False)
 
