@@ -107,7 +107,7 @@ def test_plan_is_the_one_that_its_precision_gets_alone(clock):
 
 @pytest.mark.slow
 def test_simpler_plan_wins_a_tie_and_is_saved(clock):
-    clock(3.0, 1.0, 1.04, spread=0.1)
+    clock(3.0, 1.0, 1.05, spread=0.1)
     result = run("test_fastest:overflowing", *AUTO, "--save-fix", "out.pt2").passed()
     assert chosen(result) == [["bf16"]] and result.report["fix"]["saved"]
     assert torch.bfloat16 in {x.dtype for x in torch.export.load("out.pt2").state_dict.values()}
